@@ -1,0 +1,53 @@
+"""A type checker for distributed PyTorch training.
+
+Names are loaded on first use. So the linter runs without torch, and PyTorch can import this
+package while it is itself half imported.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+_SUBMODULES = ("checker", "rulecheck", "rules", "runtime", "testing", "types")
+_HOMES = {
+    "types": """
+        R I V P S Shard Replicate Invariant Varying Partial PerMeshAxisLocalSpmdType
+        PerMeshAxisSpmdType PerMeshAxisSpmdTypes LocalSpmdType PartitionSpec SpmdType
+        TensorSharding DimSharding SpmdTypeError SpmdTypeWarning Diagnostic
+        MeshAxis normalize_axis normalize_mesh normalize_partition_spec""",
+    "runtime": """
+        assert_type assert_type_like assert_local_type assert_local_type_like merge_types
+        mutate_type reinterpret_no_grad get_local_type has_local_type get_partition_spec
+        current_mesh is_type_checking no_typecheck register_no_typecheck local local_map Infer trace
+        register_autograd_function register_local_autograd_function register_decomposition""",
+    "checker": "typecheck",
+    "_runtime.annotations": "get_axis_local_type maybe_get_axis_local_type reinterpret_mesh",
+    "_runtime.axes": "set_dist",
+    "_runtime.collectives": """
+        all_reduce all_gather reduce_scatter all_to_all redistribute unshard convert reinterpret
+        shard invariant_to_replicate""",
+    "_runtime.control": "TYPE_CHECKING",
+    "_runtime.current_mesh": "set_current_mesh current_mesh_names current_mesh_all_names",
+    "_runtime.declarations": "register_local_backward_hook",
+    "_runtime.module_annotations": "annotate",
+    "_runtime.placements": """
+        dtensor_placement_to_spmd_type spmd_type_to_dtensor_placement spmd_redistribute""",
+    "_runtime.scalar": "Scalar",
+    "_runtime.tracebacks": "traceback_filtering",
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+
+__all__ = ["rules", *_HOME_OF]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _SUBMODULES:
+        return _importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOME_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(_importlib.import_module(f"{__name__}.{_HOME_OF[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

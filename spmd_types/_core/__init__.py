@@ -1,0 +1,1 @@
+"""The type system itself. Nothing here imports torch."""

@@ -1,0 +1,72 @@
+"""Places in the user's program."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from dataclasses import dataclass
+from types import CodeType, FrameType
+
+_LIBRARIES = frozenset({"spmd_types", "torch", "contextlib", "copy", "functools", "runpy"})
+
+
+@dataclass(frozen=True)
+class Location:
+    """A span of one line. Lines and columns count from 1, and `end_column` is past the end."""
+
+    file: str
+    line: int
+    column: int | None = None
+    end_column: int | None = None
+
+    def __str__(self) -> str:
+        return f"{short_path(self.file)}:{self.line}"
+
+
+def short_path(file: str) -> str:
+    """`file` relative to the working directory or to the `sys.path` entry that holds it."""
+    roots = (os.path.join(os.path.abspath(root), "") for root in (".", *sys.path))
+    inside = [file[len(root) :] for root in roots if file.startswith(root)]
+    return min(inside, key=len, default=file)
+
+
+def is_library(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+
+
+def user_frame() -> FrameType | None:
+    """The innermost frame that belongs neither to this package nor to PyTorch."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library(frame):
+        frame = frame.f_back
+    return frame
+
+
+class Site:
+    """A call in the user's program. Cheap to take: the line is worked out only when asked for."""
+
+    __slots__ = ("code", "offset")
+
+    def __init__(self, code: CodeType, offset: int = -1) -> None:
+        self.code, self.offset = code, offset
+
+    @staticmethod
+    def here() -> Site | None:
+        frame = user_frame()
+        return None if frame is None else Site(frame.f_code, frame.f_lasti)
+
+    def location(self) -> Location:
+        file = self.code.co_filename
+        if self.offset >= 0 and sys.version_info >= (3, 11):
+            positions = itertools.islice(self.code.co_positions(), self.offset // 2, None)
+            line, end_line, start, end = next(positions, (None,) * 4)
+            if line is not None and start is not None and end is not None:
+                return Location(file, line, start + 1, end + 1 if end_line == line else None)
+        lines = (line for start, end, line in self.code.co_lines() if start <= self.offset < end)
+        return Location(file, next(lines, None) or self.code.co_firstlineno)
+
+
+def user_location() -> Location | None:
+    site = Site.here()
+    return None if site is None else site.location()

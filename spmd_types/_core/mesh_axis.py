@@ -1,0 +1,179 @@
+"""Mesh axes: patterns of ranks, with no communicator attached."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+from . import layout
+from .layout import Factors
+
+_SHOW_LAYOUTS = os.environ.get("MESH_AXIS_DEBUG") == "1"
+_WORLD_NAME = "default_pg"
+_MOST_PARTS_IN_A_NAME = 4
+
+
+class Host:
+    """What axes need from PyTorch and from the current mesh. The runtime fills these in."""
+
+    axis_of_group: ClassVar[Callable[[Any], MeshAxis]]
+    torch_layout: ClassVar[Callable[[Factors], Any]]
+    mesh_names: ClassVar[Callable[[], Mapping[str, MeshAxis]]] = dict
+
+
+class MeshAxis:
+    """One axis of a device mesh, identified by the offsets between its ranks.
+
+    Every `tp` group of a mesh is the same axis. Axes are interned, so equal ones are identical.
+    """
+
+    __slots__ = ("_factors", "_hash", "_size")
+    _factors: Factors
+    _hash: int
+    _size: int
+
+    def __new__(cls, layout: Any) -> MeshAxis:
+        if not hasattr(layout, "sizes_and_strides"):
+            raise TypeError(
+                f"MeshAxis(layout) takes a mesh layout, got {type(layout).__name__}; "
+                "use MeshAxis.of(group) or MeshAxis.of(size, stride)"
+            )
+        return axis_from_factors(layout.sizes_and_strides)
+
+    @staticmethod
+    def of(size_or_group: Any, /, stride: int | None = None) -> MeshAxis:
+        """The axis of a process group, or the one with this size and stride."""
+        if isinstance(size_or_group, int):
+            if not isinstance(stride, int):
+                raise TypeError(f"MeshAxis.of({size_or_group}) needs an int stride, got {stride!r}")
+            if size_or_group < 1 or (stride < 1 < size_or_group):
+                raise ValueError(
+                    f"size and stride must be positive, got size {size_or_group}, stride {stride}"
+                )
+            return axis_from_factors([(size_or_group, stride)])
+        if stride is not None:
+            raise TypeError("MeshAxis.of(group) takes no stride: the group's ranks give it")
+        return Host.axis_of_group(size_or_group)
+
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._size
+
+    @property
+    def layout(self) -> Any:
+        """PyTorch's mesh layout for this pattern of ranks."""
+        return Host.torch_layout(self._factors)
+
+    @property
+    def names(self) -> frozenset[str]:
+        """The descriptions of the groups that were converted to this axis."""
+        return frozenset(
+            f"{name}[{self._pattern()}]" if self._size > 1 and _contested(axes) else name
+            for name, axes in tuple(_claims.items())
+            if self in axes
+        )
+
+    def isorthogonal(self, *others: MeshAxis) -> bool:
+        """Whether these axes can be dims of one mesh."""
+        return layout.orthogonal(f for axis in (self, *others) for f in axis._factors)
+
+    def __le__(self, other: MeshAxis) -> bool:
+        if not isinstance(other, MeshAxis):
+            return NotImplemented
+        return self is other or layout.within(self._factors, other._factors)
+
+    def __lt__(self, other: MeshAxis) -> bool:
+        if not isinstance(other, MeshAxis):
+            return NotImplemented
+        return self is not other and self <= other
+
+    def __hash__(self) -> int:
+        # Not the address: every rank must iterate over a set of axes in the same order.
+        return self._hash
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("a MeshAxis is immutable")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return axis_from_factors, (self._factors,)
+
+    def __repr__(self) -> str:
+        names = sorted(self.names, key=lambda name: (name.startswith(_WORLD_NAME), name))
+        if self._size == 1:
+            return f"{names[0] if names else 'MeshAxis'}(trivial)"
+        if names:
+            return f"{'/'.join(names)}{{{self._pattern()}}}" if _SHOW_LAYOUTS else names[0]
+        named = {axis for axes in tuple(_claims.values()) for axis in axes}
+        if parts := parts_among(self, named):
+            return "{" + ",".join(map(repr, parts)) + "}"
+        return f"MeshAxis({self._pattern()})"
+
+    def _pattern(self) -> str:
+        if len(self._factors) == 1:
+            return "{}:{}".format(*self._factors[0])
+        return "{}:{}".format(*zip(*self._factors, strict=True))
+
+
+_interned: dict[Factors, MeshAxis] = {}
+_claims: dict[str, frozenset[MeshAxis]] = {}
+
+
+def axis_from_factors(factors: Iterable[tuple[int, int]]) -> MeshAxis:
+    normal = layout.coalesce(factors)
+    if normal not in _interned:
+        axis = object.__new__(MeshAxis)
+        object.__setattr__(axis, "_factors", normal)
+        object.__setattr__(axis, "_hash", hash(normal))
+        object.__setattr__(axis, "_size", layout.size(normal))
+        _interned.setdefault(normal, axis)
+    return _interned[normal]
+
+
+def axis_from_ranks(ranks: Iterable[int]) -> MeshAxis:
+    ordered = sorted(ranks)
+    factors = layout.from_ranks(ordered)
+    if factors is None:
+        shown = ", ".join(map(str, ordered[:16])) + (", ..." if len(ordered) > 16 else "")
+        raise AssertionError(f"ranks {shown} form no regular grid, so they are not a mesh axis")
+    return axis_from_factors(factors)
+
+
+def claim_name(axis: MeshAxis, name: str) -> None:
+    _claims[name] = _claims.get(name, frozenset()) | {axis}
+
+
+def _contested(axes: frozenset[MeshAxis]) -> bool:
+    return sum(axis.size() > 1 for axis in axes) > 1
+
+
+def flatten_axes(axes: Iterable[MeshAxis]) -> MeshAxis:
+    """The one axis that spans the ranks of several orthogonal ones."""
+    return axis_from_factors(factor for axis in axes for factor in axis._factors)
+
+
+def outermost_first(axes: Iterable[MeshAxis]) -> tuple[MeshAxis, ...]:
+    return tuple(sorted(axes, key=lambda axis: [(-s, -n) for n, s in axis._factors]))
+
+
+def parts_among(axis: MeshAxis, candidates: Iterable[MeshAxis]) -> tuple[MeshAxis, ...]:
+    """The fewest `candidates` that flatten to `axis`, outermost first; none if there are none."""
+    inside = outermost_first(part for part in candidates if part.size() > 1 and part <= axis)
+    if flatten_axes(inside) is axis:
+        return inside
+    for count in range(1, _MOST_PARTS_IN_A_NAME + 1):
+        for parts in itertools.combinations(inside, count):
+            if flatten_axes(parts) is axis:
+                return parts
+    return ()
+
+
+def axis_label(axis: MeshAxis) -> str:
+    """What a diagnostic calls `axis`: its name in the current mesh, where it has one."""
+    names = {named: name for name, named in reversed(list(Host.mesh_names().items()))}
+    if axis in names:
+        return str.__str__(names[axis])
+    if parts := parts_among(axis, names):
+        return "(" + ", ".join(str.__str__(names[part]) for part in parts) + ")"
+    return repr(axis)

@@ -1,0 +1,162 @@
+"""The one immutable, interned type that a tensor carries."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, Final, TypeAlias
+
+from .axis_types import AxisType, P, R, Shard, V
+from .mesh_axis import MeshAxis, axis_label, outermost_first
+
+Spec: TypeAlias = tuple[tuple[MeshAxis, ...], ...]
+"""For each tensor dim, the axes that shard it, outermost first."""
+
+
+class Content(enum.Enum):
+    """How far a tensor's values are bound by the types that it reports."""
+
+    DATA = enum.auto()
+    ZERO = enum.auto()
+    """All zeros, which fit any type."""
+    OPAQUE = enum.auto()
+    """Uninitialised, or filled by a kernel that we cannot see into. Unknown on every axis."""
+
+
+class TensorType:
+    """A tensor's type on every axis. Equal types are identical, so they hash by address."""
+
+    __slots__ = ("_dual", "axes", "content", "literal", "loose", "mixed", "open", "sharded", "spec")
+    axes: Mapping[MeshAxis, AxisType]
+    """What the public getters report, outermost axis first."""
+    spec: Spec | None
+    sharded: Mapping[MeshAxis, int]
+    """The dim that each axis of the spec shards."""
+    content: Content
+    open: bool
+    """Whether the type on an axis that `axes` lacks is unknown, as opposed to undeclared."""
+    literal: frozenset[MeshAxis]
+    """R axes on which the value came from Python numbers, and so may be summed."""
+    mixed: frozenset[MeshAxis]
+    """P axes on which a share was added to a gradient that had been reduced already."""
+    loose: frozenset[MeshAxis]
+    """Axes whose type was inherited from equal values, so that a declaration may replace it."""
+    _dual: TensorType | None
+
+    @staticmethod
+    def of(
+        axes: Mapping[MeshAxis, AxisType],
+        spec: Spec | None = None,
+        *,
+        content: Content = Content.DATA,
+        open: bool = False,
+        literal: Iterable[MeshAxis] = (),
+        mixed: Iterable[MeshAxis] = (),
+        loose: Iterable[MeshAxis] = (),
+    ) -> TensorType:
+        """The type with these parts. Refinements and spec entries that `axes` rules out go."""
+        if spec is not None:
+            spec = tuple(tuple(axis for axis in entry if axes.get(axis) is V) for entry in spec)
+        literal = frozenset(axis for axis in literal if axes.get(axis) is R)
+        mixed = frozenset(axis for axis in mixed if axes.get(axis) is P)
+        loose = frozenset(axis for axis in loose if axis in axes)
+        key = (frozenset(axes.items()), spec, content, open, literal, mixed, loose)
+        if key not in _interned:
+            self = object.__new__(TensorType)
+            fields = {
+                "axes": MappingProxyType({axis: axes[axis] for axis in outermost_first(axes)}),
+                "spec": spec,
+                "sharded": MappingProxyType(
+                    {axis: dim for dim, entry in enumerate(spec or ()) for axis in entry}
+                ),
+                "content": content,
+                "open": open,
+                "literal": literal,
+                "mixed": mixed,
+                "loose": loose,
+                "_dual": None,
+            }
+            for name, value in fields.items():
+                object.__setattr__(self, name, value)
+            _interned.setdefault(key, self)
+        return _interned[key]
+
+    def replace(self, **changes: Any) -> TensorType:
+        return TensorType.of(**{name: getattr(self, name) for name in _FIELDS} | changes)
+
+    def with_axes(self, changes: Mapping[MeshAxis, AxisType]) -> TensorType:
+        """This type, with exactly the given types on some axes."""
+        return self.replace(
+            axes={**self.axes, **changes},
+            literal=self.literal - changes.keys(),
+            mixed=self.mixed - changes.keys(),
+            loose=self.loose - changes.keys(),
+        )
+
+    def without_axes(self, axes: Iterable[MeshAxis]) -> TensorType:
+        """This type, unknown on `axes`."""
+        gone = set(axes)
+        return self.replace(axes={a: t for a, t in self.axes.items() if a not in gone}, open=True)
+
+    def firm(self) -> TensorType:
+        """The reported types as a promise: what a parameter or a declared tensor has."""
+        if self.content is Content.DATA and not self.literal:
+            return self
+        loose = self.loose if self.content is Content.DATA else self.axes
+        return self.replace(content=Content.DATA, literal=(), loose=loose)
+
+    def dual(self) -> TensorType:
+        """The type of this tensor's gradient."""
+        if self._dual is None:
+            axes = {axis: typ.backward_type() for axis, typ in self.axes.items()}
+            dual = TensorType.of(axes, self.spec, open=self.open or not axes)
+            object.__setattr__(self, "_dual", UNKNOWN if self.content is Content.OPAQUE else dual)
+        assert self._dual is not None
+        return self._dual
+
+    @property
+    def is_zero(self) -> bool:
+        return self.content is Content.ZERO
+
+    def known(self, axis: MeshAxis) -> AxisType | None:
+        """The type on `axis` that the values are known to have."""
+        return None if self.content is Content.OPAQUE else self.axes.get(axis)
+
+    def is_unknown_on(self, axis: MeshAxis) -> bool:
+        return self.content is Content.OPAQUE or (self.open and axis not in self.axes)
+
+    def label(self, axis: MeshAxis) -> str:
+        """How a diagnostic writes the type on `axis`."""
+        return repr(Shard(self.sharded[axis]) if axis in self.sharded else self.axes[axis])
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("a TensorType is immutable")
+
+    def __deepcopy__(self, memo: object) -> TensorType:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = {name: getattr(self, name) for name in _FIELDS}
+        return _restore, (fields | {"axes": dict(self.axes)},)
+
+    def __repr__(self) -> str:
+        parts = [f"{axis_label(axis)}: {self.label(axis)}" for axis in self.axes]
+        text = "{" + ", ".join(parts) + "}"
+        for dim, entry in enumerate(self.spec or ()):
+            if len(entry) > 1:
+                text += f" with dim {dim} split by {' then '.join(map(axis_label, entry))}"
+        return text
+
+
+_FIELDS: Final = ("axes", "spec", "content", "open", "literal", "mixed", "loose")
+_interned: dict[object, TensorType] = {}
+
+
+def _restore(fields: dict[str, Any]) -> TensorType:
+    return TensorType.of(**fields)
+
+
+EMPTY: Final = TensorType.of({})
+"""Declared on no axis. An untyped operand is read as this."""
+UNKNOWN: Final = TensorType.of({}, open=True)

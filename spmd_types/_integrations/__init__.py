@@ -1,0 +1,1 @@
+"""Knowledge of particular libraries, each loaded when it is first needed."""

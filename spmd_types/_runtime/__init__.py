@@ -1,0 +1,1 @@
+"""Everything that works with checking off: annotations, meshes and collectives."""

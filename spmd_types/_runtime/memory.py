@@ -1,0 +1,283 @@
+"""Types follow the memory: a write through one tensor is seen by all of its aliases.
+
+A storage gets a log only at the first write that changes a type while it has several tensors.
+Each tensor remembers the epoch at which it got its own type, and reads only later writes.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any, Final, NamedTuple
+
+import torch
+from torch._C import DisableTorchFunction
+
+from .._core.axis_types import I, P, R, V
+from .._core.regions import Piece, Region, Write, WriteLog
+from .._core.tensor_type import EMPTY, Content, TensorType
+from .tags import EPOCH, ORIGIN, TYPE, Origin, Transient, own_type
+
+_ATTRIBUTE: Final = "_spmd_memory"
+_clock = itertools.count(1)
+_storage_id = torch._C._storage_id  # type: ignore[attr-defined]
+
+tracked: Final[set[int]] = set()
+"""The storages that have a log or a watch. While there are none, reads cost nothing."""
+
+
+class Epoch(Transient):
+    __slots__ = ("value",)
+
+    def __init__(self) -> None:
+        self.value = next(_clock)
+
+
+class Watch(NamedTuple):
+    """Calls `on_read(operand, results)` whenever an op reads part of `region`."""
+
+    region: Region
+    on_read: Callable[[torch.Tensor, list[torch.Tensor]], None]
+
+
+class Memory:
+    """What is known of one storage. It lives and dies with the storage's Python object."""
+
+    def __init__(self, address: int) -> None:
+        self._address = address
+        self._forget = tracked.discard
+        self.log: WriteLog | None = None
+        self.parameters: WriteLog | None = None
+        """The regions that parameters occupy, with their types."""
+        self.retyped = False
+        """Whether aliases were given different types, so that any write may change one."""
+        self.version = 0
+        """The highest version counter that a checked write left behind."""
+        self.watches: list[Watch] = []
+
+    def track(self) -> None:
+        tracked.add(self._address)
+
+    def __del__(self) -> None:
+        self._forget(self._address)
+
+
+class Part(NamedTuple):
+    """The bytes from `lo` to `hi` of a tensor's storage, and the type that the tensor has there."""
+
+    lo: int
+    hi: int
+    type: TensorType | None
+    exact: bool
+    """False if other parts lie between the same bounds."""
+
+
+def is_tracked(tensor: Any) -> bool:
+    try:
+        return _storage_id(tensor) in tracked
+    except (RuntimeError, TypeError):  # Sparse and batched tensors have no storage.
+        return False
+
+
+def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    try:
+        return bool(_storage_id(a) == _storage_id(b))
+    except RuntimeError:
+        return False
+
+
+def memory_of(tensor: Any, *, create: bool = False) -> Memory | None:
+    if not isinstance(tensor, torch.Tensor):
+        return None
+    try:
+        with DisableTorchFunction():
+            storage = tensor.untyped_storage()
+    except RuntimeError:
+        return None
+    memory: Memory | None = storage.__dict__.get(_ATTRIBUTE)
+    if memory is None and create:
+        memory = storage.__dict__[_ATTRIBUTE] = Memory(storage._cdata)
+    return memory
+
+
+def region_of(tensor: torch.Tensor) -> Region:
+    with DisableTorchFunction():
+        offset, shape = int(tensor.storage_offset()), tuple(tensor.shape)
+        return Region.of(offset, shape, tensor.stride(), tensor.element_size())
+
+
+def is_parameter(tensor: Any) -> bool:
+    """Whether `tensor` is something that an optimizer would update."""
+    if isinstance(tensor, torch.nn.Parameter):
+        return True
+    with DisableTorchFunction():
+        return isinstance(tensor, torch.Tensor) and tensor.requires_grad and tensor.is_leaf
+
+
+def stamp(tensor: Any, typ: TensorType, origin: Origin | None = None) -> None:
+    """Give `tensor` its own type, which supersedes every write so far."""
+    setattr(tensor, TYPE, typ)
+    if origin is not None:
+        setattr(tensor, ORIGIN, origin)
+    if tracked and is_tracked(tensor):
+        setattr(tensor, EPOCH, Epoch())
+
+
+def retype(
+    tensor: Any, before: TensorType | None, after: TensorType, origin: Origin | None = None
+) -> None:
+    """Stamp a tensor whose aliases go on being `before`."""
+    stamp(tensor, after, origin)
+    if before is None or before is after:
+        return
+    if before.is_zero or any(
+        t in (R, I) and after.axes.get(a) in (V, P) for a, t in before.axes.items()
+    ):
+        memory = memory_of(tensor, create=True)
+        if memory is not None:
+            memory.retyped = True
+
+
+def inherit_epoch(view: torch.Tensor, base: torch.Tensor) -> None:
+    """Make a new view see the same writes as its base."""
+    if EPOCH in base.__dict__:
+        view.__dict__[EPOCH] = base.__dict__[EPOCH]
+
+
+def pin(parameter: torch.Tensor, typ: TensorType) -> None:
+    """Make the parameter's type known to writes through its aliases."""
+    memory = memory_of(parameter, create=True)
+    if memory is not None:
+        memory.parameters = memory.parameters or WriteLog()
+        memory.parameters.record(Write(region_of(parameter), typ, next(_clock)))
+
+
+def parameter_types(tensor: torch.Tensor) -> set[TensorType]:
+    """The types of the parameters that share memory with `tensor`."""
+    memory = memory_of(tensor)
+    if memory is None or memory.parameters is None:
+        return set()
+    return {p.write.type for p in memory.parameters.read(region_of(tensor), 0) if p.write}
+
+
+def record_write(tensor: torch.Tensor, typ: TensorType, origin: Origin | None = None) -> None:
+    """Note that all of `tensor` has just been written, and now has type `typ`."""
+    changed = typ is not own_type(tensor)
+    memory = memory_of(tensor)
+    if memory is not None and memory.log is not None:
+        log_region(tensor, region_of(tensor), typ)
+    elif (changed or (memory is not None and memory.retyped)) and _has_aliases(tensor):
+        log_region(tensor, region_of(tensor), typ)
+    stamp(tensor, typ, origin)
+    if memory is not None or typ.is_zero:
+        note_version(tensor)
+
+
+def log_region(tensor: torch.Tensor, region: Region, typ: TensorType) -> None:
+    """Note that part of the tensor's storage now has type `typ`."""
+    memory = memory_of(tensor, create=True)
+    if memory is not None:
+        memory.log = memory.log or WriteLog()
+        memory.log.record(Write(region, typ, next(_clock)))
+        memory.track()
+
+
+def _has_aliases(tensor: torch.Tensor) -> bool:
+    try:
+        storage = tensor.untyped_storage()
+    except RuntimeError:
+        return False
+    # One reference is the tensor's, and one the Python storage object's.
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def note_version(tensor: torch.Tensor) -> None:
+    """Vouch for every write to `tensor` so far."""
+    memory = memory_of(tensor, create=True)
+    if memory is not None and not tensor.is_inference():
+        memory.version = max(memory.version, tensor._version)
+
+
+def written_unseen(tensor: torch.Tensor) -> bool:
+    """Whether a new or vouched-for tensor has since been written while checking was off."""
+    with DisableTorchFunction():
+        if tensor.is_inference() or not tensor._version:
+            return False
+        memory = memory_of(tensor)
+        return memory is None or tensor._version > memory.version
+
+
+def parts_of(tensor: Any) -> list[Part] | None:
+    """What `tensor` holds, or None if its own type is still the whole story."""
+    if not (tracked and is_tracked(tensor)) or is_parameter(tensor):
+        return None
+    memory = memory_of(tensor)
+    if memory is None or memory.log is None:
+        return None
+    epoch, own, region = tensor.__dict__.get(EPOCH), own_type(tensor), region_of(tensor)
+    pieces = memory.log.read(region, epoch.value if isinstance(epoch, Epoch) else 0)
+    if all(piece.write is None for piece in pieces):
+        return None
+    exact = region.dense and all(_is_dense(piece) for piece in pieces)
+    return [
+        Part(lo, hi, own if write is None else _as_seen(write, region, own), exact)
+        for lo, hi, write in pieces
+    ]
+
+
+def _is_dense(piece: Piece) -> bool:
+    return piece.write is None or (piece.write.region.dense and not piece.write.blurred)
+
+
+def _as_seen(write: Write, region: Region, own: TensorType | None) -> TensorType:
+    """The type of a write, in terms of another tensor over the same memory."""
+    typ = write.type
+    if own is not None and own.content is Content.DATA and not typ.is_zero:
+        # R and I differ only in their gradients, which belong to the tensor, not to the memory.
+        kept = {a: t for a, t in own.axes.items() if {t, typ.axes.get(a)} == {R, I}}
+        typ = typ.with_axes(kept) if kept else typ
+    if typ.spec is None or (write.region.shape, write.region.strides) == region[2:4]:
+        return typ if typ.spec or own is None or own.spec is None else typ.replace(spec=own.spec)
+    extents = [size * stride for size, stride in zip(region.shape, region.strides, strict=True)]
+    entries = [() for _ in extents] if not write.blurred else []
+    spec: list[Any] = list(entries)
+    for entry, size, stride in zip(
+        typ.spec, write.region.shape, write.region.strides, strict=False
+    ):
+        dims = [dim for dim, extent in enumerate(extents) if spec and extent == size * stride]
+        if entry and dims:
+            spec[max(dims, key=lambda dim: region.shape[dim])] = entry
+    return typ.replace(spec=tuple(spec) if any(spec) else own and own.spec)
+
+
+def join(types: list[TensorType | None]) -> tuple[TensorType, list[Any]]:
+    """The type of a tensor with these parts, and the axes on which they have none in common."""
+    distinct = list(dict.fromkeys(typ or EMPTY for typ in types))
+    if len(distinct) == 1:
+        return distinct[0], []
+    filled = [typ for typ in distinct if typ.content is Content.DATA and typ is not EMPTY]
+    if not filled:
+        return next((typ for typ in distinct if not typ.is_zero), distinct[0]), []
+    axes, clashes = {}, []
+    for axis in {axis for typ in filled for axis in typ.axes}:
+        kinds = {typ.axes[axis] for typ in filled if axis in typ.axes}
+        if P in kinds and len(kinds) > 1:
+            clashes.append(axis)
+        elif V not in kinds and any(typ.is_unknown_on(axis) for typ in filled):
+            continue
+        axes[axis] = next(kind for kind in (P, V, R, I) if kind in kinds)
+    specs = {typ.spec for typ in filled if typ.sharded}
+    joined = TensorType.of(
+        axes,
+        specs.pop() if len(specs) == 1 else None,
+        open=any(typ.open for typ in filled),
+        literal=[axis for axis in axes if all(axis in typ.literal for typ in filled)],
+        mixed=[axis for typ in filled for axis in typ.mixed],
+    )
+    return joined, clashes
+
+
+def type_of(value: Any) -> TensorType | None:
+    """The type that `value` has now. An axis on which only some parts are P reads as P."""
+    parts = parts_of(value) if tracked else None
+    return own_type(value) if parts is None else join([part.type for part in parts])[0]

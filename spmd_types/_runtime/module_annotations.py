@@ -1,0 +1,100 @@
+"""Declaring the types of a module's parameters and buffers by name."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from .._core.assertions import refine
+from .._core.errors import Conflict, SpmdTypeError, error_for
+from .._core.tensor_type import EMPTY, TensorType
+from .annotations import declare
+from .memory import type_of
+from .naming import tabulate
+from .scope import current_scope, fail
+from .specs import PartitionSpec, merge_parts, resolve_declaration
+from .tags import is_dtensor
+from .tracebacks import api_boundary
+
+_Module = TypeVar("_Module", bound=torch.nn.Module)
+
+
+@api_boundary
+def annotate(module: _Module, types: Mapping[str, Any]) -> _Module:
+    """Declare the types of parameters and buffers by the patterns of their names.
+
+    Patterns are `fnmatch`'s, and a leading `*.` also matches nothing. A value is what
+    `assert_type` takes, or a tuple of such. Where several patterns give a tensor a type on the same
+    axis, the last one holds. Nothing is changed if there is an error.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"annotate: `module` must be an nn.Module, got {type(module).__name__}")
+    if not isinstance(types, Mapping):
+        raise TypeError(f"annotate: `types` must map name patterns to types, got {types!r}")
+    state = dict(module.named_parameters(remove_duplicate=False))
+    tensors: dict[str, torch.Tensor] = state | dict(module.named_buffers(remove_duplicate=False))
+    declared: dict[int, tuple[str, TensorType]] = {}
+    for pattern, value in types.items():
+        for name in _matches(pattern, list(tensors)):
+            typ = _resolve(pattern, value, name, tensors[name])
+            earlier = declared.get(id(tensors[name]), (name, EMPTY))[1]
+            declared[id(tensors[name])] = name, _override(earlier, typ)
+    fitting = [(name, typ) for name, typ in declared.values() if _fits(name, tensors[name], typ)]
+    for name, typ in fitting:
+        declare(tensors[name], typ)
+    return module
+
+
+def matches_pattern(name: str, pattern: str) -> bool:
+    bare = pattern.removeprefix("*.")
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, bare)
+
+
+def _matches(pattern: str, names: list[str]) -> list[str]:
+    if not isinstance(pattern, str):
+        raise TypeError(f"annotate: a pattern must be a string, got {pattern!r}")
+    found = [name for name in names if matches_pattern(name, pattern)]
+    if not found:
+        closest = difflib.get_close_matches(pattern, names, n=3, cutoff=0)
+        hint = f"the closest names are {', '.join(closest)}" if closest else "the module has none"
+        raise ValueError(f"annotate: pattern {pattern!r} matches no parameter or buffer; {hint}")
+    return found
+
+
+def _resolve(pattern: str, value: Any, name: str, tensor: torch.Tensor) -> TensorType:
+    where = f"annotate: `{name}`, matched by {pattern!r}"
+    if is_dtensor(tensor):
+        raise TypeError(f"{where}, is a DTensor; annotate the module before sharding it")
+    if value is None:
+        raise TypeError(f"{where}, is given None for its type")
+    several = isinstance(value, (tuple, list)) and not isinstance(value, PartitionSpec)
+    try:
+        return resolve_declaration(*merge_parts(value if several else [value]), tensor.ndim)
+    except TypeError as error:
+        raise TypeError(f"{where}: {error}") from None
+    except SpmdTypeError as error:
+        error.context = f"in {where}"
+        raise
+
+
+def _override(earlier: TensorType, later: TensorType) -> TensorType:
+    kept = earlier.without_axes(later.axes).spec
+    spec = kept or later.spec
+    if kept and later.spec:
+        spec = tuple(old + new for old, new in zip(kept, later.spec, strict=True))
+    return TensorType.of({**earlier.axes, **later.axes}, spec)
+
+
+def _fits(name: str, tensor: torch.Tensor, declared: TensorType) -> bool:
+    try:
+        refine(type_of(tensor) or EMPTY, declared)
+    except Conflict as conflict:
+        found = conflict.diagnostic("annotate", [f"`{name}`"], tabulate([(name, tensor)]))
+    else:
+        return True
+    fail(current_scope(), error_for(found))
+    return False

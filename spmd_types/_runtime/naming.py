@@ -1,0 +1,132 @@
+"""What the user calls a tensor. Names are searched for only when there is something to report."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch._C import DisableTorchFunction
+
+from .._core.locations import is_library
+from .memory import is_parameter, region_of, same_storage, type_of
+from .tags import origin_of
+
+_MOST_FRAMES_WITH_VARIABLES = 3
+_DTYPES = {"float": "f", "bfloat": "bf", "uint": "u", "int": "i", "complex": "c"}
+
+_known_roots: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+
+
+def name_of(tensor: Any, *, search_heap: bool = False) -> str | None:
+    """A qualified name if `tensor` is a module's state or its gradient, else a variable's name."""
+    if not isinstance(tensor, torch.Tensor):
+        return None
+    with DisableTorchFunction():
+        name = _name_in_modules(tensor, [*_running_modules(), *_known_roots])
+        if name is None and (search_heap or is_parameter(tensor)):
+            name = _name_in_modules(tensor, _all_root_modules())
+        return name or _variable_name(tensor)
+
+
+def module_name(module: torch.nn.Module | None = None) -> str | None:
+    """The qualified name of `module`, by default the innermost one that is running."""
+    running = _running_modules()
+    module = module if module is not None else running[-1] if running else None
+    for root in running:
+        for name, candidate in root.named_modules():
+            if candidate is module and name:
+                return name
+    return None if module is None else type(module).__name__
+
+
+def describe(value: Any) -> str:
+    """Such as `f32[4, 8] {tp: P}`."""
+    typ = type_of(value)
+    shown = "untyped" if typ is None else "unknown" if typ.open and not typ.axes else repr(typ)
+    if not isinstance(value, torch.Tensor):
+        return shown
+    with DisableTorchFunction():
+        dtype = str(value.dtype).removeprefix("torch.")
+        for long, short in _DTYPES.items():
+            if dtype.startswith(long):
+                dtype = short + dtype.removeprefix(long)
+                break
+        sizes = "nested" if value.is_nested else ", ".join(map(str, value.shape))
+        return f"{dtype}[{sizes}] {shown}"
+
+
+def tabulate(rows: Sequence[tuple[str, Any]]) -> list[str]:
+    """One aligned line for each named tensor: its type, and where that came from."""
+    cells = [(name.strip("`"), describe(value), origin_of(value)) for name, value in rows]
+    widths = [max((len(str(row[column])) for row in cells), default=0) for column in (0, 1)]
+    return [
+        f"{name:{widths[0]}}  {typ:{widths[1]}}   {origin or ''}".rstrip()
+        for name, typ, origin in cells
+    ]
+
+
+def quoted_name(tensor: Any, otherwise: str) -> str:
+    name = name_of(tensor)
+    return otherwise if name is None else f"`{name}`"
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _running_modules() -> list[torch.nn.Module]:
+    """The modules whose methods are on the stack, outermost first."""
+    selves = (f.f_locals.get("self") for f in _frames() if f.f_code.co_varnames[:1] == ("self",))
+    modules = {id(self): self for self in selves if _is_module(self)}
+    return list(reversed(modules.values()))
+
+
+def _is_module(value: object) -> bool:
+    # Not `isinstance`, which would wake lazy proxies. A module may also be half built.
+    return issubclass(type(value), torch.nn.Module) and "_modules" in vars(value)
+
+
+def _all_root_modules() -> list[torch.nn.Module]:
+    modules = [value for value in gc.get_objects() if _is_module(value)]
+    children = {id(child) for module in modules for child in module._modules.values()}
+    return [module for module in modules if id(module) not in children]
+
+
+def _name_in_modules(tensor: torch.Tensor, roots: Sequence[torch.nn.Module]) -> str | None:
+    for root in roots:
+        for name, state in (*root.named_parameters(), *root.named_buffers()):
+            if found := _relation(tensor, state, name):
+                if type(root).__hash__ is not None:
+                    _known_roots.add(root)
+                return found
+    return None
+
+
+def _variable_name(tensor: torch.Tensor) -> str | None:
+    frames = (frame for frame in _frames() if not is_library(frame))
+    for _, frame in zip(range(_MOST_FRAMES_WITH_VARIABLES), frames, strict=False):
+        variables = [(n, v) for n, v in frame.f_locals.items() if issubclass(type(v), torch.Tensor)]
+        for name, value in sorted(variables, key=lambda item: item[1] is not tensor):
+            is_related = value is tensor or is_parameter(value)
+            if is_related and name.isidentifier() and (found := _relation(tensor, value, name)):
+                return found
+    return None
+
+
+def _relation(tensor: torch.Tensor, other: torch.Tensor, name: str) -> str | None:
+    if _same_memory(tensor, other):
+        return name
+    grad = other.grad if other.is_leaf else None
+    return f"{name}.grad" if grad is not None and _same_memory(tensor, grad) else None
+
+
+def _same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a is b or (same_storage(a, b) and region_of(b).contains(region_of(a)))

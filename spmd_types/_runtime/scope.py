@@ -1,0 +1,193 @@
+"""All ambient state, in one immutable object that also reaches autograd's threads."""
+
+from __future__ import annotations
+
+import abc
+import enum
+import threading
+import warnings
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Literal, TypeAlias
+
+import torch
+
+from .._core.diagnostics import Diagnostic
+from .._core.errors import SpmdTypeError, SpmdTypeWarning
+from .._core.findings import Findings
+from .._core.locations import Site
+from .._core.mesh import Mesh
+from .._core.mesh_axis import Host, MeshAxis
+from .._core.moves import Move
+
+OnError: TypeAlias = Literal["raise", "warn", "collect"]
+
+_STASH_KEY = "spmd_types.scope"
+
+
+class Phase(enum.Enum):
+    """The kind of code that is running."""
+
+    PROGRAM = enum.auto()
+    FORWARD = enum.auto()
+    """A Function's `forward`: followed so that saved tensors have types, but never refused."""
+    REPLAYED = enum.auto()
+    """A forward that runs without autograd now, and will be run again with it."""
+    BACKWARD = enum.auto()
+    """A Function's `backward`, or a hook."""
+    DECLARATION = enum.auto()
+    """A Function's typing hook, in which torch ops are not typed."""
+
+
+class Session(abc.ABC):
+    """One run of the checker. Nested `typecheck` blocks share it unless they set `on_error`."""
+
+    def __init__(self, on_error: OnError, findings: Findings, check_backward: bool) -> None:
+        self.on_error, self.findings, self.check_backward = on_error, findings, check_backward
+
+    @abc.abstractmethod
+    def memo_for(self, scope: Scope) -> dict[Any, Any]:
+        """The table in which the checker remembers ops typed under the rules of `scope`."""
+
+    @abc.abstractmethod
+    def move(
+        self, scope: Scope, x: torch.Tensor, move: Move, run: Callable[[], torch.Tensor]
+    ) -> torch.Tensor:
+        """Check a collective or conversion of `x`, call `run` unchecked, and type its result.
+
+        `run` returns `x` itself if it works in place (`all_reduce`) or has nothing to do.
+        """
+
+    def warn(self, diagnostic: Diagnostic) -> None:
+        if self.findings._add(diagnostic) and self.on_error != "collect":
+            where = diagnostic.location
+            file, line = (where.file, where.line) if where else ("<unknown>", 0)
+            warnings.warn_explicit(SpmdTypeWarning(diagnostic), SpmdTypeWarning, file, line)
+
+    def note_pause(self, scope: Scope) -> None:
+        if scope.phase is not Phase.FORWARD:
+            self.unverified("checking is paused by no_typecheck")
+
+    def unverified(self, reason: str, site: Site | None = None) -> None:
+        """Note that types could not be followed at `site`, by default the user's current call."""
+        self.findings._add_unverified(reason, site or Site.here())
+
+
+class Scope:
+    """The mesh and the state of checking. `replace` makes a variant and `enter` puts it in force."""
+
+    __slots__ = ("call", "local", "memo", "mesh", "paused", "phase", "session", "strict")
+
+    def __init__(
+        self,
+        mesh: Mesh | None = None,
+        session: Session | None = None,
+        paused: bool = False,
+        strict: bool = True,
+        local: bool = True,
+        phase: Phase = Phase.PROGRAM,
+        call: Any = None,
+    ) -> None:
+        self.mesh, self.session, self.paused = mesh, session, paused
+        self.strict, self.local, self.phase = strict, local, phase
+        self.call = call
+        """The checker's record of the autograd Function whose `forward` is running."""
+        typing_ops = session is not None and not paused and phase is not Phase.DECLARATION
+        self.memo = session.memo_for(self) if session and typing_ops else None
+        """The results of earlier ops under the same rules; None while ops are not typed."""
+
+    def replace(self, **changes: Any) -> Scope:
+        get = changes.get
+        return Scope(
+            get("mesh", self.mesh),
+            get("session", self.session),
+            get("paused", self.paused),
+            get("strict", self.strict),
+            get("local", self.local),
+            get("phase", self.phase),
+            get("call", self.call),
+        )
+
+    @property
+    def mesh_axes(self) -> tuple[MeshAxis, ...]:
+        return () if self.mesh is None else self.mesh.axes
+
+    def is_global(self, axis: MeshAxis) -> bool:
+        """Whether specs are binding on `axis`, as they are on every axis outside `typecheck()`."""
+        if self.session is None:
+            return True
+        return not self.local and (self.mesh is None or axis not in self.mesh.local_axes)
+
+
+class _ThreadState(threading.local):
+    scope: Scope | None = None
+
+
+thread = _ThreadState()
+_OUTSIDE = Scope()
+
+
+def current_scope() -> Scope:
+    scope = thread.scope
+    if scope is not None:
+        return scope
+    # Autograd's threads inherit PyTorch's thread-local state, but not Python's.
+    if not torch.compiler.is_compiling() and torch._C._is_key_in_tls(_STASH_KEY):
+        inherited: Scope = torch._C._get_obj_in_tls(_STASH_KEY)
+        return inherited
+    return _OUTSIDE
+
+
+class enter:
+    """Put `scope` in force for a block."""
+
+    __slots__ = ("_inherited", "_outer", "_scope")
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> None:
+        self._outer, self._inherited = thread.scope, current_scope()
+        thread.scope = self._scope
+        _share(self._scope)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        thread.scope = self._outer
+        _share(self._inherited)
+
+
+def _share(scope: Scope) -> None:
+    if torch.compiler.is_compiling():
+        return
+    if scope is _OUTSIDE:
+        # A thread that exits with an object still stashed can deadlock.
+        torch._C._remove_obj_from_tls(_STASH_KEY)
+    else:
+        torch._C._stash_obj_in_tls(_STASH_KEY, scope)
+
+
+def fail(scope: Scope, error: SpmdTypeError) -> None:
+    """Raise `error`, unless `scope` goes on after errors. The caller must then recover."""
+    session = scope.session
+    if session is None:
+        raise error
+    if scope.phase is Phase.FORWARD and not scope.paused:
+        scope.call.tolerate(error)
+    elif session.on_error == "raise":
+        session.findings._add(error.diagnostic)
+        raise error
+    else:
+        session.warn(error.diagnostic)
+
+
+def _mesh_names() -> Any:
+    mesh = current_scope().mesh
+    return {} if mesh is None else mesh.names
+
+
+Host.mesh_names = _mesh_names
