@@ -164,8 +164,8 @@ class enter:
 def _share(scope: Scope) -> None:
     if torch.compiler.is_compiling():
         return
-    if scope is _OUTSIDE:
-        # A thread that exits with an object still stashed can deadlock.
+    # A thread that exits with an object still stashed can deadlock. Torch 2.11 cannot remove one.
+    if scope is _OUTSIDE and hasattr(torch._C, "_remove_obj_from_tls"):
         torch._C._remove_obj_from_tls(_STASH_KEY)
     else:
         torch._C._stash_obj_in_tls(_STASH_KEY, scope)
