@@ -57,6 +57,13 @@ class Code(enum.Enum):
     BAD_DECLARATION = 402, "a Function's declaration is incomplete or does not fit the call"
     UNDECLARED_HOOK = 403, "a module's backward hook is not declared"
 
+    # Source text.
+    UNREADABLE_SOURCE = 501, "a file cannot be read as Python"
+    UNUSED_SUPPRESSION = 502, "a suppression comment silences nothing", "warning"
+    DROPPED_RESULT = 503, "the result of an out-of-place collective is dropped"
+    SKIPPED_COLLECTIVE = 504, "only some ranks reach a collective"
+    NEVER_WAITED = 505, "an asynchronous collective is never waited for"
+
     def __init__(self, number: int, title: str, severity: Severity = "error") -> None:
         self.id = f"SPMD{number:03}"
         self.title = title

@@ -41,7 +41,7 @@ class Diagnostic:
 
 
 def _excerpt(location: Location, gutter: str) -> list[str]:
-    source = linecache.getline(location.file, location.line).rstrip()
+    source = (location.text or linecache.getline(location.file, location.line)).rstrip()
     if not source or len(source) > _LONGEST_SOURCE_LINE:
         return []
     indent = len(source) - len(source.lstrip())

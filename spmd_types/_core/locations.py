@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType, FrameType
 
 _LIBRARIES = frozenset({"spmd_types", "torch", "contextlib", "copy", "functools", "runpy"})
@@ -19,9 +19,14 @@ class Location:
     line: int
     column: int | None = None
     end_column: int | None = None
+    cell: int | None = None
+    """In a notebook, the cell in which `line` counts."""
+    text: str | None = field(default=None, compare=False, repr=False)
+    """The line itself, where it is not to be read from `file`."""
 
     def __str__(self) -> str:
-        return f"{short_path(self.file)}:{self.line}"
+        cell = f":cell {self.cell}" if self.cell else ""
+        return f"{short_path(self.file)}{cell}:{self.line}"
 
 
 def short_path(file: str) -> str:

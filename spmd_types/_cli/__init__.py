@@ -1,0 +1,1 @@
+"""The `spmd-types` program and the pytest plugin."""

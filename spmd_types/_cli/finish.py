@@ -1,0 +1,94 @@
+"""The end of every command that finds things: settings, suppressions, output, exit code."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from .._core.diagnostics import Diagnostic
+from .._report.formats import FORMATS, Outcome, colourise
+from .config import FAIL_ON, Config, load_config
+from .files import Patterns
+from .suppressions import Judge, Suppressions
+from .usage import EXIT_CLEAN, EXIT_FAILED, EXIT_FINDINGS
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+
+def add_report_arguments(parser: argparse.ArgumentParser) -> None:
+    """The options that `settings` and `finish` read."""
+    parser.add_argument("--format", choices=FORMATS, help="the output format (default: text)")
+    parser.add_argument(
+        "--fail-on", choices=FAIL_ON, help="the least severity that exits with 1 (default: error)"
+    )
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="the TOML file with [tool.spmd-types] (default: the nearest pyproject.toml)",
+    )
+
+
+def settings(options: argparse.Namespace) -> Config:
+    """The configuration, which also fills in `options.format` and `options.fail_on`.
+
+    Call it before any long work, so that a mistake in the file is refused at once.
+    """
+    if not hasattr(options, "settings"):
+        options.settings = load_config(options.config)
+        options.format = options.format or options.settings.format
+        options.fail_on = options.fail_on or options.settings.fail_on
+    config: Config = options.settings
+    return config
+
+
+def finish(
+    diagnostics: Iterable[Diagnostic],
+    summary: DataclassInstance,
+    options: argparse.Namespace,
+    *,
+    files: Iterable[str] = (),
+    could_find: Judge = lambda code, lines: False,
+    failed: bool = False,
+) -> int:
+    """Write the report to standard output, and return the exit code.
+
+    The fields of `summary` go into JSON, and its `str` into text. A suppression in `files` is
+    reported if it is malformed, or if it silenced nothing although `could_find` says that it had
+    the chance. `failed` says that the command did not get to its end.
+    """
+    is_ignored = _ignored_by(settings(options))
+    suppressions = Suppressions()
+    found = list(diagnostics)
+    kept = [each for each in found if not (suppressions.silences(each) or is_ignored(each))]
+    suppressed = len(found) - len(kept)
+    unused = list(suppressions.unused(files, could_find))
+    kept += [each for each in unused if not (suppressions.silences(each) or is_ignored(each))]
+    report = FORMATS[options.format](Outcome(tuple(kept), summary, suppressed, failed))
+    print(colourise(report) if options.format == "text" and _wants_colour() else report)
+    if failed:
+        return EXIT_FAILED
+    failing = {"error", options.fail_on}
+    return EXIT_FINDINGS if any(each.severity in failing for each in kept) else EXIT_CLEAN
+
+
+def _ignored_by(config: Config) -> Callable[[Diagnostic], bool]:
+    per_file = [
+        (Patterns(config.root, [pattern], "`per-file-ignores`"), codes)
+        for pattern, codes in config.per_file_ignores.items()
+    ]
+    return lambda found: (
+        found.code in config.ignore
+        or any(
+            found.code in codes and found.location and patterns.verdict(found.location.file)
+            for patterns, codes in per_file
+        )
+    )
+
+
+def _wants_colour() -> bool:
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return sys.stdout.isatty() and not plain

@@ -1,0 +1,68 @@
+"""The command line.
+
+A command is a module with `add_arguments(parser)` and `main(options) -> exit code`, whose
+docstring is its help. All are imported to build the parser, so each leaves torch and other heavy
+imports to its `main`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, Final
+
+from .._report.escaping import printable
+from .._report.formats import tool_version
+from .usage import EXIT_FAILED, UsageError
+
+COMMANDS: Final[tuple[str, ...]] = ()
+
+
+class _PrintVersion(argparse.Action):
+    """Unlike argparse's own, it looks the version up only when asked."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(parser.prog, tool_version())
+        parser.exit()
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="spmd-types",
+        description="A type checker for distributed PyTorch training.",
+        epilog="Exit status: 0 when clean, 1 for findings, 2 for bad usage or a failed script.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        module = importlib.import_module(f"{__package__}.{name}")
+        about = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    options = build_parser().parse_args(argv)
+    try:
+        status: int = options.main(options)
+        sys.stdout.flush()
+    except UsageError as error:
+        print(f"spmd-types {options.command}: error: {printable(str(error))}", file=sys.stderr)
+        return EXIT_FAILED
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python flushes again at exit, which must not fail.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return EXIT_FAILED
+    return status

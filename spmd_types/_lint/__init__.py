@@ -1,0 +1,1 @@
+"""Analysis of source text, which is never run."""
