@@ -1,0 +1,88 @@
+"""Every operation is one autograd step, whose backward is another operation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from .call import Call
+from .kernels import execute
+
+
+def differentiable(x: torch.Tensor, call: Call) -> torch.Tensor:
+    """Run `call` unchecked. The result is a new tensor object, unless the call is in place."""
+    compiling = torch.compiler.is_compiling()
+    transformed = not compiling and _is_transformed()
+    if call.inplace and (compiling or transformed):
+        return x.copy_(differentiable(x, call._replace(inplace=False)))
+    if transformed:
+        result: torch.Tensor = TransformableStep.apply(x, _Leaf(call))
+    elif x.requires_grad and torch.is_grad_enabled():
+        result = Step.apply(x, call)
+    else:
+        result = _forward(x, call)
+    return result
+
+
+def _is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _forward(x: torch.Tensor, call: Call) -> torch.Tensor:
+    result = execute(x, call)
+    if torch.compiler.is_compiling():
+        return result.view_as(result) if result is x else result
+    # Autograd forbids writing to a view that a Function returns; a detached alias is not one.
+    return result if call.inplace else result.detach()
+
+
+def _backward(grad: torch.Tensor, call: Call) -> torch.Tensor:
+    if torch.is_grad_enabled() or (not torch.compiler.is_compiling() and _is_transformed()):
+        return differentiable(grad, call)
+    return execute(grad, call)
+
+
+class Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, call: Call) -> torch.Tensor:
+        ctx.call, ctx.input_dtype = call, x.dtype
+        ctx.input_is_leaf = torch.compiler.is_compiling() or x.is_leaf
+        if call.inplace:
+            ctx.mark_dirty(x)
+        return _forward(x, call)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _backward(grad, ctx.call.backward(ctx.input_dtype, ctx.input_is_leaf)), None
+
+
+class _Leaf:
+    """Keeps `torch.func` from taking a `Call` apart."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+
+class TransformableStep(Step):
+    """`Step` for `torch.func` and forward mode. It is slower to call, and Dynamo refuses it."""
+
+    @staticmethod
+    def forward(x: torch.Tensor, leaf: _Leaf) -> torch.Tensor:  # type: ignore[override]
+        return _forward(x, leaf.call)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        x, leaf = inputs
+        ctx.call, ctx.input_dtype, ctx.input_is_leaf = leaf.call, x.dtype, True
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: torch.Tensor, _: None) -> torch.Tensor:
+        return differentiable(tangent, ctx.call)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, x: torch.Tensor, leaf: _Leaf) -> tuple[torch.Tensor, int]:
+        # With the batch last, the call's dims mean what they did.
+        result = differentiable(x.movedim(in_dims[0], -1), leaf.call)
+        return result, result.ndim - 1

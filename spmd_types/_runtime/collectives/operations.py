@@ -1,0 +1,202 @@
+"""The public operations. V stacks and unbinds; `S(d)` concatenates and splits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+
+from ..._core.axis_types import I, P, PerMeshAxisSpmdType, R, Shard, V
+from ..axes import DeviceMeshAxis
+from ..tracebacks import api_boundary
+from .call import Options
+from .invoke import Layout, invoke
+
+
+@api_boundary
+def all_reduce(
+    x: torch.Tensor,
+    axis: DeviceMeshAxis,
+    *,
+    src: PerMeshAxisSpmdType = P,
+    dst: PerMeshAxisSpmdType,
+    op: Literal["sum", "avg"] = "sum",
+    inplace: bool = False,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Mapping[str, Any] | None = None,
+) -> torch.Tensor:
+    """Sum or average `x` over the ranks of `axis`, giving R or I."""
+    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    return invoke("all_reduce", x, axis, src, dst, options, reduction=op, inplace=inplace)
+
+
+@api_boundary
+def all_gather(
+    x: torch.Tensor,
+    axis: DeviceMeshAxis,
+    *,
+    src: PerMeshAxisSpmdType = V,
+    dst: PerMeshAxisSpmdType,
+    gather_dim: int | None = None,
+    split_sizes: Sequence[int] | None = None,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Mapping[str, Any] | None = None,
+) -> torch.Tensor:
+    """Stack (V) or concatenate (`S(d)`) every rank's `x`, giving R or I."""
+    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    layout = Layout(None, gather_dim, None, split_sizes)
+    return invoke("all_gather", x, axis, src, dst, options, layout)
+
+
+@api_boundary
+def reduce_scatter(
+    x: torch.Tensor,
+    axis: DeviceMeshAxis,
+    *,
+    src: PerMeshAxisSpmdType = P,
+    dst: PerMeshAxisSpmdType = V,
+    op: Literal["sum", "avg"] = "sum",
+    scatter_dim: int | None = None,
+    split_sizes: Sequence[int] | None = None,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Mapping[str, Any] | None = None,
+) -> torch.Tensor:
+    """Sum or average `x` over ranks, and keep this rank's index (V) or piece (`S(d)`)."""
+    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    layout = Layout(scatter_dim, None, split_sizes, None)
+    return invoke("reduce_scatter", x, axis, src, dst, options, layout, reduction=op)
+
+
+@api_boundary
+def all_to_all(
+    x: torch.Tensor,
+    axis: DeviceMeshAxis,
+    *,
+    src: PerMeshAxisSpmdType = V,
+    dst: PerMeshAxisSpmdType = V,
+    split_dim: int | None = None,
+    concat_dim: int | None = None,
+    output_split_sizes: Sequence[int] | None = None,
+    input_split_sizes: Sequence[int] | None = None,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Mapping[str, Any] | None = None,
+) -> torch.Tensor:
+    """Send piece k of `x` to rank k, and join the pieces that arrive."""
+    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    layout = Layout(split_dim, concat_dim, input_split_sizes, output_split_sizes)
+    return invoke("all_to_all", x, axis, src, dst, options, layout)
+
+
+@api_boundary
+def convert(
+    x: torch.Tensor,
+    axis: DeviceMeshAxis,
+    *,
+    src: PerMeshAxisSpmdType,
+    dst: PerMeshAxisSpmdType,
+    expert_mode: bool = False,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Mapping[str, Any] | None = None,
+) -> torch.Tensor:
+    """Change the type without communicating. The meaning stays; the local data may change."""
+    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    return invoke("convert", x, axis, src, dst, options, expert_mode=expert_mode)
+
+
+@api_boundary
+def reinterpret(
+    x: torch.Tensor,
+    axis: DeviceMeshAxis,
+    *,
+    src: PerMeshAxisSpmdType,
+    dst: PerMeshAxisSpmdType,
+    expert_mode: bool = False,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Mapping[str, Any] | None = None,
+) -> torch.Tensor:
+    """Change the type without communicating. The local data stays; the meaning may change."""
+    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    return invoke("reinterpret", x, axis, src, dst, options, expert_mode=expert_mode)
+
+
+@api_boundary
+def redistribute(
+    x: torch.Tensor,
+    axis: DeviceMeshAxis,
+    *,
+    src: PerMeshAxisSpmdType,
+    dst: PerMeshAxisSpmdType,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Mapping[str, Any] | None = None,
+) -> torch.Tensor:
+    """Go from `src` to `dst` by whichever operation keeps the meaning."""
+    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    return invoke("redistribute", x, axis, src, dst, options)
+
+
+@api_boundary
+def shard(
+    x: torch.Tensor,
+    axis: DeviceMeshAxis,
+    *,
+    src: PerMeshAxisSpmdType,
+    dst: PerMeshAxisSpmdType,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Mapping[str, Any] | None = None,
+) -> torch.Tensor:
+    """Keep this rank's piece: `convert` to `S(d)`."""
+    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    if not isinstance(dst, Shard):
+        raise ValueError(f"shard: `dst` must be S(d), got {dst!r}; use convert")
+    return invoke("convert", x, axis, src, dst, options, expert_mode=False)
+
+
+@api_boundary
+def unshard(
+    x: torch.Tensor,
+    axis: DeviceMeshAxis,
+    *,
+    src: PerMeshAxisSpmdType,
+    dst: PerMeshAxisSpmdType,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Mapping[str, Any] | None = None,
+) -> torch.Tensor:
+    """Concatenate every rank's piece: `all_gather` from `S(d)`."""
+    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    if not isinstance(src, Shard):
+        raise ValueError(f"unshard: `src` must be S(d), got {src!r}; use all_gather")
+    return invoke("all_gather", x, axis, src, dst, options)
+
+
+@api_boundary
+def invariant_to_replicate(
+    x: torch.Tensor,
+    axis: DeviceMeshAxis,
+    *,
+    op_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    async_op: bool = False,
+    backward_options: Mapping[str, Any] | None = None,
+) -> torch.Tensor:
+    """`convert` from I to R: nothing in forward, and an all-reduce in backward."""
+    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    return invoke("convert", x, axis, I, R, options)
