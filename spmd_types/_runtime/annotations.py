@@ -128,7 +128,7 @@ def declare(tensor: Any, declared: TensorType) -> None:
         error = None
     if error is not None:
         _fail(error, tensor)
-    _relabel(tensor, before, after, "declared")
+    relabel(tensor, before, after, "declared")
     if Tracing.enabled:
         log_types("assert_type", [before], after)
 
@@ -147,7 +147,7 @@ def _fail(error: SpmdTypeError, tensor: Any) -> None:
     fail(scope, error)
 
 
-def _relabel(tensor: Any, before: TensorType | None, after: TensorType, what: str) -> None:
+def relabel(tensor: Any, before: TensorType | None, after: TensorType, what: str) -> None:
     # Stamping would hide from a bucket the different types of its parts.
     if after is not before:
         changed = before is None or after.axes != before.axes or after.spec != before.spec
@@ -226,7 +226,7 @@ def mutate_type(
         after = current.with_axes({changed: typ for changed, (_, typ) in changes.items()})
         # Zeros stay zeros whatever they are called, so that they can still be accumulated into.
         keeps_content = current.is_zero and not memory.is_parameter(tensor)
-        _relabel(tensor, before, after if keeps_content else after.firm(), "retyped")
+        relabel(tensor, before, after if keeps_content else after.firm(), "retyped")
     return tensor
 
 
