@@ -1,0 +1,151 @@
+"""Pickling for another process: by import path where there is one, and by value otherwise."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import io
+import linecache
+import marshal
+import os
+import pickle
+import re
+import sys
+import threading
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from .._runtime import declarations
+
+_TEST_FILE = re.compile(r"test_.*\.py|.*_test\.py|conftest\.py")
+# cloudpickle's list of modules to pickle by value is process-wide.
+_registry_lock = threading.RLock()
+
+
+def dumps(value: object) -> bytes:
+    try:
+        return _dumps(value, tests_by_value=True)
+    except (TypeError, pickle.PicklingError):
+        # A test module's globals may hold what only an import can make, such as a custom op.
+        return _dumps(value, tests_by_value=False)
+
+
+def _dumps(value: object, tests_by_value: bool) -> bytes:
+    file = io.BytesIO()
+    with _registry_lock, contextlib.ExitStack() as cleanup:
+        pickler = _Pickler(file, cleanup, tests_by_value)
+        pickler.dump(value)
+        while pickler.sequels:
+            pickler.dump(pickler.sequels.pop())
+    return file.getvalue()
+
+
+def loads(data: bytes) -> Any:
+    file = io.BytesIO(data)
+    unpickler = pickle.Unpickler(file)
+    value = unpickler.load()
+    while file.tell() < len(data):
+        function, *args = unpickler.load()
+        function(*args)
+    return value
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(
+        self, file: io.BytesIO, cleanup: contextlib.ExitStack, tests_by_value: bool
+    ) -> None:
+        super().__init__(file)
+        self._cleanup, self._tests_by_value = cleanup, tests_by_value
+        self.sequels: list[tuple[Any, ...]] = []
+        """Calls that restore what a definition's module did, which a copy by value lacks."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            # A notebook's cells are known only to linecache.
+            source: Any = linecache.cache.get(value.co_filename, ())
+            if len(source) == 4 and source[1] is None:
+                self.sequels.append((_remember_source, value.co_filename, source))
+            # cloudpickle may drop the file's name, which tracebacks and diagnostics need.
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, BaseException) and not _rebuilds_itself(value):
+            return _new_exception, (type(value), value.args), vars(value)
+        # pytest's outcomes claim to be builtins.
+        outcomes = sys.modules.get("_pytest.outcomes")
+        if isinstance(value, type) and getattr(outcomes, value.__name__, None) is value:
+            return _attribute, ("_pytest.outcomes", value.__name__)
+        if isinstance(value, type | FunctionType):
+            self._consider(sys.modules.get(value.__module__))
+            self.sequels += _declarations_of(value)
+        elif isinstance(value, ModuleType):
+            self._consider(value)
+        return super().reducer_override(value)
+
+    def _consider(self, module: ModuleType | None) -> None:
+        file = getattr(getattr(module, "__spec__", None), "origin", None)
+        if module is None or not isinstance(file, str) or not file.endswith(".py"):
+            return
+        name = module.__name__
+        if (
+            sys.modules.get(name) is not module
+            or name in cloudpickle.list_registry_pickle_by_value()
+        ):
+            return
+        # By value, a test keeps pytest's rewritten asserts, and its module is not run again.
+        is_test = "@pytest_ar" in vars(module) and _TEST_FILE.fullmatch(os.path.basename(file))
+        if (is_test and self._tests_by_value) or not _is_importable(name, file, tuple(sys.path)):
+            cloudpickle.register_pickle_by_value(module)
+            self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_importable(name: str, file: str, path: tuple[str, ...]) -> bool:
+    """Whether a fresh interpreter, with `path` as its `sys.path`, would find `name` in `file`."""
+    package = name.partition(".")[0]
+    for finder in sys.meta_path:
+        spec = finder.find_spec(package, None) if hasattr(finder, "find_spec") else None
+        if spec is not None:
+            homes = spec.submodule_search_locations or [spec.origin or ""]
+            real = os.path.join(os.path.realpath(file), "")
+            return any(real.startswith(os.path.join(os.path.realpath(home), "")) for home in homes)
+    return False
+
+
+def _declarations_of(value: Any) -> list[tuple[Any, ...]]:
+    calls: list[tuple[Any, ...]] = []
+    if isinstance(value, FunctionType):
+        if declarations.is_local_hook(value):
+            calls.append((declarations.register_local_backward_hook, value))
+        return calls
+    if value in declarations.registered_functions:
+        calls.append((declarations.register_autograd_function, value))
+    if value in declarations.local_functions:
+        calls.append((declarations.register_local_autograd_function, value))
+    if value in declarations.decompositions:
+        reference = declarations.decompositions[value]
+        calls.append((declarations.register_decomposition, value, reference))
+    return calls
+
+
+def _remember_source(file: str, source: Any) -> None:
+    linecache.cache[file] = source
+
+
+def _rebuilds_itself(error: BaseException) -> bool:
+    """By default an exception is rebuilt from `args`, which a custom `__init__` may not take."""
+    kind = type(error)
+    return kind.__reduce__ is not BaseException.__reduce__ or not isinstance(
+        kind.__init__, FunctionType
+    )
+
+
+def _new_exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+def _attribute(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)

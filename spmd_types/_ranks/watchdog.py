@@ -1,0 +1,74 @@
+"""Watching a rank from outside: it ends with its parent, and shows its stack when asked."""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+
+STACK_SIGNAL = signal.SIGUSR2
+
+_PR_SET_PDEATHSIG = 1
+_FRAME = re.compile(r'  File "(.*)", line (\d+|\?+) in (.*)')
+_OUTERMOST_FRAME = re.compile(r'  File "<string>", line \d+ in <module>\n|  \.\.\.\n\Z')
+
+
+def die_with(parent: int) -> None:
+    """Have this process killed when `parent` ends, whatever it is doing then."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    else:
+        threading.Thread(target=_poll_parent, args=(parent,), daemon=True).start()
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _poll_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def dump_stacks_to(descriptor: int) -> None:
+    """Write every thread's stack there on a crash or on `STACK_SIGNAL`. Neither needs the GIL."""
+    faulthandler.enable(descriptor)
+    faulthandler.register(STACK_SIGNAL, descriptor)
+
+
+def is_whole(dump: str) -> bool:
+    """Whether the dump has reached the bottom of the main thread, which comes last."""
+    return _OUTERMOST_FRAME.search(dump) is not None
+
+
+def format_dump(dump: str) -> str:
+    """A dump as tracebacks with source lines, the main thread first, without the launcher."""
+    threads = [text for block in dump.split("\n\n") if (text := _format_thread(block))]
+    return "  Another thread:\n".join(reversed(threads))
+
+
+def _format_thread(block: str) -> str:
+    frames = [
+        traceback.FrameSummary(_unescape(file), int(line) if line.isdigit() else 0, _unescape(name))
+        for file, line, name in reversed(_FRAME.findall(block))
+    ]
+    if frames and frames[0].filename == "<string>":
+        del frames[0]
+    ours = [frame for frame in frames if os.path.dirname(frame.filename) == _HERE]
+    if len(ours) < len(frames):
+        frames = [frame for frame in frames if frame not in ours]
+    return "".join(traceback.format_list(frames))
+
+
+def _unescape(text: str) -> str:
+    return re.sub(
+        r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})", lambda m: chr(int(m[0][2:], 16)), text
+    )
+
+
+_HERE = os.path.dirname(__file__)
