@@ -28,6 +28,7 @@ _HOMES = {
     "_runtime.control": "TYPE_CHECKING",
     "_runtime.current_mesh": "set_current_mesh current_mesh_names current_mesh_all_names",
     "_runtime.declarations": "register_local_backward_hook",
+    "_runtime.function_decorators": "typed_collective typed_kernel",
     "_runtime.module_annotations": "annotate",
     "_runtime.placements": """
         dtensor_placement_to_spmd_type spmd_type_to_dtensor_placement spmd_redistribute""",

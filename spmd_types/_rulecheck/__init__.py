@@ -1,0 +1,1 @@
+"""Testing a Function's declaration against its kernel, in one process."""
