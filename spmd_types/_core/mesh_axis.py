@@ -19,6 +19,7 @@ class Host:
     """What axes need from PyTorch and from the current mesh. The runtime fills these in."""
 
     axis_of_group: ClassVar[Callable[[Any], MeshAxis]]
+    axis_of_factors: ClassVar[Callable[[Factors], MeshAxis]]
     torch_layout: ClassVar[Callable[[Factors], Any]]
     mesh_names: ClassVar[Callable[[], Mapping[str, MeshAxis]]] = dict
 
@@ -52,7 +53,7 @@ class MeshAxis:
                 raise ValueError(
                     f"size and stride must be positive, got size {size_or_group}, stride {stride}"
                 )
-            return axis_from_factors([(size_or_group, stride)])
+            return Host.axis_of_factors(((size_or_group, stride),))
         if stride is not None:
             raise TypeError("MeshAxis.of(group) takes no stride: the group's ranks give it")
         return Host.axis_of_group(size_or_group)
@@ -129,6 +130,9 @@ def axis_from_factors(factors: Iterable[tuple[int, int]]) -> MeshAxis:
         object.__setattr__(axis, "_size", layout.size(normal))
         _interned.setdefault(normal, axis)
     return _interned[normal]
+
+
+Host.axis_of_factors = axis_from_factors
 
 
 def axis_from_ranks(ranks: Iterable[int]) -> MeshAxis:

@@ -18,7 +18,7 @@ from typing import Any
 
 import cloudpickle
 
-from .._runtime import declarations
+from .._runtime import control, declarations
 
 _TEST_FILE = re.compile(r"test_.*\.py|.*_test\.py|conftest\.py")
 # cloudpickle's list of modules to pickle by value is process-wide.
@@ -118,6 +118,8 @@ def _declarations_of(value: Any) -> list[tuple[Any, ...]]:
     if isinstance(value, FunctionType):
         if declarations.is_local_hook(value):
             calls.append((declarations.register_local_backward_hook, value))
+        if id(value.__code__) in control.unchecked_code:
+            calls.append((control.register_no_typecheck, value))
         return calls
     if value in declarations.registered_functions:
         calls.append((declarations.register_autograd_function, value))

@@ -19,6 +19,7 @@ from . import memory
 from .axes import DeviceMeshAxis, format_axis, normalize_axis
 from .coverage import cover
 from .current_mesh import MeshLike, to_mesh
+from .folding import foldable
 from .naming import quoted_name, tabulate
 from .scope import Phase, current_scope, fail
 from .specs import (
@@ -59,21 +60,25 @@ def require_tensor(value: object, function: str, argument: str = "tensor") -> No
         raise TypeError(f"{function}: `{argument}` must be a tensor, got {found}")
 
 
+@foldable
 def has_local_type(tensor: Any) -> bool:
     """Whether `tensor` is typed, even if on no axis."""
     return memory.type_of(tensor) not in (None, UNKNOWN)
 
 
+@foldable
 def get_local_type(value: Any) -> dict[MeshAxis, AxisType]:
     """The type on each axis of a tensor or `Scalar`; empty if it is untyped."""
     return dict((memory.type_of(value) or EMPTY).axes)
 
 
+@foldable
 def maybe_get_axis_local_type(tensor: Any, axis: DeviceMeshAxis) -> AxisType | None:
     """The type on one axis, or None if there is none."""
     return (memory.type_of(tensor) or EMPTY).axes.get(normalize_axis(axis))
 
 
+@foldable
 def get_axis_local_type(tensor: Any, axis: DeviceMeshAxis) -> AxisType:
     """The type on one axis. Raises ValueError if there is none."""
     typ = maybe_get_axis_local_type(tensor, axis)
@@ -83,6 +88,7 @@ def get_axis_local_type(tensor: Any, axis: DeviceMeshAxis) -> AxisType:
     return typ
 
 
+@foldable
 def get_partition_spec(tensor: Any) -> PartitionSpec | None:
     """Which axes shard which dims, or None if that was never said."""
     spec = (memory.type_of(tensor) or EMPTY).spec
@@ -90,6 +96,7 @@ def get_partition_spec(tensor: Any) -> PartitionSpec | None:
 
 
 @api_boundary
+@foldable
 def assert_type(tensor: _T, *types: Any, partition_spec: PartitionSpec | None = None) -> _T:
     """Check `tensor` on the axes that it has a type on, declare it on the rest, and return it.
 
@@ -162,6 +169,7 @@ def assert_local_type(tensor: _T, type: Any) -> _T:
 
 
 @api_boundary
+@foldable
 def assert_type_like(
     tensor: Any, source: Any, overrides: PerMeshAxisSpmdTypesArg | None = None
 ) -> None:
@@ -170,6 +178,7 @@ def assert_type_like(
 
 
 @api_boundary
+@foldable
 def assert_local_type_like(
     tensor: Any, source: Any, overrides: PerMeshAxisSpmdTypesArg | None = None
 ) -> None:
@@ -194,6 +203,7 @@ def _assert_like(
 
 
 @api_boundary
+@foldable
 def mutate_type(
     tensor: _T,
     axis: DeviceMeshAxis | None = None,
@@ -251,6 +261,7 @@ def _mutations(
 
 
 @api_boundary
+@foldable
 def reinterpret_no_grad(tensor: torch.Tensor, axis: DeviceMeshAxis, *, dst: AxisType) -> Any:
     """Relabel R as I or the reverse, in place, on a tensor that takes no gradient."""
     require_tensor(tensor, "reinterpret_no_grad")
@@ -265,6 +276,7 @@ def reinterpret_no_grad(tensor: torch.Tensor, axis: DeviceMeshAxis, *, dst: Axis
 
 
 @api_boundary
+@foldable
 def reinterpret_mesh(
     tensor: torch.Tensor, type: PerMeshAxisSpmdTypesArg | MeshLike, *, inplace: bool = False
 ) -> torch.Tensor:

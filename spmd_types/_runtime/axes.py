@@ -13,7 +13,8 @@ from .._core.codes import Code
 from .._core.errors import refusal
 from .._core.layout import Factors
 from .._core.mesh import require_orthogonal
-from .._core.mesh_axis import Host, MeshAxis, axis_from_ranks, claim_name
+from .._core.mesh_axis import Host, MeshAxis, axis_from_factors, axis_from_ranks, claim_name
+from .folding import foldable
 from .scope import current_scope
 
 DeviceMeshAxis: TypeAlias = MeshAxis | ProcessGroup | str
@@ -32,6 +33,7 @@ def set_dist(module: Any) -> None:
     Backend.dist = dist if module is None else module
 
 
+@foldable
 def axis_of_group(group: Any) -> MeshAxis:
     try:
         return _axes_of_groups[group]
@@ -66,6 +68,7 @@ def _torch_layout(factors: Factors) -> Any:
 
 
 Host.axis_of_group = axis_of_group
+Host.axis_of_factors = foldable(axis_from_factors)
 Host.torch_layout = _torch_layout
 
 
@@ -88,6 +91,7 @@ def normalize_axis(axis: DeviceMeshAxis) -> MeshAxis:
     return mesh.names[axis]
 
 
+@foldable
 def normalize_mesh(axes: Iterable[DeviceMeshAxis]) -> frozenset[MeshAxis]:
     """The axes as a set, without those of size 1. They must be orthogonal."""
     resolved = frozenset(axis for axis in map(normalize_axis, axes) if axis.size() > 1)

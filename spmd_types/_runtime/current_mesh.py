@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
 
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import DeviceMesh
 
 from .._core.mesh import Mesh
@@ -57,8 +58,10 @@ def to_mesh(axes: MeshLike) -> Mesh:
 def _names_of(mesh: DeviceMesh) -> dict[str, MeshAxis]:
     if mesh.mesh_dim_names is None:
         raise ValueError("the DeviceMesh has no dim names; create it with mesh_dim_names=(...)")
-    if id(mesh) not in _names_of_meshes:
+    if is_dynamo_compiling() or id(mesh) not in _names_of_meshes:
         names = {name: axis_of_group(mesh.get_group(name)) for name in mesh.mesh_dim_names}
+        if is_dynamo_compiling():
+            return names
         _names_of_meshes[id(mesh)] = names
         weakref.finalize(mesh, _names_of_meshes.pop, id(mesh), None)
     return _names_of_meshes[id(mesh)]

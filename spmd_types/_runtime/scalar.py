@@ -15,6 +15,7 @@ from .._core.inference import Operand, infer_local
 from .._core.mesh_axis import MeshAxis
 from .._core.tensor_type import UNKNOWN, TensorType
 from .control import is_type_checking
+from .folding import foldable
 from .scope import current_scope, fail
 from .specs import PerMeshAxisSpmdTypesArg, normalize_local_type
 
@@ -44,6 +45,11 @@ def _comparison(apply: Callable[[Any, Any], Any]) -> Any:
     return compare
 
 
+@foldable
+def _declared(spmd_type: PerMeshAxisSpmdTypesArg) -> TensorType:
+    return TensorType.of(normalize_local_type(spmd_type))
+
+
 class Scalar:
     """A Python number that is not simply equal on all ranks, such as a local token count."""
 
@@ -55,7 +61,7 @@ class Scalar:
         if not hasattr(spmd_type, "items"):
             raise TypeError(f"Scalar: `spmd_type` must be a dict of types, got {spmd_type!r}")
         self._value: Any = value
-        self._spmd_type = TensorType.of(normalize_local_type(spmd_type))
+        self._spmd_type = _declared(spmd_type)
 
     @property
     def value(self) -> Any:

@@ -142,10 +142,9 @@ def _exchanging(
     concat_dim = arguments.choose_dim(op, "concat_dim", given.concat_dim, joined, len(shape))
     sent, received = given.split_sizes, given.concat_sizes
     if sent is None and received is None:
-        # On one dim, stacking and concatenating agree, and the second takes any multiple.
-        stacked = src is V and dst is V and (split_dim != concat_dim or shape[split_dim] == size)
+        stacked = src is V and dst is V
         arguments.require_even(op, shape, split_dim, size, stacked, ValueError)
-        return call._replace(split_dim=split_dim, concat_dim=concat_dim, stacked=bool(stacked))
+        return call._replace(split_dim=split_dim, concat_dim=concat_dim, stacked=stacked)
     if split_dim != 0 or concat_dim != 0:
         raise ValueError(f"{op}: `input_split_sizes` and `output_split_sizes` work on dim 0 only")
     if sent is None or received is None:
