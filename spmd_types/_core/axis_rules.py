@@ -67,7 +67,7 @@ def _relax_invariant(values: Sequence[AxisValue]) -> set[AxisType | None]:
     """R and I hold the same values, so one that takes no gradient can be read as the other."""
     bound = [at for at, value in enumerate(values) if value.kind is I and value.takes_gradient]
     if not bound:
-        return {R if value.kind is I else value.kind for value in values} - {None}
+        return {R if value.kind is I else value.kind for value in values if value.kind}
     for at, value in enumerate(values):
         if value.kind in (V, P) or (value.kind is R and value.takes_gradient):
             raise Conflict(
@@ -77,7 +77,8 @@ def _relax_invariant(values: Sequence[AxisValue]) -> set[AxisType | None]:
                 culprits=[bound[0], at],
                 why="each rank would compute only its own share of the gradient of {0}, "
                 "and nothing would sum the shares",
-                help='pass {0} through convert(x, "{axis}", src=I, dst=R), whose backward sums them',
+                help='pass {0} through convert(x, "{axis}", src=I, dst=R), '
+                "whose backward sums them",
             )
     return {I}
 

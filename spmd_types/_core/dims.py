@@ -59,7 +59,8 @@ def require_specs(types: Sequence[TensorType | None], axes: Iterable[MeshAxis]) 
             if typ and typ.known(axis) is V and axis not in typ.sharded and not typ.is_zero:
                 raise Conflict(
                     Code.MISSING_SPEC,
-                    "`{op}` takes {0}, which is V on `{axis}` but does not say which dim is sharded",
+                    "`{op}` takes {0}, which is V on `{axis}` but does not say "
+                    "which dim is sharded",
                     axis,
                     [at],
                     help='declare it with assert_type(x, {{"{axis}": S(dim)}}), '

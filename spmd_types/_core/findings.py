@@ -63,8 +63,8 @@ class Findings:
     def summary(self) -> Summary:
         counts: dict[tuple[str, Location | None], int] = {}
         for (reason, _, _), (site, count) in list(self._unverified.items()):
-            where = site and site.location()
-            key = (reason, where and Location(where.file, where.line))
+            where = site.location() if site else None
+            key = (reason, Location(where.file, where.line) if where else None)
             counts[key] = counts.get(key, 0) + count
         regions = tuple(Unverified(*key, count) for key, count in counts.items())
         return Summary(self._ops_checked, self._ops_unverified, regions)

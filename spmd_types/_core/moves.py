@@ -119,7 +119,8 @@ def summed_twice(found: AxisType, axis: MeshAxis) -> Conflict:
 def _advice(found: AxisType, dst: PerMeshAxisSpmdType) -> str:
     if found is to_local_type(dst):
         return f"it is {found!r} already: drop this call, or check that it names the right axis"
-    return f'to get {dst!r}, call {redistribution(found, dst)}(x, "{{axis}}", src={found!r}, dst={dst!r})'
+    call = f'{redistribution(found, dst)}(x, "{{axis}}", src={found!r}, dst={dst!r})'
+    return f"to get {dst!r}, call {call}"
 
 
 def moved_spec(

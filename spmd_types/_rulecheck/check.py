@@ -66,7 +66,10 @@ def rulecheck(
         trial = _Trial(cls, args, make_ranks(sizes), rtol, atol)
         trial.run_unsharded(make_ranks(dict.fromkeys(sizes, 1)))
         with trial.ranks.started():
-            return trial.check_all() if placements is None else trial.check_one(placements)
+            if placements is None:
+                return trial.check_all()
+            trial.check_one(placements)
+    return None
 
 
 def _sizes(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._C import DisableTorchFunction
@@ -104,7 +104,7 @@ def assert_type(tensor: _T, *types: Any, partition_spec: PartitionSpec | None = 
     """
     if isinstance(tensor, (list, tuple)):
         items = [assert_type(item, *types, partition_spec=partition_spec) for item in tensor]
-        return tensor._make(items) if hasattr(tensor, "_make") else type(tensor)(items)  # type: ignore[no-any-return, return-value]
+        return cast(_T, getattr(tensor, "_make", type(tensor))(items))
     require_tensor(tensor, "assert_type")
     if is_dtensor(tensor):
         raise TypeError("assert_type takes plain tensors; a DTensor's placements are its type")
@@ -125,14 +125,12 @@ def ndim_of(tensor: Any) -> int:
 def declare(tensor: Any, declared: TensorType) -> None:
     """`assert_type`, for a resolved declaration."""
     cover(tensor)
-    before = memory.type_of(tensor)
+    before, error = memory.type_of(tensor), None
     try:
         after = refine(before or EMPTY, declared)
     except Conflict as conflict:
         error = blame(conflict, "assert_type", tensor)
         after = refine((before or EMPTY).without_axes(declared.axes).replace(spec=None), declared)
-    else:
-        error = None
     if error is not None:
         _fail(error, tensor)
     relabel(tensor, before, after, "declared")
@@ -285,10 +283,11 @@ def reinterpret_mesh(
     `type` is the new axes, or a dict that also says which types to expect on them.
     """
     require_tensor(tensor, "reinterpret_mesh")
-    expected = normalize_local_type(type) if hasattr(type, "items") else None
-    axes = to_mesh(type).axes if expected is None else tuple(expected)  # type: ignore[arg-type]
+    target: Any = type
+    expected = normalize_local_type(target) if hasattr(target, "items") else None
+    axes = to_mesh(target).axes if expected is None else tuple(expected)
     scope, before = current_scope(), memory.type_of(tensor)
-    after = UNKNOWN
+    after, error = UNKNOWN, None
     try:
         if before is None:
             raise Conflict(Code.MISSING_TYPE, "`{op}` takes {0}, which has no type", culprits=[0])
@@ -296,8 +295,6 @@ def reinterpret_mesh(
         after = move_to_mesh(before, axes, is_global, expected)
     except Conflict as conflict:
         error = blame(conflict, "reinterpret_mesh", tensor)
-    else:
-        error = None
     if error is not None:
         if before is not None and before.open:
             after = TensorType.of(expected or {}, open=True)

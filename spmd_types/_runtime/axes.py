@@ -62,7 +62,7 @@ def _convert_group(group: Any) -> MeshAxis:
 
 
 def _torch_layout(factors: Factors) -> Any:
-    layout = getattr(_mesh_layout, "_FlatLayout", _mesh_layout._MeshLayout)
+    layout: Any = getattr(_mesh_layout, "_FlatLayout", _mesh_layout._MeshLayout)
     sizes, strides = zip(*(factors or ((1, 0),)), strict=True)
     return layout(sizes, strides)
 

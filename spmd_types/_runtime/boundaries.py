@@ -62,11 +62,7 @@ def _assert_tree(values: Any, types: Any, argument: str) -> None:
     try:
         entries = structure.flatten_up_to(types)
     except (ValueError, TypeError) as error:
-        mismatch = str(error)
-    else:
-        mismatch = None
-    if mismatch is not None:
-        raise _misfit(argument, f"does not mirror the values: {mismatch}")
+        raise _misfit(argument, f"does not mirror the values: {error}") from None
     for position, (value, entry) in enumerate(zip(leaves, entries, strict=True)):
         if isinstance(value, torch.Tensor):
             assert_type(value, *_declaration(entry, f"{argument}, at leaf {position},"))

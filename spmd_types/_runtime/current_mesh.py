@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 from torch.compiler import is_dynamo_compiling
-from torch.distributed import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from .._core.mesh import Mesh
 from .._core.mesh_axis import MeshAxis, outermost_first

@@ -17,7 +17,8 @@ from typing import Any, Final, ParamSpec, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.distributed import DeviceMesh, ProcessGroup, distributed_c10d
+from torch.distributed import ProcessGroup, distributed_c10d
+from torch.distributed.device_mesh import DeviceMesh
 
 from .._core import mesh_axis, tensor_type
 from .._core.mesh import Mesh
@@ -97,7 +98,7 @@ def _thaw(frozen: tuple[Any, ...], stand_ins: list[torch.Tensor]) -> Any:
         known = (*mesh_axis._interned.values(), *tensor_type._interned.values())
         return next(value for value in known if id(value) == first)
     if kind == "group":
-        return distributed_c10d._resolve_process_group(first)
+        return distributed_c10d._resolve_process_group(first)  # type: ignore[attr-defined]
     if kind == "container":
         items = [_thaw(item, stand_ins) for item in rest]
         return first(items) if first in (tuple, list, set, frozenset, dict) else first(*items)

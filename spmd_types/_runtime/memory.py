@@ -164,9 +164,8 @@ def record_write(tensor: torch.Tensor, typ: TensorType, origin: Origin | None = 
     """Note that all of `tensor` has just been written, and now has type `typ`."""
     changed = typ is not own_type(tensor)
     memory = memory_of(tensor)
-    if memory is not None and memory.log is not None:
-        log_region(tensor, region_of(tensor), typ)
-    elif (changed or (memory is not None and memory.retyped)) and _has_aliases(tensor):
+    logged = memory is not None and memory.log is not None
+    if logged or ((changed or (memory is not None and memory.retyped)) and _has_aliases(tensor)):
         log_region(tensor, region_of(tensor), typ)
     stamp(tensor, typ, origin)
     if memory is not None or typ.is_zero:

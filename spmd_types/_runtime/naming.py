@@ -40,7 +40,7 @@ def module_name(module: torch.nn.Module | None = None) -> str | None:
     for root in running:
         for name, candidate in root.named_modules():
             if candidate is module and name:
-                return name
+                return str(name)
     return None if module is None else type(module).__name__
 
 
@@ -85,7 +85,7 @@ def _frames() -> Iterator[FrameType]:
 def _running_modules() -> list[torch.nn.Module]:
     """The modules whose methods are on the stack, outermost first."""
     selves = (f.f_locals.get("self") for f in _frames() if f.f_code.co_varnames[:1] == ("self",))
-    modules = {id(self): self for self in selves if _is_module(self)}
+    modules: dict[int, Any] = {id(self): self for self in selves if _is_module(self)}
     return list(reversed(modules.values()))
 
 

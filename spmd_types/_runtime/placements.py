@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -24,7 +24,6 @@ def _dtensor() -> Any:
 
 def spmd_type_to_dtensor_placement(spmd_type: PerMeshAxisSpmdType) -> Placement:
     """`Replicate()` for R and I, `Shard(d)` for `S(d)`, and `Partial()` for P."""
-    placement: Placement
     if spmd_type is R or spmd_type is I:
         placement = _dtensor().Replicate()
     elif spmd_type is P:
@@ -33,7 +32,7 @@ def spmd_type_to_dtensor_placement(spmd_type: PerMeshAxisSpmdType) -> Placement:
         placement = _dtensor().Shard(spmd_type.dim)
     else:
         raise ValueError(f"no DTensor placement stands for {spmd_type!r}; pass R, I, P or S(dim)")
-    return placement
+    return cast("Placement", placement)
 
 
 def dtensor_placement_to_spmd_type(
@@ -41,12 +40,13 @@ def dtensor_placement_to_spmd_type(
 ) -> PerMeshAxisSpmdType:
     """The type of a local tensor. `Replicate` is R if its gradient is `Partial`, and else I."""
     dtensor = _dtensor()
+    fields: Any = placement
     # Subclasses, such as strided shards and partial norms, mean something else.
     if type(placement) is dtensor.Shard:
-        return Shard(placement.dim)
+        return Shard(fields.dim)
     if isinstance(placement, dtensor.Replicate):
         return R if isinstance(grad_placement, dtensor.Partial) else I
-    if type(placement) is dtensor.Partial and placement.reduce_op == "sum":
+    if type(placement) is dtensor.Partial and fields.reduce_op == "sum":
         return P
     raise ValueError(
         f"no type stands for the placement {placement!r}; "

@@ -74,7 +74,7 @@ class Session(abc.ABC):
 
 
 class Scope:
-    """The mesh and the state of checking. `replace` makes a variant and `enter` puts it in force."""
+    """The mesh and the state of checking. `replace` makes a variant; `enter` puts it in force."""
 
     __slots__ = ("call", "local", "memo", "mesh", "paused", "phase", "session", "strict")
 

@@ -18,9 +18,9 @@ def differentiable(x: torch.Tensor, call: Call) -> torch.Tensor:
     if call.inplace and (compiling or transformed):
         return x.copy_(differentiable(x, call._replace(inplace=False)))
     if transformed:
-        result: torch.Tensor = TransformableStep.apply(x, _Leaf(call))
+        result: torch.Tensor = TransformableStep.apply(x, _Leaf(call))  # type: ignore[no-untyped-call]
     elif x.requires_grad and torch.is_grad_enabled():
-        result = Step.apply(x, call)
+        result = Step.apply(x, call)  # type: ignore[no-untyped-call]
     else:
         result = _forward(x, call)
     return result

@@ -66,14 +66,15 @@ def _to_rows(x: torch.Tensor, dim: int, count: int) -> torch.Tensor:
     """Cut `dim` into `count` pieces and concatenate them along dim 0."""
     if dim == 0:
         return x
-    return x.unflatten(dim, (count, x.shape[dim] // count)).movedim(dim, 0).flatten(0, 1)
+    pieces = torch.unflatten(x, dim, (count, x.shape[dim] // count))
+    return pieces.movedim(dim, 0).flatten(0, 1)
 
 
 def _from_rows(rows: torch.Tensor, dim: int, count: int) -> torch.Tensor:
     """The reverse of `_to_rows`."""
     if dim == 0:
         return rows
-    pieces = rows.unflatten(0, (count, rows.shape[0] // count))
+    pieces = torch.unflatten(rows, 0, (count, rows.shape[0] // count))
     return pieces.movedim(0, dim).contiguous().flatten(dim, dim + 1)
 
 
@@ -90,7 +91,7 @@ def _uneven_all_gather(x: torch.Tensor, call: Call, sizes: Sequence[int]) -> tor
         return _among_zeros(piece, dim, 0, longest)
 
     rows = transport.all_gather(by_rank(padded, x, call.group), call.group, call.size, False)
-    pieces = rows.unflatten(0, (call.size, rows.shape[0] // call.size))
+    pieces = torch.unflatten(rows, 0, (call.size, rows.shape[0] // call.size))
     return torch.cat([pieces[rank].narrow(dim, 0, size) for rank, size in enumerate(sizes)], dim)
 
 
