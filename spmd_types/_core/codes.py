@@ -64,6 +64,12 @@ class Code(enum.Enum):
     SKIPPED_COLLECTIVE = 504, "only some ranks reach a collective"
     NEVER_WAITED = 505, "an asynchronous collective is never waited for"
 
+    # Real ranks.
+    VALUES_DIFFER = 601, "a value typed as equal on all ranks differs between them"
+    COLLECTIVES_DIFFER = 602, "the ranks of a group call collectives that do not match"
+    RANK_MISSING = 603, "a rank does not come to a collective"
+    DEADLOCK = 604, "ranks wait for each other in different collectives"
+
     def __init__(self, number: int, title: str, severity: Severity = "error") -> None:
         self.id = f"SPMD{number:03}"
         self.title = title
