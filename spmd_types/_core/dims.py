@@ -24,9 +24,16 @@ class Whole:
 
 @dataclass(frozen=True)
 class Stretch:
-    """An input dim of local size 1: the dim `label` if it is sharded, and a broadcast if not."""
+    """An input dim with one value: the dim `label` if it is sharded, and a broadcast if not."""
 
     label: Hashable
+
+
+@dataclass(frozen=True)
+class Merged:
+    """An output dim made of several input dims, outermost first. Any of them may be sharded."""
+
+    labels: tuple[Hashable, ...]
 
 
 Labels: TypeAlias = Sequence[Hashable]
@@ -40,7 +47,7 @@ class DimMap(NamedTuple):
     """One entry for each operand; None for a number."""
     outputs: Sequence[Labels]
     summed: frozenset[Hashable] = frozenset()
-    """Labels that are summed over. Sharding one makes the result P."""
+    """Labels that are summed over. Sharding one makes the outputs that lack it P."""
     addends: frozenset[int] = frozenset()
     """Operands that are added after that sum, as a bias is."""
 
@@ -73,15 +80,16 @@ def propagate(
 ) -> list[Sharding]:
     """The sharding of each output on `axes`, which shard some operand. Raises a `Conflict`."""
     labels = {axis: _sharded_label(dims, types, axis) for axis in axes}
-    partial = frozenset(axis for axis, label in labels.items() if label in dims.summed)
     order = {label: _nesting(types, labels, label) for label in labels.values()}
     shardings = []
     for output in dims.outputs:
-        for axis, label in labels.items():
-            if axis not in partial and label not in output:
+        groups = [dim.labels if isinstance(dim, Merged) else (dim,) for dim in output]
+        gone = [axis for axis, label in labels.items() if not any(label in g for g in groups)]
+        for axis in gone:
+            if labels[axis] not in dims.summed:
                 raise _needs_whole_dim(Whole(), types, axis)
-        spec = tuple(order.get(label, ()) for label in output)
-        shardings.append(Sharding(spec if any(spec) else None, partial))
+        spec = tuple(tuple(a for label in group for a in order.get(label, ())) for group in groups)
+        shardings.append(Sharding(spec if any(spec) else None, frozenset(gone)))
     return shardings
 
 
@@ -102,7 +110,7 @@ def _sharded_label(dims: DimMap, types: Sequence[TensorType | None], axis: MeshA
     first, label = next(iter(sharded.items()))
     for at, typ, labels in operands:
         if at in sharded:
-            if sharded[at] != label or list(labels).count(label) > 1:
+            if sharded[at] != label or sum(dim in (label, Stretch(label)) for dim in labels) > 1:
                 raise _disagreement(types, axis, first, at)
         elif typ.is_zero or typ.known(axis) is None:
             continue

@@ -41,7 +41,8 @@ class Op:
     """A row of the tables. Parameter names are written in one string, separated by spaces.
 
     A rule may depend on a call's shapes, dtypes, ints, bools, strings and Nones, and on whether a
-    float is zero, since the checker's memo is keyed on those. It must not depend on other values.
+    float is zero, since the checker's memo is keyed on those. `dims` may also depend on which
+    strides are zero. It must not depend on other values.
     """
 
     name: str
@@ -51,7 +52,7 @@ class Op:
     """The groups of parameters that it is jointly linear in, separated by `|`.
 
     `add` has "input other" and `mul` has "input | other". A member that is None or not given counts
-    as zero, and a list stands for all its items.
+    as zero, and a list stands for all its items. `each:name` is a group for each item of a list.
     """
     dims: Callable[[Call], DimMap | None] | None = None
     """None, or a rule that returns None, leaves the question to DTensor."""
@@ -69,6 +70,13 @@ class Op:
     """Whether each element of the result comes from the same element of each operand."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other keywords for its parameters."""
+    unread: Names = ""
+    """Parameters whose values a call ignores, as `addmm` does its first when `beta` is 0."""
+
+
+def rows(names: str, params: str = "input", linear: Groups = "", **fields: Any) -> list[Op]:
+    """The same row under each of `names`. `F.name` or `Tensor.name` is for that spelling alone."""
+    return [Op(name, params, linear, **fields) for name in names.split()]
 
 
 class Argument(NamedTuple):
@@ -78,7 +86,8 @@ class Argument(NamedTuple):
     value: Any
 
 
-_ALIASES = {"self": "input", "axis": "dim", "keepdims": "keepdim"}
+_ALIASES = {"self": "input", "x": "input", "x1": "input", "a": "input", "A": "input"}
+_ALIASES |= {"x2": "other", "axis": "dim", "keepdims": "keepdim"}
 
 
 class Call:
@@ -97,7 +106,9 @@ class Call:
                 break
             self.arguments[name] = value
         for name, value in kwargs.items():
-            self.arguments[op.aliases.get(name) or _ALIASES.get(name, name)] = value
+            if name not in params:
+                name = op.aliases.get(name) or _ALIASES.get(name, name)
+            self.arguments[name] = value
         self.outputs: Sequence[torch.Tensor] = ()
         """The tensors in the result. The checker sets them before it asks for `dims`."""
         self._groups = [group.split() for group in self._ask(op.linear).split("|") if group]
@@ -119,10 +130,12 @@ class Call:
         return result
 
     def linear_groups(self) -> LinearGroups:
-        return [
-            frozenset(at for at, operand in enumerate(self.operands) if operand.param in group)
-            for group in self._groups
-        ]
+        groups = []
+        for group in self._groups:
+            names = [name.removeprefix("each:") for name in group]
+            members = [at for at, operand in enumerate(self.operands) if operand.param in names]
+            groups += [members] if names == group else [[at] for at in members]
+        return [frozenset(members) for members in groups]
 
     def tensors(self, params: Iterable[str]) -> list[torch.Tensor]:
         found = (leaf for name in params for leaf in leaves(self.arguments.get(name)))
@@ -132,7 +145,7 @@ class Call:
         return self.tensors(self._ask(self.op.writes).split())
 
     def _operands(self) -> Iterator[Argument]:
-        ignored = {"out", *self.op.like.split()}
+        ignored = {"out", *self.op.like.split(), *self._ask(self.op.unread).split()}
         linear = {name for group in self._groups for name in group}
         for name, value in self.arguments.items():
             for leaf in leaves(value):

@@ -1,0 +1,87 @@
+"""Losses. Summed over a sharded batch they are P; their mean is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from .._core.dims import DimMap, Labels, Whole
+from .labels import MEAN, WHOLE, Labeller, Rule, broadcast, reduced, relate
+from .op import Call, rows
+
+_MEAN_LOSS = Whole(
+    MEAN.why,
+    help='pass reduction="sum", which gives P, and divide by the count over all ranks',
+)
+_CLASSES = Whole(
+    "the loss of each sample needs the scores of all classes",
+    help="gather the scores first, or compute a vocabulary-parallel loss under spmd.local()",
+)
+
+
+def _reduction(call: Call) -> str:
+    if call["size_average"] is None and call["reduce"] is None:
+        return str(call.get("reduction", "mean"))
+    if not call.get("reduce", True):
+        return "none"
+    return "mean" if call.get("size_average", True) else "sum"
+
+
+def _loss(call: Call, inputs: Mapping[str, Labeller], samples: int) -> DimMap | None:
+    """The losses of the samples have the dims labelled 0 to `samples`."""
+    reduction = _reduction(call)
+    if reduction == "none":
+        return relate(call, inputs, range(samples))
+    return reduced(call, inputs, samples, None, None if reduction == "sum" else _MEAN_LOSS)
+
+
+def _of_elements(call: Call) -> DimMap | None:
+    inputs, dims = broadcast(call)
+    return _loss(call, inputs, len(dims))
+
+
+def _of_classes(call: Call) -> DimMap | None:
+    ndim = call["input"].ndim
+    scores: Labels = [0, _CLASSES, *range(1, ndim - 1)] if ndim > 1 else [_CLASSES]
+    target = scores if call["target"].ndim == ndim else range(ndim - 1)
+    return _loss(call, {"input": scores, "target": target}, ndim - 1)
+
+
+def _of_vectors(params: str) -> Rule:
+    """A loss for each vector in the last dim of `params`."""
+
+    def rule(call: Call) -> DimMap | None:
+        tensors = call.tensors(params.split())
+        if len({tensor.shape for tensor in tensors}) > 1:
+            return None
+        samples = max(tensors[0].ndim - 1, 0)
+        vectors = [*range(samples), WHOLE][: tensors[0].ndim]
+        inputs = {"target": range(samples), **dict.fromkeys(params.split(), vectors)}
+        return _loss(call, inputs, samples)
+
+    return rule
+
+
+def _functional(names: str) -> str:
+    """The functions of the same names in `torch` and `aten` number their reductions."""
+    return " ".join(f"F.{name}" for name in names.split())
+
+
+_OF_ELEMENTS = """
+    mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy soft_margin_loss kl_div
+    binary_cross_entropy_with_logits poisson_nll_loss hinge_embedding_loss margin_ranking_loss
+"""
+_TRIPLET = "anchor positive negative"
+
+ROWS = [
+    *rows(_functional(_OF_ELEMENTS), "input target", dims=_of_elements),
+    *rows("F.cross_entropy", "input target weight", dims=_of_classes),
+    *rows("F.nll_loss", "input target weight", "input", dims=_of_classes),
+    *rows("F.multi_margin_loss", "input target", dims=_of_vectors("input")),
+    *rows(
+        "F.multilabel_margin_loss F.multilabel_soft_margin_loss",
+        "input target",
+        dims=_of_vectors("input target"),
+    ),
+    *rows("F.cosine_embedding_loss", "input1 input2 target", dims=_of_vectors("input1 input2")),
+    *rows("F.triplet_margin_loss", _TRIPLET, dims=_of_vectors(_TRIPLET)),
+]
