@@ -63,6 +63,7 @@ class Code(enum.Enum):
     DROPPED_RESULT = 503, "the result of an out-of-place collective is dropped"
     SKIPPED_COLLECTIVE = 504, "only some ranks reach a collective"
     NEVER_WAITED = 505, "an asynchronous collective is never waited for"
+    TOO_COMPLEX = 506, "a function is too complex for the linter to follow", "warning"
 
     # Real ranks.
     VALUES_DIFFER = 601, "a value typed as equal on all ranks differs between them"

@@ -63,6 +63,14 @@ class Source:
         on_one_line = node.end_lineno == node.lineno
         return self.location(node.lineno, start + 1, end + 1 if on_one_line else None)
 
+    def is_shown(self, statement: ast.stmt) -> bool:
+        """Whether it ends a notebook's cell, which then displays its value."""
+        if not self.cells or statement.col_offset:
+            return False
+        after = statement.end_lineno or statement.lineno
+        end = next((first - 1 for first, _ in self.cells if first > after), len(self.lines))
+        return all(line.lstrip()[:1] in ("", "#") for line in self.lines[after:end])
+
     def parse(self) -> ast.Module:
         try:
             return _parse(self.text)

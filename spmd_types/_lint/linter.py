@@ -1,0 +1,105 @@
+"""All the checks, on one file."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from typing import Final
+
+from .._core.codes import Code
+from .._core.diagnostics import Diagnostic
+from .._core.errors import diagnose
+from .declarations import declaration
+from .divergence import check_divergence
+from .expressions import TooComplex
+from .flow import Flow
+from .functions import check_functions
+from .program import Program
+from .reach import Reach
+from .results import check_results
+from .scopes import Scope
+from .sources import Source, Unreadable, read_source
+
+OWN_CODES: Final = frozenset(
+    code.id
+    for code in (Code.DROPPED_RESULT, Code.SKIPPED_COLLECTIVE, Code.NEVER_WAITED, Code.TOO_COMPLEX)
+)
+"""Those that nothing else reports. The checker may find the others where the linter cannot."""
+
+_COMMUNICATES: Final = re.compile(
+    "all_reduce|reduce_scatter|gather|all_to_all|broadcast|barrier|isend|irecv|new_group"
+    r"|permute_tensor|(?:reduce|scatter)\b"
+)
+
+
+def lint_file(file: str) -> list[Diagnostic]:
+    try:
+        return lint_source(read_source(file))
+    except Unreadable as error:
+        return [diagnose(Code.UNREADABLE_SOURCE, f"cannot read: {error}", location=error.location)]
+
+
+def lint_source(source: Source) -> list[Diagnostic]:
+    """The findings in `source`, in the order of its lines. Raises `Unreadable`."""
+    tree, text = source.parse(), source.text
+    if "spmd_types" not in text and not ("distributed" in text and _COMMUNICATES.search(text)):
+        return []
+    program = Program(source, tree)
+    relevant = _relevant_scopes(program)
+    if not relevant:
+        return []
+    for scope in program.scopes:
+        if scope in relevant:
+            _follow_types(program, scope, relevant)
+    reach = Reach(program)
+    check_results(program)
+    check_divergence(program, reach)
+    check_functions(program, reach)
+    return sorted(program.findings.values(), key=_position)
+
+
+def _follow_types(program: Program, scope: Scope, relevant: set[Scope]) -> None:
+    try:
+        findings = Flow(program, scope, relevant).findings()
+    except (TooComplex, RecursionError) as error:
+        what = f"`{scope.name}`" if scope.name else "this code"
+        why = "too large" if isinstance(error, TooComplex) else "nested too deeply"
+        line = scope.node.lineno if isinstance(scope.node, ast.stmt | ast.expr) else 1
+        found = diagnose(
+            Code.TOO_COMPLEX,
+            f"types were not followed through {what}, which is {why}",
+            help="split it into smaller functions",
+            location=program.source.location(line),
+        )
+        findings = [found]
+    for found in findings:
+        program.report(found)
+
+
+def _relevant_scopes(program: Program) -> set[Scope]:
+    """Those in which a tensor can get a type: from a call of ours, a collective or a callee."""
+    callers = defaultdict(list)
+    pending = []
+    for scope in program.scopes:
+        if scope.is_class and declaration(program, scope):
+            pending += scope.children
+        for call in scope.calls:
+            name = program.names[call]
+            if call in program.uses or name.startswith("spmd_types."):
+                pending.append(scope)
+            elif not name and (callee := program.callee(call, scope)):
+                callers[callee[0]].append(scope)
+    relevant = set()
+    while pending:
+        scope = pending.pop()
+        if scope not in relevant:
+            relevant.add(scope)
+            pending += callers[scope]
+    return relevant
+
+
+def _position(found: Diagnostic) -> tuple[int, int, int, str]:
+    where = found.location
+    assert where
+    return where.cell or 0, where.line, where.column or 0, found.code
