@@ -35,7 +35,7 @@ class _Selection(NamedTuple):
     """The labels in `source[index]`."""
 
     source: Labels
-    index: Labeller
+    indices: Labeller
     result: Labels
     picked: Labels
     """The dims of the result that come from index tensors."""
@@ -49,7 +49,7 @@ def _items(index: Any) -> list[Any]:
 
 def _as_index(item: Any) -> Any:
     """Lists and arrays index as the tensors made from them do."""
-    if isinstance(item, (list, tuple, range, bool)) or getattr(item, "ndim", 0):
+    if isinstance(item, (list, tuple, range, bool)) or getattr(item, "shape", None):
         return item if isinstance(item, torch.Tensor) else torch.as_tensor(item, device="meta")
     return item
 
@@ -89,7 +89,7 @@ def _select(ndim: int, items: Sequence[Any]) -> _Selection:
             result.append(source[-1])
         else:
             source += [POSITION] * _dims_taken(item)
-            if _is_mask(item) or getattr(item, "ndim", 0):
+            if _is_mask(item) or getattr(item, "shape", None):
                 places.add(len(result))
                 # How many elements a mask picks is not known, but it may well be more than one.
                 shapes.append([-1] if _is_mask(item) else item.shape)
@@ -140,7 +140,11 @@ def _index_update(call: Call) -> DimMap | None:
     labels = without(call["input"].ndim, call["dim"], POSITION)
     index = "index" if call.op.name == "index_add" else WHOLE
     source = [index if dim is POSITION else dim for dim in labels]
-    inputs = {"input": labels, "index": [index] * call["index"].ndim, "source": source}
+    inputs: dict[str, Labels] = {
+        "input": labels,
+        "index": [index] * call["index"].ndim,
+        "source": source,
+    }
     return relate(call, inputs, labels, summed=["index"], addends="input")
 
 

@@ -165,7 +165,7 @@ def reduced(
     return relate(call, inputs, output, summed=() if why else gone)
 
 
-def batched(**core: int | Callable[[Call], int]) -> Rule:
+def batched(**core: int) -> Rule:
     """The rule of an operation on the last `core[param]` dims of its operands.
 
     The dims before those are broadcast together, and lead each output.
@@ -175,8 +175,7 @@ def batched(**core: int | Callable[[Call], int]) -> Rule:
         shapes = {}
         for name, count in core.items():
             for tensor in call.tensors([name]):
-                last = count(call) if callable(count) else count
-                shapes[name] = tensor.shape[: max(tensor.ndim - last, 0)]
+                shapes[name] = tensor.shape[: max(tensor.ndim - count, 0)]
         full = broadcast_shape(shapes.values())
         dims = range(len(full))
         inputs = {name: padded(aligned(shape, full, dims)) for name, shape in shapes.items()}

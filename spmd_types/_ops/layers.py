@@ -104,8 +104,8 @@ def _attention(call: Call) -> DimMap | None:
 
 def _packed_attention(call: Call) -> DimMap | None:
     """Tensors are (tokens, heads, features). The other results are (heads, tokens) and a seed."""
-    heads = [_PACKED, "head", WHOLE]
-    shared = [_PACKED, Stretch("head") if call["key"].shape[1] == 1 else "head", WHOLE]
+    heads: Labels = [_PACKED, "head", WHOLE]
+    shared: Labels = [_PACKED, Stretch("head") if call["key"].shape[1] == 1 else "head", WHOLE]
     inputs = {"query": heads, "key": shared, "value": shared}
     return relate(call, inputs, heads, ["head", None], padded(()))
 
@@ -132,7 +132,11 @@ def _convolution(call: Call) -> DimMap | None:
         read, kernel = "out", ["out", WHOLE]
     elif call.get("transposed", "transpose" in call.op.name):
         kernel.reverse()
-    inputs = {"input": [*batch, read, *window], "weight": [*kernel, *window], "bias": ["out"]}
+    inputs: dict[str, Labels] = {
+        "input": [*batch, read, *window],
+        "weight": [*kernel, *window],
+        "bias": ["out"],
+    }
     return relate(call, inputs, [*batch, "out", *window], summed=["in"], addends="bias")
 
 
@@ -154,7 +158,7 @@ def _patches(call: Call) -> DimMap | None:
 
 def _grid_sample(call: Call) -> DimMap | None:
     points = range(2, call["input"].ndim)
-    inputs = {"input": padded([0, 1]), "grid": [0, *points, WHOLE]}
+    inputs: dict[str, Labeller] = {"input": padded([0, 1]), "grid": [0, *points, WHOLE]}
     return relate(call, inputs, [0, 1, *points])
 
 

@@ -13,7 +13,7 @@ def _solving(matrix: str, right: str) -> Rule:
     def core(call: Call) -> int:
         return 1 if call[right].shape == call[matrix].shape[:-1] or call[right].ndim == 1 else 2
 
-    return batched(**{matrix: 2, right: core})
+    return lambda call: batched(**{matrix: 2, right: core(call)})(call)
 
 
 def _fft_nd(call: Call) -> DimMap | None:
