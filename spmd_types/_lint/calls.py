@@ -11,7 +11,7 @@ from typing import Final, TypeAlias
 from .._core.axis_types import AxisType, PerMeshAxisSpmdType, R, Shard, V, to_local_type
 from .._core.transitions import redistribution
 from .axes import EVERY_AXIS, WORLD, Axis, is_getter, mesh_name
-from .collectives import SUMS, Family, Use, argument
+from .collectives import MAKE_EQUAL, SUMS, Family, Use, argument
 from .declarations import declaration
 from .expressions import Expressions
 from .ops import JOIN, NONLINEAR, NONLINEAR_LAYERS, OP_MODULES, OPS, Op, is_harmless
@@ -21,8 +21,6 @@ from .values import NOT_CONSTANT, UNKNOWN, Fact, Value, memory_of
 
 Given: TypeAlias = Mapping[ast.AST | None, Value]
 """The value of each argument of a call, by its node."""
-
-_MAKE_EQUAL: Final = ("all_reduce", "broadcast", "all_gather")
 
 
 class Calls(Expressions):
@@ -196,7 +194,7 @@ class Calls(Expressions):
         with self.checking():
             self.rules.untyped_collective(use, x, axis)
         fact = Fact(R, use.call, raw=use.reduction or collective.op)
-        facts = retyped(x.value.facts, axis, fact if collective.op in _MAKE_EQUAL else None)
+        facts = retyped(x.value.facts, axis, fact if collective.op in MAKE_EQUAL else None)
         result = Value(frozenset({use.call}), {} if self.paused else facts, gradless=True)
         if collective.family is not Family.RAW and "out" not in collective.parameters:
             is_tensor = collective.family is Family.FUNCTIONAL or collective.op != "all_gather"

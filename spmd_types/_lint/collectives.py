@@ -36,6 +36,7 @@ class Collective(NamedTuple):
 
 
 _ALONE: Final = ("convert", "reinterpret", "redistribute", "send", "recv", "isend", "irecv")
+MAKE_EQUAL: Final = ("all_reduce", "broadcast", "all_gather")
 SUMS: Final = REDUCTIONS | {"reduce"}
 
 _TYPED: Final = {

@@ -30,6 +30,8 @@ class _Suspect(NamedTuple):
 
 
 def check_divergence(program: Program, reach: Reach) -> None:
+    if not program.uses:
+        return
     tests = RankTests(program)
     suspects: list[_Suspect] = []
     for scope in program.scopes:

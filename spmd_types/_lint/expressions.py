@@ -52,6 +52,7 @@ class Expressions(abc.ABC):
         """Each finding, and the number of undecided tests on the way to it."""
         self.paused = False
         self.no_grad = False
+        self.types_made = 0
         self._steps = 0
 
     @abc.abstractmethod
@@ -172,6 +173,7 @@ class Expressions(abc.ABC):
         """Record what is now known of the object that `node` evaluated to."""
         if place := self.place(node):
             self.state.values[place] = value
+            self.types_made += value.is_typed
 
     def write(self, target: Value) -> None:
         """Something is written into `target`. Unannotated tensors may alias it in unseen ways."""

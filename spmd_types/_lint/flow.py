@@ -43,9 +43,9 @@ class _Exits:
 
 
 class Flow(Calls):
-    def __init__(self, program: Program, scope: Scope, relevant: set[Scope]) -> None:
+    def __init__(self, program: Program, scope: Scope, giving: set[Scope]) -> None:
         super().__init__(program, scope)
-        self._relevant = relevant
+        self._giving = giving
         self._callers: list[Scope] = []
         self._exits = _Exits()
         self._loops = 0
@@ -68,7 +68,7 @@ class Flow(Calls):
 
     def follow(self, node: ast.Call, callee: Scope, implicit: int, given: Given) -> Value | None:
         if (
-            not (callee in self._relevant or any(value.is_typed for value in given.values()))
+            not (callee in self._giving or any(value.is_typed for value in given.values()))
             or callee in (self.scope, *self._callers)
             or len(self._callers) >= _DEEPEST_CALL
             or callee.is_generator
@@ -249,8 +249,7 @@ class Flow(Calls):
         items = UNKNOWN if isinstance(node, ast.While) else self.evaluate(node.iter)
         entry, returns = self.state, len(self._exits.returns)
         with self._inside_loop():
-            if self._loops <= _DEEPEST_UNROLLED_LOOP:
-                self._first_rounds(node, entry, items)
+            types_made = self.types_made
             first, anywhere = len(self.found), entry.fork(1)
             while True:
                 del self.found[first:], self._exits.returns[returns:], self._exits.breaks[:]
@@ -259,17 +258,24 @@ class Flow(Calls):
                 if widened == anywhere:
                     break
                 anywhere = State(widened.values, anywhere.conditions)
-            breaks = self._exits.breaks
+            breaks = list(self._exits.breaks)
+            if self._loops <= _DEEPEST_UNROLLED_LOOP and self._may_differ(entry, types_made):
+                self._first_rounds(node, entry, items)
         self.state = anywhere
         is_endless = isinstance(node, ast.While) and self.truth(node.test) is True
         finished = self.state if not is_endless and self._block(node.orelse) else None
         may_return = len(self._exits.returns) > returns
         return self._continue_from([finished, *breaks], entry.conditions + may_return)
 
+    def _may_differ(self, entry: State, types_made: int) -> bool:
+        """Whether single rounds may have types, which need not hold in all of them."""
+        return self.types_made > types_made or any(v.is_typed for v in entry.values.values())
+
     def _first_rounds(
         self, node: ast.For | ast.AsyncFor | ast.While, entry: State, items: Value
     ) -> None:
         first, returns = len(self.found), len(self._exits.returns)
+        self._exits.breaks = []
         after = self._round(node, entry, items)
         second = len(self.found)
         is_single = items.items is not None and len(items.items) < 2

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import ast
 import re
-from collections import defaultdict
 from typing import Final
 
 from .._core.codes import Code
 from .._core.diagnostics import Diagnostic
 from .._core.errors import diagnose
-from .declarations import declaration
 from .divergence import check_divergence
 from .expressions import TooComplex
 from .flow import Flow
 from .functions import check_functions
 from .program import Program
 from .reach import Reach
+from .relevance import Relevance
 from .results import check_results
 from .scopes import Scope
 from .sources import Source, Unreadable, read_source
@@ -46,12 +45,10 @@ def lint_source(source: Source) -> list[Diagnostic]:
     if "spmd_types" not in text and not ("distributed" in text and _COMMUNICATES.search(text)):
         return []
     program = Program(source, tree)
-    relevant = _relevant_scopes(program)
-    if not relevant:
-        return []
+    relevance = Relevance(program)
     for scope in program.scopes:
-        if scope in relevant:
-            _follow_types(program, scope, relevant)
+        if relevance.may_have_findings(scope):
+            _follow_types(program, scope, relevance.giving)
     reach = Reach(program)
     check_results(program)
     check_divergence(program, reach)
@@ -59,9 +56,9 @@ def lint_source(source: Source) -> list[Diagnostic]:
     return sorted(program.findings.values(), key=_position)
 
 
-def _follow_types(program: Program, scope: Scope, relevant: set[Scope]) -> None:
+def _follow_types(program: Program, scope: Scope, giving: set[Scope]) -> None:
     try:
-        findings = Flow(program, scope, relevant).findings()
+        findings = Flow(program, scope, giving).findings()
     except (TooComplex, RecursionError) as error:
         what = f"`{scope.name}`" if scope.name else "this code"
         why = "too large" if isinstance(error, TooComplex) else "nested too deeply"
@@ -75,28 +72,6 @@ def _follow_types(program: Program, scope: Scope, relevant: set[Scope]) -> None:
         findings = [found]
     for found in findings:
         program.report(found)
-
-
-def _relevant_scopes(program: Program) -> set[Scope]:
-    """Those in which a tensor can get a type: from a call of ours, a collective or a callee."""
-    callers = defaultdict(list)
-    pending = []
-    for scope in program.scopes:
-        if scope.is_class and declaration(program, scope):
-            pending += scope.children
-        for call in scope.calls:
-            name = program.names[call]
-            if call in program.uses or name.startswith("spmd_types."):
-                pending.append(scope)
-            elif not name and (callee := program.callee(call, scope)):
-                callers[callee[0]].append(scope)
-    relevant = set()
-    while pending:
-        scope = pending.pop()
-        if scope not in relevant:
-            relevant.add(scope)
-            pending += callers[scope]
-    return relevant
 
 
 def _position(found: Diagnostic) -> tuple[int, int, int, str]:

@@ -123,5 +123,7 @@ def join(states: Iterable[State | None]) -> State | None:
     values = dict(reached[0].values)
     for state in reached[1:]:
         for place in values.keys() | state.values.keys():
-            values[place] = values.get(place, UNKNOWN).join(state.values.get(place, UNKNOWN))
+            mine, other = values.get(place, UNKNOWN), state.values.get(place, UNKNOWN)
+            if mine is not other:
+                values[place] = mine.join(other)
     return State(values, max(state.conditions for state in reached))
