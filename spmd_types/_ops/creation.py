@@ -25,8 +25,7 @@ def _filled_with(param: str) -> Callable[[Call], Result]:
     return result
 
 
-def _from_data(call: Call) -> Result:
-    return Result.COMPUTED if _has_tensor(call, "data") else Result.LITERAL
+_from_data = _filled_with("data")
 
 
 def _data_is_linear(call: Call) -> str:

@@ -106,12 +106,14 @@ def _select(ndim: int, items: Sequence[Any]) -> _Selection:
     return _Selection(source, index, [*result[:at], *picked, *result[at:]], picked)
 
 
-def _selection(call: Call) -> _Selection:
+def _index_of(call: Call) -> list[Any]:
     if "indices" in call.arguments:
-        items = [slice(None) if item is None else item for item in call["indices"]]
-    else:
-        items = _items(call["index"])
-    return _select(call["input"].ndim, items)
+        return [slice(None) if item is None else item for item in call["indices"]]
+    return _items(call["index"])
+
+
+def _selection(call: Call) -> _Selection:
+    return _select(call["input"].ndim, _index_of(call))
 
 
 def _getitem(call: Call) -> DimMap | None:
@@ -122,6 +124,15 @@ def _getitem(call: Call) -> DimMap | None:
 def _setitem(call: Call) -> DimMap | None:
     source, index, result, picked = _selection(call)
     sizes = [call["input"].shape[dim] if isinstance(dim, int) else 1 for dim in result]
+    taken = [item for item in _index_of(call) if _dims_taken(item) and not isinstance(item, slice)]
+    if len(taken) == 1 and _is_mask(taken[0]) and taken[0].ndim:
+        values = getattr(call["values"], "shape", ())
+        behind = len(result) - result.index(picked[0])
+        slices = [item for item in _index_of(call) if isinstance(item, slice)]
+        if all(map(_takes_all, slices)) and (len(values) < behind or values[-behind] == 1):
+            # As in masked_fill, every position that the mask picks is given the same value.
+            index = [dim for dim, label in enumerate(source) if label is POSITION]
+            source = range(len(source))
     inputs: dict[str, Labeller] = {"input": source, "index": index, "indices": index}
     inputs["values"] = lambda tensor: aligned(tensor.shape, sizes, result)
     summed = [dim for dim in picked if call["accumulate"] and dim is not POSITION]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 from .._core.dims import DimMap, Labels, Stretch, Whole
 from .labels import (
@@ -80,7 +81,8 @@ def _running_statistics(call: Call) -> str:
 
 def _affine_part(call: Call) -> str:
     """Without a weight, the normalised input is added to the bias on every rank."""
-    return "" if call["weight"] is None else "weight bias"
+    returns_statistics = call.op.name.startswith("native")
+    return "" if call["weight"] is None or returns_statistics else "weight bias"
 
 
 def _attention(call: Call) -> DimMap | None:
@@ -121,23 +123,52 @@ def _multi_head_attention(call: Call) -> DimMap | None:
     return relate(call, inputs, tokens, padded(["batch"]))
 
 
+def _per_dim(value: Any, count: int) -> list[Any]:
+    values = list(value) if isinstance(value, (list, tuple)) else [value]
+    return values * count if len(values) == 1 else values
+
+
+def _tiled(call: Call, kernel: Sequence[int], stride: Any) -> Labels:
+    """Labels for the last dims of `input`. Windows that tile a piece never cross its edge."""
+    count = len(kernel)
+    padding = call.get("padding", 0)
+    settings = zip(
+        call["input"].shape[-count:],
+        kernel,
+        _per_dim(stride, count),
+        _per_dim(padding, count),
+        _per_dim(call.get("dilation", 1), count),
+        strict=True,
+    )
+    return [
+        ("space", dim)
+        if (pad in (0, "valid") or (pad == "same" and width == 1))
+        and (width - 1) * gap < step
+        and size % step == 0
+        else _WINDOW
+        for dim, (size, width, step, pad, gap) in enumerate(settings)
+    ]
+
+
 def _convolution(call: Call) -> DimMap | None:
     weight = call["weight"]
     batch = ["batch"] * (call["input"].ndim == weight.ndim)
+    transposed = call.get("transposed", "transpose" in call.op.name)
     window = [_WINDOW] * (weight.ndim - 2)
+    space = window if transposed else _tiled(call, weight.shape[2:], call.get("stride", 1))
     read: Hashable = "in"
     kernel: list[Hashable] = ["out", "in"]
     if call.get("groups", 1) > 1:
         # `groups` is a local size too: each rank has some of the groups, whole.
         read, kernel = "out", ["out", WHOLE]
-    elif call.get("transposed", "transpose" in call.op.name):
+    elif transposed:
         kernel.reverse()
     inputs: dict[str, Labels] = {
-        "input": [*batch, read, *window],
+        "input": [*batch, read, *space],
         "weight": [*kernel, *window],
         "bias": ["out"],
     }
-    return relate(call, inputs, [*batch, "out", *window], summed=["in"], addends="bias")
+    return relate(call, inputs, [*batch, "out", *space], summed=["in"], addends="bias")
 
 
 def _spatial(count: int, others: str = "") -> Rule:
@@ -146,6 +177,22 @@ def _spatial(count: int, others: str = "") -> Rule:
     def rule(call: Call) -> DimMap | None:
         labels = without(call["input"].ndim, list(range(-count, 0)), _WINDOW)
         return relate(call, dict.fromkeys(["input", *others.split()], labels), labels)
+
+    return rule
+
+
+def _pooling(count: int) -> Rule:
+    def rule(call: Call) -> DimMap | None:
+        if len(call.outputs) > 1:  # The indices count positions in the piece.
+            return _spatial(count)(call)
+        if "adaptive" in call.op.name:
+            sizes = _per_dim(call["output_size"], count)
+            space: Labels = [_WINDOW if size else ("space", at) for at, size in enumerate(sizes)]
+        else:
+            kernel = _per_dim(call["kernel_size"], count)
+            space = _tiled(call, kernel, call["stride"] or kernel)
+        labels = [*range(call["input"].ndim - count), *space]
+        return relate(call, {"input": labels}, labels)
 
     return rule
 
@@ -164,11 +211,14 @@ def _grid_sample(call: Call) -> DimMap | None:
 
 def _pools(count: int) -> list[Op]:
     kind, rule = f"{count}d", _spatial(count)
-    largest = f"max_pool{kind} adaptive_max_pool{kind}".split()
+    pooling, window = _pooling(count), "input kernel_size stride padding"
     return [
-        *rows(f"avg_pool{kind} adaptive_avg_pool{kind}", "input", "input", dims=rule),
-        *rows(" ".join(f"{name} {name}_with_indices" for name in largest), dims=rule),
-        *rows(f"lp_pool{kind}", dims=rule),
+        *rows(f"avg_pool{kind}", window, "input", dims=pooling),
+        *rows(f"max_pool{kind}", f"{window} dilation", dims=pooling),
+        *rows(f"lp_pool{kind}", "input norm_type kernel_size stride", dims=pooling),
+        *rows(f"adaptive_avg_pool{kind}", "input output_size", "input", dims=pooling),
+        *rows(f"adaptive_max_pool{kind}", "input output_size", dims=pooling),
+        *rows(f"max_pool{kind}_with_indices adaptive_max_pool{kind}_with_indices", dims=rule),
         *rows(f"max_unpool{kind}", "input indices", "input", dims=_spatial(count, "indices")),
         *rows(f"reflection_pad{kind} replication_pad{kind}", "input", "input", dims=rule),
         *rows(f"upsample_nearest{kind}", "input", "input", dims=rule),
@@ -186,7 +236,8 @@ ROWS = [
         _affine_part,
         dims=_layer_norm,
     ),
-    *rows("rms_norm _fused_rms_norm", "input normalized_shape weight", "weight", dims=_layer_norm),
+    *rows("rms_norm", "input normalized_shape weight", "weight", dims=_layer_norm),
+    *rows("_fused_rms_norm", "input normalized_shape weight", dims=_layer_norm),
     *rows("group_norm", "input num_groups weight bias", _affine_part, dims=_group_norm),
     *(
         Op(name, params, _affine_part, dims, writes=_running_statistics, aliases=_TRAINING)

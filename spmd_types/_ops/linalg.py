@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 from .._core.dims import DimMap
-from .labels import Rule, along, batched, relate, without
+from .labels import WHOLE, Rule, along, batched, relate, without
 from .op import Call, Op, rows
 
 
-def _solving(matrix: str, right: str) -> Rule:
-    """The right-hand side is a batch of vectors if it has just the shape for that."""
+def _solving(right: str, **core: int) -> Rule:
+    """Each column of the right-hand side is solved for on its own, or with `left=False` each row."""
 
-    def core(call: Call) -> int:
-        return 1 if call[right].shape == call[matrix].shape[:-1] or call[right].ndim == 1 else 2
+    def rule(call: Call) -> DimMap | None:
+        shape = call[right].shape
+        takes_vectors = call.op.name in ("linalg_solve", "linalg_solve_ex", "linalg_lstsq")
+        if takes_vectors and (len(shape) == 1 or shape == call["input"].shape[:-1]):
+            return batched(**core, **{right: 1})(call)
+        dims = batched(**core, **{right: 2})(call)
+        if dims is None or len(call.outputs) > 1:
+            return dims
+        last = [WHOLE, "column"] if call.get("left", True) else ["row", WHOLE]
+        inputs = [
+            [*labels[:-2], *last] if labels and operand.param == right else labels
+            for operand, labels in zip(call.operands, dims.inputs, strict=True)
+        ]
+        return DimMap(inputs, [[*dims.outputs[0][:-2], *last]])
 
-    return lambda call: batched(**{matrix: 2, right: core(call)})(call)
+    return rule
 
 
 def _fft_nd(call: Call) -> DimMap | None:
@@ -39,29 +51,31 @@ _OF_A_MATRIX = """
 
 ROWS = [
     *rows(_OF_A_MATRIX, dims=batched(input=2, atol=0, rtol=0, rcond=0, tol=0)),
-    *rows("linalg_vander", dims=batched(input=0)),
-    *rows("linalg_solve", "input B", "B", dims=_solving("input", "B")),
-    *rows("linalg_solve_ex linalg_lstsq", "input B", dims=_solving("input", "B")),
-    *rows("linalg_solve_triangular", "input B", "B", dims=batched(input=2, B=2)),
+    *rows("linalg_vander", dims=lambda call: batched(input=int(call["N"] is None))(call)),
+    *rows("linalg_solve", "input B", "B", dims=_solving("B", input=2)),
+    *rows("linalg_solve_ex linalg_lstsq", "input B", dims=_solving("B", input=2)),
+    *rows("linalg_solve_triangular", "input B", "B", dims=_solving("B", input=2)),
     *rows("linalg_tensorsolve", "input B", "B"),
-    *rows("cholesky_solve", "input input2", "input", dims=batched(input=2, input2=2)),
+    *rows("cholesky_solve", "input input2", "input", dims=_solving("input", input2=2)),
     *rows("triangular_solve", "b input", dims=batched(b=2, input=2)),
     *rows(
         "lu_solve",
         "input LU_data LU_pivots",
         "input",
-        dims=batched(input=2, LU_data=2, LU_pivots=1),
+        dims=_solving("input", LU_data=2, LU_pivots=1),
     ),
     *rows(
-        "linalg_lu_solve linalg_ldl_solve", "LU pivots B", "B", dims=batched(LU=2, pivots=1, B=2)
+        "linalg_lu_solve linalg_ldl_solve", "LU pivots B", "B", dims=_solving("B", LU=2, pivots=1)
     ),
     *rows("lu_unpack", "LU_data LU_pivots", dims=batched(LU_data=2, LU_pivots=1)),
     *rows("linalg_householder_product orgqr", "input tau", dims=batched(input=2, tau=1)),
-    *rows("ormqr", "input tau other", "other", dims=batched(input=2, tau=1, other=2)),
+    *rows("ormqr", "input tau other", "other", dims=_solving("other", input=2, tau=1)),
     *_transforms("", "input n dim", along(-1)),
     *_transforms("2", "input s dim", along((-2, -1))),
     *_transforms("n", "input s dim", _fft_nd),
     *rows("fft_fftshift fft_ifftshift", "input dim", "input", dims=along()),
-    *rows("stft", "input", "input", dims=batched(input=1)),
+    *rows(
+        "stft", "input n_fft hop_length win_length window", "input | window", dims=batched(input=1)
+    ),
     *rows("istft", "input", "input", dims=batched(input=2)),
 ]

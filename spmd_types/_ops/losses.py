@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from .._core.dims import DimMap, Labels, Whole
-from .labels import MEAN, WHOLE, Labeller, Rule, broadcast, reduced, relate
+from .labels import MEAN, WHOLE, Labeller, Rule, broadcast, padded, reduced, relate
 from .op import Call, rows
 
 _MEAN_LOSS = Whole(
@@ -46,6 +46,31 @@ def _of_classes(call: Call) -> DimMap | None:
     return _loss(call, {"input": scores, "target": target}, ndim - 1)
 
 
+def _of_hidden_states(call: Call) -> DimMap | None:
+    """A linear layer and a cross entropy in one call."""
+    batch = range(call["input"].ndim - 1)
+    inputs = {"input": padded(batch), "target": padded(batch)}
+    if _reduction(call) == "none":
+        return relate(call, inputs, padded(batch))
+    return _loss(call, inputs, len(batch))
+
+
+def _gaussian(call: Call) -> DimMap | None:
+    """`var` may lack the last dim, where other arguments would lack the first."""
+    shape = call["input"].shape
+    if getattr(call["var"], "shape", None) != shape[:-1]:
+        return _of_elements(call)
+    inputs, dims = broadcast(call, "input target")
+    return _loss(call, {**inputs, "var": dims[:-1]}, len(dims))
+
+
+def _ctc(call: Call) -> DimMap | None:
+    if call["log_probs"].ndim < 3 or call["targets"].ndim < 2:
+        return None
+    inputs: dict[str, Labels] = {"log_probs": [WHOLE, 0, _CLASSES], "targets": [0, WHOLE]}
+    return _loss(call, {**inputs, "input_lengths": [0], "target_lengths": [0]}, 1)
+
+
 def _of_vectors(params: str) -> Rule:
     """A loss for each vector in the last dim of `params`."""
 
@@ -61,27 +86,52 @@ def _of_vectors(params: str) -> Rule:
     return rule
 
 
+def _linear_in_class_loss(call: Call) -> str:
+    """The mean over class indices is weighted, so it also divides by the weights."""
+    probabilities = call["target"] is not None and call["target"].is_floating_point()
+    groups = ["input"] * (call.op.name == "F.nll_loss") + ["target"] * probabilities
+    if call["weight"] is not None and (probabilities or _reduction(call) != "mean"):
+        groups.append("weight")
+    return " | ".join(groups)
+
+
 def _functional(names: str) -> str:
     """The functions of the same names in `torch` and `aten` number their reductions."""
     return " ".join(f"F.{name}" for name in names.split())
 
 
 _OF_ELEMENTS = """
-    mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy soft_margin_loss kl_div
-    binary_cross_entropy_with_logits poisson_nll_loss hinge_embedding_loss margin_ranking_loss
+    mse_loss l1_loss smooth_l1_loss huber_loss soft_margin_loss kl_div
+    poisson_nll_loss hinge_embedding_loss margin_ranking_loss
 """
 _TRIPLET = "anchor positive negative"
 
 ROWS = [
     *rows(_functional(_OF_ELEMENTS), "input target", dims=_of_elements),
-    *rows("F.cross_entropy", "input target weight", dims=_of_classes),
-    *rows("F.nll_loss", "input target weight", "input", dims=_of_classes),
-    *rows("F.multi_margin_loss", "input target", dims=_of_vectors("input")),
+    *rows(
+        "F.cross_entropy F.nll_loss", "input target weight", _linear_in_class_loss, dims=_of_classes
+    ),
+    *rows(
+        "F.linear_cross_entropy",
+        "input linear_weight target",
+        _linear_in_class_loss,
+        dims=_of_hidden_states,
+    ),
+    *rows(
+        "F.binary_cross_entropy F.binary_cross_entropy_with_logits",
+        "input target weight",
+        "weight",
+        dims=_of_elements,
+    ),
+    *rows("F.multi_margin_loss", "input target", "weight", dims=_of_vectors("input")),
     *rows(
         "F.multilabel_margin_loss F.multilabel_soft_margin_loss",
         "input target",
+        "weight",
         dims=_of_vectors("input target"),
     ),
     *rows("F.cosine_embedding_loss", "input1 input2 target", dims=_of_vectors("input1 input2")),
+    *rows("F.gaussian_nll_loss", "input target var", dims=_gaussian),
+    *rows("F.ctc_loss", "log_probs targets input_lengths target_lengths", dims=_ctc),
     *rows("F.triplet_margin_loss", _TRIPLET, dims=_of_vectors(_TRIPLET)),
 ]

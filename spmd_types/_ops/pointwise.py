@@ -75,6 +75,7 @@ ROWS = [
     *pointwise("dropout dropout1d dropout2d dropout3d feature_dropout", "input p", "input"),
     *pointwise("alpha_dropout feature_alpha_dropout", "input p training", _unless_training),
     *pointwise("native_dropout bernoulli poisson binomial _standard_gamma", "input p"),
+    *pointwise("native_dropout_backward", "grad_output mask", "grad_output"),
     *rows("prelu", "input weight", dims=_prelu),
     # Casts and copies.
     *pointwise(_CASTS, "input", "input", view=True),

@@ -12,7 +12,9 @@ from .._core.errors import DTensorPropagationError
 from .labels import (
     MEAN,
     WHOLE,
+    Labeller,
     Rule,
+    aligned,
     along,
     broadcast,
     elementwise,
@@ -77,10 +79,13 @@ def _quantile(call: Call) -> DimMap | None:
 
 def _trapezoid(call: Call) -> DimMap | None:
     y, x = call["y"], call["x"]
-    if x is not None and x.ndim > 1 and x.shape != y.shape:
+    if x is not None and x.ndim not in (1, y.ndim):
         return None
     labels = without(y.ndim, call.get("dim", -1))
-    inputs = {"y": labels, "x": labels if x is not None and x.ndim > 1 else [WHOLE]}
+    inputs: dict[str, Labeller] = {
+        "y": labels,
+        "x": lambda x: aligned(x.shape, y.shape, labels) if x.ndim > 1 else [WHOLE],
+    }
     kept = [dim for dim in labels if dim is not WHOLE]
     return relate(call, inputs, lambda tensor: labels if tensor.ndim == y.ndim else kept)
 
@@ -110,6 +115,12 @@ def _lookup(param: str) -> Rule:
         return relate(call, {param: dims}, dims)
 
     return rule
+
+
+def _renorm(call: Call) -> DimMap | None:
+    labels: list[Hashable] = [_NORM] * call["input"].ndim
+    labels[call["dim"]] = "slice"
+    return relate(call, {"input": labels}, labels)
 
 
 def _where(call: Call) -> DimMap | None:
@@ -155,8 +166,16 @@ ROWS = [
     *rows(
         "special_softmax special_log_softmax _safe_softmax", "input dim", dims=along(why=_SOFTMAX)
     ),
+    *rows(
+        "_softmax_backward_data _log_softmax_backward_data",
+        "input output dim",
+        "input",
+        dims=along(others="output", why=_SOFTMAX),
+        aliases={"grad_output": "input"},
+    ),
     *rows("gumbel_softmax", "input tau hard eps dim", dims=along(-1, why=_SOFTMAX)),
     *rows("normalize", "input p dim", dims=along(1, why=_NORM)),
+    *rows("renorm", "input p dim", dims=_renorm),
     *rows("glu", "input dim", dims=along(-1)),
     *rows("sort argsort", "input dim", dims=along(-1, why=_ORDER)),
     *rows("msort", dims=along(0, why=_ORDER)),
@@ -172,6 +191,7 @@ ROWS = [
     # Searches.
     *rows("searchsorted", "sorted_sequence input", dims=_searchsorted),
     *rows("bucketize", "input boundaries", dims=_lookup("input")),
+    *rows("unravel_index", "indices shape", dims=_lookup("indices")),
     *rows("isin", "elements test_elements", dims=_lookup("elements")),
     *rows("where", "condition input other", "input other", dims=_where),
     *rows(

@@ -17,6 +17,11 @@ _BEHIND = Whole(
     help="move the sharded dim to the front of those that are merged, or gather it first",
     error_class=DTensorPropagationError,
 )
+_REGROUPED = Whole(
+    "it is neither kept, split nor merged, so no dim of the result is clearly the sharded one",
+    help="merge it first with flatten, and then split the result",
+    error_class=DTensorPropagationError,
+)
 DROPPED = Whole(
     "its piece has size 1 and is dropped, but the full-size dim is longer",
     help="keep that dim; or, to merge it with the next, use flatten or write -1 for their size",
@@ -41,7 +46,8 @@ def reshape(call: Call) -> DimMap | None:
             continue
         for dim, target in zip(dims, _match(dims, targets[before], new, marked), strict=True):
             sources[target].append(dim)
-            labels[dim] = dim
+            few, many = sorted((old[dim], new[target]))
+            labels[dim] = _REGROUPED if few and many % few else dim
     for target, dims in enumerate(sources):
         if target != marked and len(dims) > 1 and new[target] == old[dims[-1]]:
             for dim in dims[1:] if new[target] == 1 else dims[:-1]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -130,6 +131,20 @@ def _stack(call: Call) -> DimMap | None:
     return relate(call, {"tensors": range(ndim)}, _with_new_dim(ndim, call.get("dim", 0)))
 
 
+def _slice(call: Call) -> DimMap | None:
+    to_the_end = call.get("end", sys.maxsize) >= sys.maxsize
+    takes_all = to_the_end and call.get("start", 0) == 0 and call.get("step", 1) == 1
+    return elementwise(call) if takes_all else along(0, why=POSITION)(call)
+
+
+def _meshgrid(call: Call) -> DimMap | None:
+    order = list(range(len(call.operands)))
+    if call["indexing"] == "xy":
+        order[:2] = order[1::-1]
+    inputs = [[at] * operand.value.ndim for at, operand in enumerate(call.operands)]
+    return DimMap(inputs, [order] * len(call.outputs))
+
+
 def _hsplit(call: Call) -> DimMap | None:
     return along(min(call["input"].ndim - 1, 1), why=POSITION)(call)
 
@@ -248,7 +263,8 @@ ROWS = [
     *_views("resize_as", "input other", unsharded(POSITION), like="other the_template"),
     # Parts of a tensor.
     *_views("select unbind", "input dim index", _select),
-    *_views("narrow slice", "input dim", along(0, why=POSITION)),
+    *_views("narrow", "input dim", along(0, why=POSITION)),
+    *_views("slice", "input dim start end step", _slice),
     *_views(
         "split split_with_sizes chunk tensor_split unsafe_split unsafe_chunk",
         "input sections dim",
@@ -295,11 +311,12 @@ ROWS = [
     *rows("dstack", "tensors", "tensors", dims=_joining(2, 3)),
     *rows("column_stack", "tensors", "tensors", dims=_joining(1)),
     *rows("block_diag cartesian_prod", "*tensors", "tensors", dims=unsharded(_JOINED)),
-    *rows("flatten_dense_tensors pad_sequence", "tensors", "tensors", dims=unsharded(_JOINED)),
+    *rows("flatten_dense_tensors _chunk_cat", "tensors", "tensors", dims=unsharded(_JOINED)),
+    *rows("pad_sequence", "tensors batch_first padding_value", "tensors padding_value"),
     *_views("unflatten_dense_tensors", "input tensors", unsharded(POSITION), like="tensors"),
     *rows(
         "atleast_1d atleast_2d atleast_3d", "*tensors", "tensors", dims=_each_at_least, view=True
     ),
     *rows("broadcast_tensors", "*tensors", "tensors", dims=elementwise, view=True),
-    *rows("meshgrid", "*tensors", "tensors", dims=unsharded(), view=True),
+    *rows("meshgrid", "*tensors", "tensors", dims=_meshgrid, view=True),
 ]
