@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import re
 import signal
 from collections.abc import Iterable, Mapping
+
+_LOST_PEER = re.compile(
+    r"gloo/transport|Connection (closed|reset) by|Broken pipe|NCCL (error|communicator)"
+)
 
 
 class RankError(RuntimeError):
@@ -38,6 +43,11 @@ def format_ranks(ranks: Iterable[int]) -> str:
     runs = [[rank for _, rank in group] for _, group in groups]
     text = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+
+
+def lost_a_peer(text: str) -> bool:
+    """Whether an error's text looks like the result of another rank's end."""
+    return _LOST_PEER.search(text) is not None
 
 
 def died(rank: int, exitcode: int | None, stack: str) -> RankDied:

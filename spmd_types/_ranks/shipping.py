@@ -80,6 +80,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._consider(sys.modules.get(value.__module__))
             self.sequels += _declarations_of(value)
         elif isinstance(value, ModuleType):
+            # cloudpickle refuses subclasses, such as `torch.ops` and `torch.backends.cudnn`.
+            if type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
+                return importlib.import_module, (value.__name__,)
             self._consider(value)
         return super().reducer_override(value)
 

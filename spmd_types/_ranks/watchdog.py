@@ -11,8 +11,15 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
+from typing import NoReturn
 
 STACK_SIGNAL = signal.SIGUSR2
+ECHO = "_is_echo"
+"""An attribute that is true on an exception which follows from another rank's failure."""
+
+last_words: list[Callable[[BaseException], None]] = []
+"""Where `give_up` reports to, in place of standard error."""
 
 _PR_SET_PDEATHSIG = 1
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?+) in (.*)')
@@ -33,6 +40,17 @@ def _poll_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
+
+
+def give_up(error: BaseException) -> NoReturn:
+    """End this process, whose main thread is stuck where it cannot raise `error`."""
+    try:
+        if last_words:
+            last_words[-1](error)
+        else:
+            print(f"{error}\nThis rank is stuck, and now exits.", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
 
 
 def dump_stacks_to(descriptor: int) -> None:

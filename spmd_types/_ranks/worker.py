@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import random
-import re
 import sys
 import time
 import traceback
@@ -16,8 +15,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from .._runtime.current_mesh import set_current_mesh
+from .failures import lost_a_peer
 from .fork_server import Channel, Surroundings, redirect_output
 from .shipping import dumps, loads
+from .watchdog import ECHO, last_words
 
 DEVICE_TYPES = {"gloo": "cpu", "nccl": "cuda"}
 SLOW_IMPORTS = ("numpy.random", "torch._dynamo", "torch.distributed.tensor", "pytest")
@@ -25,9 +26,6 @@ SLOW_IMPORTS = ("numpy.random", "torch._dynamo", "torch.distributed.tensor", "py
 
 # Each group holds threads and sockets, so ranks that have made this many are replaced.
 _MOST_GROUPS = 64
-_LOST_PEER = re.compile(
-    r"gloo/transport|Connection (closed|reset) by|Broken pipe|NCCL (error|communicator)"
-)
 
 
 @dataclass(frozen=True)
@@ -62,6 +60,7 @@ class Raised:
 
 def serve(channel: Channel) -> None:
     meshes: dict[tuple[tuple[str, int], ...], DeviceMesh] = {}
+    last_words.append(lambda error: channel.send(_raised(error)))
     while True:
         try:
             redirect_output(*channel.recv_files(2))
@@ -132,4 +131,5 @@ def _raised(error: BaseException) -> Raised:
     while entry and entry.tb_next and entry.tb_frame.f_globals is globals():
         entry = entry.tb_next
     text = "".join(traceback.format_exception(type(error), error, entry))
-    return Raised(pickled, text, now, _LOST_PEER.search(text) is not None, slow_imports())
+    is_echo = vars(error).get(ECHO, lost_a_peer(text))
+    return Raised(pickled, text, now, is_echo, slow_imports())

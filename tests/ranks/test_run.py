@@ -50,6 +50,13 @@ def test_closures_and_classes_of_a_test_module_travel_both_ways():
     assert results[1].tensor.sum() == 2**20
 
 
+def test_a_function_may_use_modules_of_a_class_of_their_own():
+    def add(mesh):
+        return torch.ops.aten.add(torch.ones(()), 2).item(), torch.backends.mkldnn.enabled
+
+    assert run(add, mesh=TP) == [(3, torch.backends.mkldnn.enabled)] * 2
+
+
 def test_types_travel_with_results():
     def typed(mesh):
         return spmd.assert_type(torch.ones(2), {"tp": spmd.P})

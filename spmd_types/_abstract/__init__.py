@@ -1,0 +1,1 @@
+"""Running a script under the checker, with or without devices."""

@@ -1,0 +1,1 @@
+"""Comparing values and matching collectives across real ranks."""
