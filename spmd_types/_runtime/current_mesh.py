@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .._core.mesh import Mesh
 from .._core.mesh_axis import MeshAxis, outermost_first
 from .axes import DeviceMeshAxis, axis_of_group, normalize_axis, normalize_mesh
+from .folding import foldable
 from .scope import current_scope, enter
 
 MeshLike: TypeAlias = DeviceMesh | Mapping[str, MeshAxis] | Iterable[DeviceMeshAxis]
@@ -43,16 +44,21 @@ def set_current_mesh(
 def to_mesh(axes: MeshLike) -> Mesh:
     if isinstance(axes, DeviceMesh):
         names = _names_of(axes)
-        return Mesh(outermost_first(normalize_mesh(names.values())), (), names, axes)
+        return Mesh(_in_order(tuple(names.values())), (), names, axes)
     if isinstance(axes, Mapping):
         names = {name: normalize_axis(axis) for name, axis in axes.items()}
-        return Mesh(outermost_first(normalize_mesh(names.values())), (), names)
+        return Mesh(_in_order(tuple(names.values())), (), names)
     if isinstance(axes, str) or not isinstance(axes, Iterable):
         raise TypeError(
             "a mesh is a DeviceMesh, a dict from name to MeshAxis, or a collection of axes; "
             f"got {type(axes).__name__}"
         )
-    return Mesh(outermost_first(normalize_mesh(axes)))
+    return Mesh(_in_order(tuple(axes)))
+
+
+@foldable
+def _in_order(axes: tuple[DeviceMeshAxis, ...]) -> tuple[MeshAxis, ...]:
+    return outermost_first(normalize_mesh(axes))
 
 
 def _names_of(mesh: DeviceMesh) -> dict[str, MeshAxis]:

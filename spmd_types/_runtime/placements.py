@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-import torch
-
-from .._core.axis_types import I, P, PerMeshAxisSpmdType, R, Shard
+from .._core.axis_types import I, P, PerMeshAxisSpmdType, R, S, Shard
 from .collectives import redistribute
+from .current_mesh import set_current_mesh
 from .scope import current_scope, enter
 from .tags import is_dtensor
 from .tensor_sharding import TensorSharding, normalize_dim_sharding
@@ -73,9 +73,16 @@ def spmd_redistribute(x: DTensor, src: TensorSharding, dst: TensorSharding) -> D
                     f"spmd_redistribute cannot move {name!r}, which shares dim {typ.dim} with "
                     "another mesh dim; call redistribute on the local tensor, with PartitionSpecs"
                 )
+    _require_even(x, "src", before)
+    _require_even(x, "dst", after)
     # A DTensor's placements are its type, so there is nothing in between to check.
-    with enter(current_scope().replace(paused=True)):
-        local = _moved(x.to_local(grad_placements=_placements(before)), mesh, moves)
+    with enter(current_scope().replace(paused=True)), set_current_mesh(mesh):
+        # Planned together, lest an axis land on a dim that another has yet to leave.
+        local = redistribute(
+            x.to_local(grad_placements=_placements(before)),
+            src={name: old for name, old, _ in moves},
+            dst={name: new for name, _, new in moves},
+        )
         result: DTensor = _dtensor().DTensor.from_local(local, mesh, _placements(after))
     return result
 
@@ -100,7 +107,12 @@ def _placements(types: dict[str, PerMeshAxisSpmdType]) -> list[Placement]:
     return [spmd_type_to_dtensor_placement(typ) for typ in types.values()]
 
 
-def _moved(local: torch.Tensor, mesh: Any, moves: Any) -> torch.Tensor:
-    for name, src, dst in moves:
-        local = redistribute(local, mesh.get_group(name), src=src, dst=dst)
-    return local
+def _require_even(x: DTensor, what: str, types: dict[str, PerMeshAxisSpmdType]) -> None:
+    sizes = x.device_mesh.shape
+    for dim, size in enumerate(x.shape):
+        ranks = math.prod(n for n, typ in zip(sizes, types.values(), strict=True) if typ == S(dim))
+        if size % ranks:
+            raise ValueError(
+                f"spmd_redistribute: dim {dim} of `x` has size {size}, which the {ranks} ranks "
+                f"that `{what}` puts on it cannot share evenly"
+            )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -132,7 +133,7 @@ def resolve_types(types: PerMeshAxisSpmdTypesArg, ndim: int | None) -> dict[Mesh
             require_type(typ, f"the type of axis `{axis_label(axis)}`")
         if axis.size() == 1:
             continue
-        if isinstance(typ, Shard) and ndim is not None:
+        if isinstance(typ, Shard) and ndim is not None and not 0 <= typ.dim < ndim:
             typ = Shard(resolve_dim(typ.dim, ndim, repr(typ)))
         if resolved.setdefault(axis, typ) != typ:
             raise refusal(
@@ -146,7 +147,18 @@ def resolve_declaration(
     types: PerMeshAxisSpmdTypesArg, spec: PartitionSpec | None, ndim: int
 ) -> TensorType:
     """What a declaration says of a tensor with `ndim` dims."""
-    resolved = resolve_types(types, ndim)
+    resolved = tuple(resolve_types(types, ndim).items())
+    if spec is None:
+        return _declared_type(resolved, None, ndim)
+    entries = (tuple(map(normalize_axis, entry_axes(entry))) or None for entry in spec)
+    return _declared_type(resolved, PartitionSpec(*entries), ndim)
+
+
+@functools.lru_cache(maxsize=4096)
+def _declared_type(
+    types: tuple[tuple[MeshAxis, PerMeshAxisSpmdType], ...], spec: PartitionSpec | None, ndim: int
+) -> TensorType:
+    resolved = dict(types)
     shards = [typ for typ in resolved.values() if isinstance(typ, Shard)]
     if shards:
         if spec is not None:
@@ -158,7 +170,7 @@ def resolve_declaration(
     if len(spec) != ndim:
         raise refusal(
             Code.BAD_ANNOTATION,
-            f"{spec!r} has {len(spec)} entries, but the tensor has {ndim} dims",
+            f"the PartitionSpec has {len(spec)} entries, but the tensor has {ndim} dims",
             help="write None for each dim that is not sharded",
         )
     entries = resolve_spec(spec)

@@ -9,13 +9,11 @@ import torch.distributed as dist
 
 import spmd_types as spmd
 from spmd_types import I, P, PartitionSpec, R, S, V
-from spmd_types.testing import fake_mesh
 
 
 @pytest.fixture
-def mesh():
-    with fake_mesh(dp=2, tp=2, rank=1) as mesh:
-        yield mesh
+def mesh(mesh):
+    yield mesh
     torch.compiler.reset()
 
 
@@ -57,6 +55,7 @@ def test_every_operation_and_its_backward(mesh):
             spmd.all_to_all(h, tp, split_dim=0, concat_dim=2),
             spmd.all_to_all(h, tp, input_split_sizes=[2, 0], output_split_sizes=[1, 1]),
             spmd.redistribute(h, "tp", src=S(0), dst=S(2)),
+            spmd.redistribute(h, src={"dp": P, "tp": P}, dst=PartitionSpec(None, None, ("dp", tp))),
         ]
         return torch.cat([result.flatten() for result in results])
 

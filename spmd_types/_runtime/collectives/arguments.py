@@ -12,11 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..._core.axis_types import PerMeshAxisSpmdType, Shard
 from ..._core.mesh import Mesh
 from ..._core.mesh_axis import MeshAxis
-from ..._core.transitions import TRANSITIONS
 from ..axes import Backend, DeviceMeshAxis
 from ..specs import require_type, resolve_dim
 from ..tags import is_dtensor
-from .call import Call, Options
+from .call import Options
 
 
 def require_local_tensor(op: str, x: object) -> None:
@@ -133,27 +132,27 @@ def _require_dtype(op: str, what: str, dtype: object) -> None:
         raise TypeError(f"{op}: `{what}` must be a torch.dtype, got {dtype!r}")
 
 
-def require_backward_dtype(x: torch.Tensor, call: Call) -> None:
+def require_backward_dtype(op: str, x: torch.Tensor, options: Options) -> None:
     """Nobody should sum gradients in low precision without having chosen to."""
-    options = call.options
-    if "op_dtype" in (options.backward_options or ()):
-        return
-    if TRANSITIONS[call.op, call.src, call.dst].backward not in ("all_reduce", "reduce_scatter"):
-        return
     for dtype in (x.dtype, options.op_dtype, options.out_dtype):
         if dtype is not None and dtype.itemsize < 4 and x.requires_grad and torch.is_grad_enabled():
             raise ValueError(
-                f"{call.op}: its backward sums {dtype} gradients over ranks; say in which dtype, "
+                f"{op}: its backward sums {dtype} gradients over ranks; say in which dtype, "
                 'such as backward_options={"op_dtype": torch.float32}'
             )
 
 
-def is_average(name: str, op: str, x: torch.Tensor, op_dtype: torch.dtype | None) -> bool:
-    if op == "sum":
-        return False
-    if op != "avg":
-        raise ValueError(f'{name}: `op` must be "sum" or "avg", got {op!r}')
-    dtype = op_dtype or x.dtype
+def require_divisible_dtype(op: str, dtype: torch.dtype) -> None:
     if not (dtype.is_floating_point or dtype.is_complex):
-        raise ValueError(f'{name}: op="avg" cannot run in {dtype}; pass op_dtype=torch.float32')
-    return True
+        raise ValueError(f'{op}: op="avg" cannot run in {dtype}; pass op_dtype=torch.float32')
+
+
+def require_writable(x: torch.Tensor) -> None:
+    # Autograd would say so too, but only after the values had been overwritten.
+    if not torch.compiler.is_compiling() and x.requires_grad and torch.is_grad_enabled():
+        base = x if x._base is None else x._base
+        if base.is_leaf:
+            raise RuntimeError(
+                "all_reduce: inplace=True cannot overwrite a leaf that requires grad, "
+                "or a view of one"
+            )

@@ -20,7 +20,7 @@ def differentiable(x: torch.Tensor, call: Call) -> torch.Tensor:
     if transformed:
         result: torch.Tensor = TransformableStep.apply(x, _Leaf(call))  # type: ignore[no-untyped-call]
     elif x.requires_grad and torch.is_grad_enabled():
-        result = Step.apply(x, call)  # type: ignore[no-untyped-call]
+        result = Step.apply(x, call) if compiling else _apply_step(x, call)  # type: ignore[no-untyped-call]
     else:
         result = _forward(x, call)
     return result
@@ -56,6 +56,10 @@ class Step(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         return _backward(grad, ctx.call.backward(ctx.input_dtype, ctx.input_is_leaf)), None
+
+
+# `Function.apply` spends a third of the call on `torch.func`, which has been ruled out by then.
+_apply_step = vars(torch._C._FunctionBase)["apply"].__get__(None, Step)
 
 
 class _Leaf:

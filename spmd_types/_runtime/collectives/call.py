@@ -24,10 +24,10 @@ class Options(NamedTuple):
 class Call(NamedTuple):
     """Types are the letters of the table of transitions, and dims are non-negative."""
 
+    group: Any
     op: str
     src: str
     dst: str
-    group: Any
     size: int
     options: Options
     split_dim: int = 0
@@ -51,10 +51,10 @@ class Call(NamedTuple):
             given.get("backward_options"),
         )
         return Call(
+            self.group,
             TRANSITIONS[self.op, self.src, self.dst].backward,
             _DUAL[self.dst],
             _DUAL[self.src],
-            self.group,
             self.size,
             options,
             self.concat_dim,

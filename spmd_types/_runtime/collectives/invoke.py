@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ..._core.axis_types import PerMeshAxisSpmdType, Shard, V
+from ..._core.axis_types import AxisType, PerMeshAxisSpmdType
 from ..._core.moves import Move
-from ..._core.transitions import REDUCTIONS, find_transition, is_identity, redistribution
 from ..axes import Backend, DeviceMeshAxis, axis_of_group
 from ..control import is_checking
-from ..scope import Scope, current_scope
+from ..scope import current_scope
 from . import arguments
 from .autograd import differentiable
 from .call import Call, Options
-
-
-class Layout(NamedTuple):
-    """The dims and sizes that the caller gave, which `Call` has resolved."""
-
-    split_dim: int | None = None
-    concat_dim: int | None = None
-    split_sizes: Sequence[int] | None = None
-    concat_sizes: Sequence[int] | None = None
-
+from .preparation import Layout, prepare, prepare_cached
 
 _DEFAULT_LAYOUT = Layout()
+_NO_OPTIONS = Options()
+_KEEPING = ("convert", "reinterpret", "redistribute")
 
 
 def invoke(
@@ -43,143 +34,37 @@ def invoke(
     reduction: str = "sum",
     inplace: bool = False,
 ) -> torch.Tensor:
-    arguments.require_local_tensor(op, x)
-    scope, shape = current_scope(), x.shape
+    scope = current_scope()
+    if type(x) is not torch.Tensor:
+        arguments.require_local_tensor(op, x)
     group = arguments.resolve_group(op, axis, scope.mesh)
-    options = arguments.resolve_options(op, options)
-    src = arguments.resolve_type(op, "src", src, len(shape))
-    dst = arguments.resolve_type(op, "dst", dst, len(shape))
-    if op == "redistribute":
-        op = redistribution(src, dst)
-    if is_identity(op, src, dst):
-        return _checked(scope, x, group, (op, src, dst, None, None), lambda: cast(x, options))
-
-    row = find_transition(op, src, dst, expert_mode=expert_mode)
+    unchanged = src is dst and op in _KEEPING and type(src) is AxisType and options == _NO_OPTIONS
+    if unchanged and scope.session is None:
+        return x
     size = Backend.dist.get_world_size(group)
-    average = arguments.is_average(op, reduction, x, options.op_dtype)
-    call = Call(op, row.src, row.dst, group, size, options, average=average, inplace=inplace)
-    removed = inserted = None
-    if op == "all_to_all":
-        call = _exchanging(call, shape, src, dst, layout)
-        if call.stacked:
-            removed, inserted = call.split_dim, call.concat_dim
-    elif op != "reinterpret" and row.dst in "VS":
-        call = _splitting(call, shape, dst, layout)
-        removed = call.split_dim if call.stacked else None
-    elif op != "reinterpret" and row.src in "VS":
-        call = _concatenating(call, shape, src, layout)
-        inserted = call.concat_dim if call.stacked else None
-
-    move = (op, src, dst, removed, inserted)
-    if op == "reinterpret" and row.src == "I" and row.dst != "R":
-        first, second = _through_replicate(call)
-        return _checked(
-            scope, x, group, move, lambda: differentiable(differentiable(x, first), second)
-        )
-    arguments.require_backward_dtype(x, call)
+    calls, move, needs_backward_dtype = (
+        prepare if torch.compiler.is_compiling() else prepare_cached
+    )(op, x.shape, size, src, dst, options, layout, expert_mode, reduction, inplace)
+    if needs_backward_dtype:
+        arguments.require_backward_dtype(move[0], x, options)
+    if reduction == "avg":
+        arguments.require_divisible_dtype(op, options.op_dtype or x.dtype)
     if inplace:
-        _require_writable(x, options)
-    return _checked(scope, x, group, move, lambda: differentiable(x, call))
-
-
-def _checked(
-    scope: Scope,
-    x: torch.Tensor,
-    group: Any,
-    move: tuple[str, PerMeshAxisSpmdType, PerMeshAxisSpmdType, int | None, int | None],
-    run: Callable[[], torch.Tensor],
-) -> torch.Tensor:
+        arguments.require_writable(x)
     if scope.session is None or not is_checking(scope):
-        return run()
-    return scope.session.move(scope, x, Move(move[0], axis_of_group(group), *move[1:]), run)
+        return _run(x, calls, group, options)
+    checked = Move(move[0], axis_of_group(group), *move[1:])
+    return scope.session.move(scope, x, checked, lambda: _run(x, calls, group, options))
+
+
+def _run(x: torch.Tensor, calls: tuple[Call, ...], group: Any, options: Options) -> torch.Tensor:
+    for call in calls:
+        x = differentiable(x, Call(group, *call[1:]))
+    return x if calls else cast(x, options)
 
 
 def cast(x: torch.Tensor, options: Options) -> torch.Tensor:
     """All that is left to do when `src` is `dst`."""
-    for dtype in (options.op_dtype, options.out_dtype):
-        if dtype is not None:
-            x = x.to(dtype)
-    return x
-
-
-def _splitting(call: Call, shape: Sequence[int], dst: PerMeshAxisSpmdType, given: Layout) -> Call:
-    op, sizes = call.op, given.split_sizes
-    dim = arguments.choose_dim(op, "scatter_dim", given.split_dim, dst, len(shape))
-    if sizes is None:
-        error = AssertionError if op in REDUCTIONS or dst is V else ValueError
-        arguments.require_even(op, shape, dim, call.size, dst is V, error)
-    elif dst is V:
-        raise ValueError(f"{op}: `split_sizes` needs dst=S(d); V gives each rank one index")
-    else:
-        sizes = arguments.resolve_sizes(op, "split_sizes", sizes, call.size, shape[dim])
-    return call._replace(split_dim=dim, stacked=dst is V, split_sizes=sizes)
-
-
-def _concatenating(
-    call: Call, shape: Sequence[int], src: PerMeshAxisSpmdType, given: Layout
-) -> Call:
-    op, sizes = call.op, given.concat_sizes
-    dim = arguments.choose_dim(op, "gather_dim", given.concat_dim, src, len(shape) + int(src is V))
-    if sizes is not None:
-        if src is V:
-            raise ValueError(f"{op}: `split_sizes` needs src=S(d); V stacks pieces of one shape")
-        sizes = arguments.resolve_sizes(op, "split_sizes", sizes, call.size)
-    return call._replace(concat_dim=dim, stacked=src is V, concat_sizes=sizes)
-
-
-def _exchanging(
-    call: Call,
-    shape: Sequence[int],
-    src: PerMeshAxisSpmdType,
-    dst: PerMeshAxisSpmdType,
-    given: Layout,
-) -> Call:
-    op, size = call.op, call.size
-    # Between two shards, the one to come is cut and the one that goes is joined. A lone one is
-    # the dim that is cut if it is `src`, and the dim that is joined if it is `dst`.
-    cut, joined = (dst, src) if isinstance(src, Shard) and isinstance(dst, Shard) else (src, dst)
-    split_dim = arguments.choose_dim(op, "split_dim", given.split_dim, cut, len(shape))
-    concat_dim = arguments.choose_dim(op, "concat_dim", given.concat_dim, joined, len(shape))
-    sent, received = given.split_sizes, given.concat_sizes
-    if sent is None and received is None:
-        stacked = src is V and dst is V
-        arguments.require_even(op, shape, split_dim, size, stacked, ValueError)
-        return call._replace(split_dim=split_dim, concat_dim=concat_dim, stacked=stacked)
-    if split_dim != 0 or concat_dim != 0:
-        raise ValueError(f"{op}: `input_split_sizes` and `output_split_sizes` work on dim 0 only")
-    if sent is None or received is None:
-        arguments.require_even(op, shape, 0, size, False, ValueError)
-        even = [shape[0] // size] * size
-        sent, received = even if sent is None else sent, even if received is None else received
-    return call._replace(
-        split_sizes=arguments.resolve_sizes(op, "input_split_sizes", sent or (), size, shape[0]),
-        concat_sizes=arguments.resolve_sizes(op, "output_split_sizes", received or (), size),
-    )
-
-
-def _through_replicate(call: Call) -> tuple[Call, Call]:
-    """`reinterpret` from I to V or P, as a step from I to R and one from R."""
-    op_dtype, out_dtype, async_op, backward = call.options
-    backward = backward or {}
-    if backward.get("backward_options") is not None:
-        raise NotImplementedError(
-            f"reinterpret from I to {call.dst} takes no nested `backward_options`"
-        )
-    from_replicate = Options(None, out_dtype, False, {"op_dtype": backward.get("op_dtype")})
-    return (
-        call._replace(dst="R", options=Options(op_dtype, None, async_op, backward)),
-        call._replace(src="R", options=from_replicate),
-    )
-
-
-def _require_writable(x: torch.Tensor, options: Options) -> None:
-    if options.op_dtype is not None or options.out_dtype is not None:
-        raise ValueError("all_reduce: inplace=True cannot be combined with op_dtype or out_dtype")
-    # Autograd would say so too, but only after the values had been overwritten.
-    if not torch.compiler.is_compiling() and x.requires_grad and torch.is_grad_enabled():
-        base = x if x._base is None else x._base
-        if base.is_leaf:
-            raise RuntimeError(
-                "all_reduce: inplace=True cannot overwrite a leaf that requires grad, "
-                "or a view of one"
-            )
+    if options.op_dtype is not None:
+        x = x.to(options.op_dtype)
+    return x if options.out_dtype is None else x.to(options.out_dtype)

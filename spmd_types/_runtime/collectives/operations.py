@@ -11,7 +11,9 @@ from ..._core.axis_types import I, P, PerMeshAxisSpmdType, R, Shard, V
 from ..axes import DeviceMeshAxis
 from ..tracebacks import api_boundary
 from .call import Options
-from .invoke import Layout, invoke
+from .invoke import invoke
+from .layouts import MeshLayout, reshard
+from .preparation import Layout
 
 
 @api_boundary
@@ -135,18 +137,24 @@ def reinterpret(
 @api_boundary
 def redistribute(
     x: torch.Tensor,
-    axis: DeviceMeshAxis,
+    axis: DeviceMeshAxis | None = None,
     *,
-    src: PerMeshAxisSpmdType,
-    dst: PerMeshAxisSpmdType,
+    src: PerMeshAxisSpmdType | MeshLayout,
+    dst: PerMeshAxisSpmdType | MeshLayout,
     op_dtype: torch.dtype | None = None,
     out_dtype: torch.dtype | None = None,
     async_op: bool = False,
     backward_options: Mapping[str, Any] | None = None,
 ) -> torch.Tensor:
-    """Go from `src` to `dst` by whichever operation keeps the meaning."""
+    """Go from `src` to `dst` by whichever operation keeps the meaning.
+
+    Without `axis`, each is a `PartitionSpec`, a dict of types, or both, and the move is planned
+    over all their axes. An axis that only one side mentions is R on the other.
+    """
     options = Options(op_dtype, out_dtype, async_op, backward_options)
-    return invoke("redistribute", x, axis, src, dst, options)
+    if axis is None:
+        return reshard(x, src, dst, options)
+    return invoke("redistribute", x, axis, src, dst, options)  # type: ignore[arg-type]
 
 
 @api_boundary
