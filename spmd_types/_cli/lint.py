@@ -6,6 +6,8 @@ import argparse
 import os
 from dataclasses import dataclass
 
+from .._core.codes import Code
+from .._core.diagnostics import Diagnostic
 from .._lint.linter import OWN_CODES, lint_file
 from .._report.formats import counted
 from .files import find_sources
@@ -39,10 +41,15 @@ def main(options: argparse.Namespace) -> int:
     # Files that `exclude` takes out are fine: pre-commit may name no others.
     if not files and all(map(os.path.isdir, paths)):
         raise UsageError(f"there is no Python file or notebook to read in {', '.join(paths)}")
+    findings = {file: lint_file(file) for file in files}
     return finish(
-        [found for file in files for found in lint_file(file)],
+        [found for each in findings.values() for found in each],
         Summary(len(files)),
         options,
-        files=files,
+        files=[file for file in files if _was_read(findings[file])],
         could_find=lambda code, lines: code in OWN_CODES,
     )
+
+
+def _was_read(findings: list[Diagnostic]) -> bool:
+    return all(found.code != Code.UNREADABLE_SOURCE.id for found in findings)

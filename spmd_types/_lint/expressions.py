@@ -18,8 +18,8 @@ from .scopes import Scope
 from .typing_rules import Objection, Operand, Rules
 from .values import NOT_CONSTANT, UNKNOWN, Place, State, Value, join, memory_of
 
-MOST_STEPS: Final = 500_000
-"""For one function, with its loops and callees. A step is an expression or a variable visited."""
+MOST_STEPS: Final = 200_000
+"""For one function, with its loops and callees. A step is an expression, or a few variables."""
 _MOST_ITEMS: Final = 64
 
 OPERATORS: Final[dict[type, tuple[str, Op]]] = {
@@ -62,6 +62,9 @@ class Expressions(abc.ABC):
         self._steps += steps
         if self._steps > MOST_STEPS:
             raise TooComplex
+
+    def spend_on(self, state: State) -> None:
+        self.spend(1 + len(state.values) // 32)
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
@@ -142,7 +145,7 @@ class Expressions(abc.ABC):
         return (self.scope.owner(node.id), node.id + path) if isinstance(node, ast.Name) else None
 
     def assign(self, target: ast.AST, value: Value) -> Value:
-        self.spend(len(self.state.values) // 16)
+        self.spend_on(self.state)
         if isinstance(target, ast.Tuple | ast.List):
             items = value.items if value.keys is None else None
             if items is None or len(items) != len(target.elts):
@@ -177,7 +180,7 @@ class Expressions(abc.ABC):
 
     def write(self, target: Value) -> None:
         """Something is written into `target`. Unannotated tensors may alias it in unseen ways."""
-        self.spend(len(self.state.values) // 4)
+        self.spend_on(self.state)
         self.state.overwrite(target.memory)
         self.state.forget(lambda _, value: value.is_raw)
 
@@ -255,7 +258,7 @@ class Expressions(abc.ABC):
         """Evaluate one of `nodes`, not knowing which. None is to do nothing."""
         before, states, result = self.state, [], None
         for node in nodes:
-            self.spend(len(before.values))
+            self.spend_on(before)
             self.state = before.fork(1)
             value = UNKNOWN if node is None else self.evaluate(node)
             result = value if result is None else result.join(value)
@@ -279,7 +282,7 @@ class Expressions(abc.ABC):
         self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
     ) -> Value:
         before = self.state
-        self.spend(len(before.values))
+        self.spend_on(before)
         self.state = before.fork(1)
         for loop in node.generators:
             self.assign(loop.target, Value(self.evaluate(loop.iter).memory))

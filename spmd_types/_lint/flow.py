@@ -78,7 +78,7 @@ class Flow(Calls):
             return None
         before, first = self.state, len(self.found)
         outer = self.scope, self._exits, self.no_grad
-        self.spend(len(before.values))
+        self.spend_on(before)
         self.state = before.fork()
         passed = self._bind(node, callee, implicit, given)
         self._callers.append(self.scope)
@@ -195,7 +195,7 @@ class Flow(Calls):
     def _one_block_of(self, blocks: Sequence[Sequence[ast.stmt]]) -> bool:
         before, exits, ends = self.state, len(self._exits), []
         for block in blocks:
-            self.spend(len(before.values))
+            self.spend_on(before)
             self.state = before.fork(1)
             if self._block(block):
                 ends.append(self.state)
@@ -214,7 +214,7 @@ class Flow(Calls):
                 self.assign(item.optional_vars, Value(value.memory))
         contexts = {last_name(item.context_expr) for item in node.items}
         before, outer = self.state.fork(), (self.paused, self.no_grad)
-        self.spend(len(before.values))
+        self.spend_on(before)
         self.paused |= expects_failure(node) or not _PAUSES.isdisjoint(contexts)
         self.no_grad |= not _GRADLESS.isdisjoint(contexts)
         ends = self._block(node.body)
@@ -227,7 +227,7 @@ class Flow(Calls):
         conditions, exits, first = self.state.conditions, len(self._exits), len(self.found)
         interrupted, reached = self.state.fork(), True
         for statement in node.body:
-            self.spend(len(interrupted.values))
+            self.spend_on(interrupted)
             reached = self._statement(statement)
             interrupted = join([interrupted, self.state]) or interrupted
             if not reached:
@@ -291,7 +291,7 @@ class Flow(Calls):
         self, node: ast.For | ast.AsyncFor | ast.While, start: State, items: Value
     ) -> State | None:
         """The state in which the next round would start."""
-        self.spend(len(start.values) + 1)
+        self.spend_on(start)
         self.state, self._exits.continues = start.fork(), []
         if not isinstance(node, ast.While):
             self.assign(node.target, Value(items.memory))

@@ -76,6 +76,7 @@ _HARMLESS_PREFIXES: Final = (
     "logging.",
     "warnings.",
     "os.",
+    "sys.",
     "torch.cuda.",
     "torch.distributed.get_",
     "torch.distributed.is_",

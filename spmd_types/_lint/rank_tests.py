@@ -77,8 +77,12 @@ class RankTests:
         is_swapped = rank is None
         rank, bound = rank or other, left if is_swapped else right
         assert rank
-        if any(isinstance(part, ast.UnaryOp) for part in (bound, *getattr(bound, "elts", ()))):
-            return None  # A rank of -1 means "not in this group", or "not distributed".
+        # A rank of -1 means "not in this group", or "not distributed".
+        ranks = [n for n in getattr(bound, "elts", [bound]) if not isinstance(n, ast.UnaryOp)]
+        if not ranks:
+            return None
+        if isinstance(op, ast.In | ast.NotIn) and len(ranks) == 1 and ranks[0] is not bound:
+            return RankTest(rank, isinstance(op, ast.In))
         if isinstance(op, ast.Eq | ast.NotEq):
             return RankTest(rank, isinstance(op, ast.Eq))
         if not rank.certain:
