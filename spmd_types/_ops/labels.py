@@ -92,7 +92,7 @@ def broadcast_shape(shapes: Iterable[Sequence[int]]) -> list[int]:
 
 def broadcast(call: Call, params: str = "") -> tuple[dict[str, Labeller], range]:
     """Labels for operands (by default all) that are broadcast together, and for their shape."""
-    names = params.split() or [o.param for o in call.operands]
+    names = params.split() or [operand.param for operand in call.operands]
     full = broadcast_shape(tensor.shape for tensor in call.tensors(names))
     dims = range(len(full))
     return dict.fromkeys(names, lambda tensor: aligned(tensor.shape, full, dims)), dims
@@ -127,7 +127,9 @@ def unsharded(why: Whole = WHOLE) -> Rule:
 
 
 def elementwise(call: Call) -> DimMap | None:
-    inputs, dims = broadcast(call)
+    # A tensor that is overwritten is no operand, but the others are broadcast to its shape.
+    names = [operand.param for operand in call.operands] + ["input"] * call.op.overwrites
+    inputs, dims = broadcast(call, " ".join(names))
     return relate(call, inputs, lambda tensor: dims[len(dims) - tensor.ndim :])
 
 

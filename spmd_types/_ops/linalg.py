@@ -8,7 +8,7 @@ from .op import Call, Op, rows
 
 
 def _solving(right: str, **core: int) -> Rule:
-    """Each column of the right-hand side is solved for on its own, or with `left=False` each row."""
+    """Each column of the right-hand side is solved for alone; with `left=False`, each row."""
 
     def rule(call: Call) -> DimMap | None:
         shape = call[right].shape

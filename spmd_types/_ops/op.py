@@ -98,7 +98,7 @@ class Call:
         self.arguments: dict[str, Any] = {}
         params = op.params.split()
         for position, value in enumerate(args):
-            name = params[position] if position < len(params) else f"argument {position + 1}"
+            name = params[position] if position < len(params) else f"argument_{position + 1}"
             if name.startswith("*"):
                 rest = args[position:]
                 packed = len(rest) == 1 and isinstance(value, (list, tuple))

@@ -34,7 +34,11 @@ _NORM = Whole(
 )
 _SOFTMAX = Whole("each rank would normalise over its own piece alone")
 _SCAN = Whole("each rank would start again at its own piece")
-_ORDER = Whole("each rank would rank the elements of its own piece alone")
+_ORDER = Whole(
+    "each rank would order the elements of its own piece alone",
+    help="gather it first; or, if that is meant, as in routing tokens to experts, run this part "
+    "under spmd.local() and declare the sharding of what comes out of it",
+)
 _DATA_DEPENDENT = Whole(
     "the size of its result depends on the values, so the ranks' results are not equal pieces",
     help="run this part under spmd.local(), and declare the sharding of what comes out of it",

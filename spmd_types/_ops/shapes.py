@@ -222,8 +222,8 @@ def _each_at_least(call: Call) -> DimMap | None:
 
 
 def _views(names: str, params: str, dims: Rule, **fields: Any) -> list[Op]:
-    """Rows for views, and for their `_copy` forms."""
-    copies = " ".join(f"{name}_copy" for name in names.split())
+    """Rows for views, and for the `_copy` forms of those that have one."""
+    copies = " ".join(f"{n}_copy" for n in names.split() if hasattr(torch.ops.aten, f"{n}_copy"))
     return [
         *rows(names, params, "input", dims=dims, view=True, **fields),
         *rows(copies, params, "input", dims=dims, **fields),
