@@ -44,19 +44,19 @@ class MeshAxis:
         return axis_from_factors(layout.sizes_and_strides)
 
     @staticmethod
-    def of(size_or_group: Any, /, stride: int | None = None) -> MeshAxis:
+    def of(size_or_pg: Any, stride: int | None = None) -> MeshAxis:
         """The axis of a process group, or the one with this size and stride."""
-        if isinstance(size_or_group, int):
+        if isinstance(size_or_pg, int):
             if not isinstance(stride, int):
-                raise TypeError(f"MeshAxis.of({size_or_group}) needs an int stride, got {stride!r}")
-            if size_or_group < 1 or (stride < 1 < size_or_group):
+                raise TypeError(f"MeshAxis.of({size_or_pg}) needs an int stride, got {stride!r}")
+            if size_or_pg < 1 or (stride < 1 < size_or_pg):
                 raise ValueError(
-                    f"size and stride must be positive, got size {size_or_group}, stride {stride}"
+                    f"size and stride must be positive, got size {size_or_pg}, stride {stride}"
                 )
-            return Host.axis_of_factors(((size_or_group, stride),))
+            return Host.axis_of_factors(((size_or_pg, stride),))
         if stride is not None:
             raise TypeError("MeshAxis.of(group) takes no stride: the group's ranks give it")
-        return Host.axis_of_group(size_or_group)
+        return Host.axis_of_group(size_or_pg)
 
     def size(self) -> int:
         """The number of ranks."""
