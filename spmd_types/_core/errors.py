@@ -60,6 +60,7 @@ def error_for(
 ) -> SpmdTypeError:
     error = error_class(str(diagnostic))
     error.diagnostic = diagnostic
+    error.__suppress_context__ = True  # The `Conflict` behind it means nothing to users.
     return error
 
 

@@ -89,6 +89,12 @@ class Findings:
             self._diagnostics[key] = found
         return first is None
 
-    def _add_unverified(self, reason: str, site: Site | None) -> None:
+    def _add_unverified(self, reason: str, site: Site | None, count: int = 1) -> None:
         key = (reason, site and site.code, site.offset if site else 0)
-        self._unverified[key] = (site, self._unverified.get(key, (site, 0))[1] + 1)
+        self._unverified[key] = (site, self._unverified.get(key, (site, 0))[1] + count)
+
+    def _add_summary_of(self, nested: Findings) -> None:
+        self._ops_checked += nested._ops_checked
+        self._ops_unverified += nested._ops_unverified
+        for (reason, _, _), (site, count) in list(nested._unverified.items()):
+            self._add_unverified(reason, site, count)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .axis_rules import AxisValue, LinearGroups, combine
-from .axis_types import AxisType, P
+from .axis_types import AxisType, I, P, R
 from .codes import Code
 from .errors import Conflict
 from .mesh_axis import MeshAxis, outermost_first
@@ -70,14 +70,30 @@ def infer_local(
         labelled = _opaque_result(operands, linear, axes)
         if labelled is not None:
             return labelled
-    zero = any(group and all(operands[at].is_zero for at in group) for group in linear)
+    zero = any(_is_all_zeros([operands[at] for at in group]) for group in linear)
     return TensorType.of(
         result,
         content=Content.ZERO if zero else Content.DATA,
         open=uncertain and (not axes or len(result) < len(axes)),
         literal=[axis for axis in axes if all(axis in t.literal or t.is_zero for t in types)],
         mixed=[axis for typ in types for axis in typ.mixed],
+        loose=() if strict else _guessed(result, types),
     )
+
+
+def _is_all_zeros(group: Sequence[Operand]) -> bool:
+    # `x * 0` keeps the type of `x`, since people write it to hold `x` in the graph.
+    return any(o.type is not None for o in group) and all(o.is_zero for o in group)
+
+
+def _guessed(result: dict[MeshAxis, AxisType], types: Sequence[TensorType]) -> list[MeshAxis]:
+    """The axes on which the result is equal across ranks only if an undeclared operand is."""
+    return [
+        axis
+        for axis, kind in result.items()
+        if kind in (R, I)
+        and any(axis in t.loose or not (axis in t.axes or t.is_zero) for t in types)
+    ]
 
 
 def _on_axis(operand: Operand, axis: MeshAxis) -> AxisValue:

@@ -41,7 +41,7 @@ class TensorType:
     mixed: frozenset[MeshAxis]
     """P axes on which a share was added to a gradient that had been reduced already."""
     loose: frozenset[MeshAxis]
-    """Axes whose type was inherited from equal values, so that a declaration may replace it."""
+    """Axes whose type is a guess. A declaration may replace it; only strict mode relies on it."""
     _dual: TensorType | None
 
     @staticmethod
@@ -105,6 +105,10 @@ class TensorType:
             return self
         loose = self.loose if self.content is Content.DATA else self.axes
         return self.replace(content=Content.DATA, literal=(), loose=loose)
+
+    def certain(self) -> TensorType:
+        """This type, unknown where it is a guess."""
+        return self.without_axes(self.loose) if self.loose else self
 
     def dual(self) -> TensorType:
         """The type of this tensor's gradient."""

@@ -159,6 +159,12 @@ def relabel(tensor: Any, before: TensorType | None, after: TensorType, what: str
         memory.retype(tensor, before, after, Origin(what) if changed else None)
     if memory.is_parameter(tensor):
         memory.pin(tensor, after)
+    if isinstance(tensor, torch.Tensor):
+        if memory.memory_of(tensor) is not None:
+            memory.note_version(tensor)
+        scope = current_scope()
+        if scope.session is not None:
+            scope.session.declared(scope, tensor, before)
 
 
 def assert_local_type(tensor: _T, type: Any) -> _T:
@@ -231,10 +237,11 @@ def mutate_type(
             )
             _fail(error, tensor)
     if changes:
-        after = current.with_axes({changed: typ for changed, (_, typ) in changes.items()})
         # Zeros stay zeros whatever they are called, so that they can still be accumulated into.
         keeps_content = current.is_zero and not memory.is_parameter(tensor)
-        relabel(tensor, before, after if keeps_content else after.firm(), "retyped")
+        kept = current if keeps_content else current.firm()
+        after = kept.with_axes({changed: typ for changed, (_, typ) in changes.items()})
+        relabel(tensor, before, after, "retyped")
     return tensor
 
 

@@ -53,6 +53,7 @@ class Memory:
         """Whether aliases were given different types, so that any write may change one."""
         self.version = 0
         """The highest version counter that a checked write left behind."""
+        self.holds_gradient = False
         self.watches: list[Watch] = []
 
     def track(self) -> None:
@@ -98,6 +99,11 @@ def memory_of(tensor: Any, *, create: bool = False) -> Memory | None:
     if memory is None and create:
         memory = storage.__dict__[_ATTRIBUTE] = Memory(storage._cdata)
     return memory
+
+
+def holds_gradient(tensor: Any) -> bool:
+    memory = memory_of(tensor)
+    return memory is not None and memory.holds_gradient
 
 
 def region_of(tensor: torch.Tensor) -> Region:
@@ -152,12 +158,13 @@ def pin(parameter: torch.Tensor, typ: TensorType) -> None:
         memory.parameters.record(Write(region_of(parameter), typ, next(_clock)))
 
 
-def parameter_types(tensor: torch.Tensor) -> set[TensorType]:
-    """The types of the parameters that share memory with `tensor`."""
+def parameter_types(tensor: torch.Tensor, region: Region | None = None) -> set[TensorType]:
+    """The types of the parameters that share memory with `tensor`, or with part of its storage."""
     memory = memory_of(tensor)
     if memory is None or memory.parameters is None:
         return set()
-    return {p.write.type for p in memory.parameters.read(region_of(tensor), 0) if p.write}
+    pieces = memory.parameters.read(region or region_of(tensor), 0)
+    return {piece.write.type for piece in pieces if piece.write}
 
 
 def record_write(tensor: torch.Tensor, typ: TensorType, origin: Origin | None = None) -> None:
@@ -165,10 +172,13 @@ def record_write(tensor: torch.Tensor, typ: TensorType, origin: Origin | None = 
     changed = typ is not own_type(tensor)
     memory = memory_of(tensor)
     logged = memory is not None and memory.log is not None
-    if logged or ((changed or (memory is not None and memory.retyped)) and _has_aliases(tensor)):
+    logged = logged or (
+        (changed or (memory is not None and memory.retyped)) and _has_aliases(tensor)
+    )
+    if logged:
         log_region(tensor, region_of(tensor), typ)
     stamp(tensor, typ, origin)
-    if memory is not None or typ.is_zero:
+    if logged or memory is not None or typ.is_zero:
         note_version(tensor)
 
 
@@ -193,8 +203,9 @@ def _has_aliases(tensor: torch.Tensor) -> bool:
 def note_version(tensor: torch.Tensor) -> None:
     """Vouch for every write to `tensor` so far."""
     memory = memory_of(tensor, create=True)
-    if memory is not None and not tensor.is_inference():
-        memory.version = max(memory.version, tensor._version)
+    with DisableTorchFunction():
+        if memory is not None and not tensor.is_inference():
+            memory.version = max(memory.version, tensor._version)
 
 
 def written_unseen(tensor: torch.Tensor) -> bool:

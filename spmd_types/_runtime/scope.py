@@ -19,6 +19,7 @@ from .._core.locations import Site
 from .._core.mesh import Mesh
 from .._core.mesh_axis import Host, MeshAxis
 from .._core.moves import Move
+from .._core.tensor_type import TensorType
 
 OnError: TypeAlias = Literal["raise", "warn", "collect"]
 
@@ -58,8 +59,16 @@ class Session(abc.ABC):
         `run` returns `x` itself if it works in place (`all_reduce`) or has nothing to do.
         """
 
+    @abc.abstractmethod
+    def declared(self, scope: Scope, tensor: torch.Tensor, before: TensorType | None) -> None:
+        """Hear that the program has stated the type of `tensor`."""
+
+    def found(self, diagnostic: Diagnostic) -> bool:
+        """Record a finding, and return whether it is the first of its kind from its line."""
+        return self.findings._add(diagnostic)
+
     def warn(self, diagnostic: Diagnostic) -> None:
-        if self.findings._add(diagnostic) and self.on_error != "collect":
+        if self.found(diagnostic) and self.on_error != "collect":
             where = diagnostic.location
             file, line = (where.file, where.line) if where else ("<unknown>", 0)
             warnings.warn_explicit(SpmdTypeWarning(diagnostic), SpmdTypeWarning, file, line)
@@ -76,7 +85,18 @@ class Session(abc.ABC):
 class Scope:
     """The mesh and the state of checking. `replace` makes a variant; `enter` puts it in force."""
 
-    __slots__ = ("call", "local", "memo", "mesh", "paused", "phase", "session", "strict")
+    __slots__ = (
+        "_paused",
+        "backward",
+        "call",
+        "local",
+        "memo",
+        "mesh",
+        "paused",
+        "phase",
+        "session",
+        "strict",
+    )
 
     def __init__(
         self,
@@ -87,11 +107,15 @@ class Scope:
         local: bool = True,
         phase: Phase = Phase.PROGRAM,
         call: Any = None,
+        backward: Any = None,
     ) -> None:
         self.mesh, self.session, self.paused = mesh, session, paused
         self.strict, self.local, self.phase = strict, local, phase
         self.call = call
         """The checker's record of the autograd Function whose `forward` is running."""
+        self.backward = backward
+        """The checker's record of the checked backward pass that is running."""
+        self._paused: Scope | None = None
         typing_ops = session is not None and not paused and phase is not Phase.DECLARATION
         self.memo = session.memo_for(self) if session and typing_ops else None
         """The results of earlier ops under the same rules; None while ops are not typed."""
@@ -106,7 +130,18 @@ class Scope:
             get("local", self.local),
             get("phase", self.phase),
             get("call", self.call),
+            get("backward", self.backward),
         )
+
+    def when_paused(self) -> Scope:
+        if self._paused is None and not self.paused:
+            self._paused = self.replace(paused=True)
+        return self._paused or self
+
+    @property
+    def follows(self) -> bool:
+        """Whether this is code that users do not annotate, so that untyped means unknown."""
+        return self.phase is Phase.FORWARD or self.phase is Phase.BACKWARD
 
     @property
     def mesh_axes(self) -> tuple[MeshAxis, ...]:
@@ -174,12 +209,13 @@ def _share(scope: Scope) -> None:
 def fail(scope: Scope, error: SpmdTypeError) -> None:
     """Raise `error`, unless `scope` goes on after errors. The caller must then recover."""
     session = scope.session
-    if session is None:
+    # Whoever runs a typing hook recovers from its errors.
+    if session is None or scope.phase is Phase.DECLARATION:
         raise error
     if scope.phase is Phase.FORWARD and not scope.paused:
         scope.call.tolerate(error)
     elif session.on_error == "raise":
-        session.findings._add(error.diagnostic)
+        session.found(error.diagnostic)
         raise error
     else:
         session.warn(error.diagnostic)

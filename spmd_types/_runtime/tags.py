@@ -10,6 +10,7 @@ from typing import Any, Final
 import torch
 
 from .._core.locations import Site
+from .._core.mesh_axis import MeshAxis, axis_label
 from .._core.tensor_type import TensorType
 
 TYPE: Final = "_spmd_type"
@@ -35,13 +36,14 @@ class Transient:
 class Origin(Transient):
     """The call that gave a tensor its type, such as "declared" or "summed over `dp`"."""
 
-    __slots__ = ("site", "what")
+    __slots__ = ("axis", "site", "what")
 
-    def __init__(self, what: str, site: Site | None = None) -> None:
-        self.what, self.site = what, site or Site.here()
+    def __init__(self, what: str, site: Site | None = None, axis: MeshAxis | None = None) -> None:
+        self.what, self.site, self.axis = what, site or Site.here(), axis
 
     def __str__(self) -> str:
-        return self.what if self.site is None else f"{self.what} at {self.site.location()}"
+        what = self.what if self.axis is None else f"{self.what} over `{axis_label(self.axis)}`"
+        return what if self.site is None else f"{what} at {self.site.location()}"
 
 
 def own_type(value: object) -> TensorType | None:

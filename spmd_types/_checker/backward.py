@@ -1,0 +1,272 @@
+"""A backward pass, from the one place that every way of starting one goes through."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+
+from .._core.axis_types import R, V
+from .._core.codes import Code
+from .._core.errors import Conflict
+from .._core.inference import missing_type
+from .._core.tensor_type import UNKNOWN, TensorType
+from .._runtime import memory
+from .._runtime.control import is_checking
+from .._runtime.scope import Phase, Scope, current_scope, enter
+from .._runtime.tags import Origin, is_dtensor, own_type
+from . import gradients
+from .gradients import Pending, accumulated, after_hook, current_gradient, gradient_type, misfits
+from .hidden_writes import HiddenWrite, hidden_write_behind
+from .hooks import typed_gradient
+from .mode import live_mode
+from .reporting import refuse
+from .session import session_of
+from .values import fresh_alias, notify_watches, on_mesh, read, relied_on
+
+IMPLICIT: Final = "_spmd_implicit_seed"
+"""Set on the ones that PyTorch makes for a loss that was given no gradient."""
+
+_AccumulateGrad: Final = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+class Leaf:
+    """Follows the gradient of one leaf through its hooks and into `.grad`."""
+
+    def __init__(self, tensor: Tensor, expected: TensorType, origin: Origin) -> None:
+        self.tensor, self.expected, self.origin = tensor, expected, origin
+        self.share = expected
+        """The type of the gradient that is on its way."""
+
+    def checked_hook(self, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def checked(grad: Any) -> Any:
+            scope = current_scope()
+            if scope.backward is None or grad is None:
+                return hook(grad)
+            given = typed_gradient(grad, self.share)
+            result = hook(given)
+            self.share = after_hook(scope, self.share, given if result is None else result)
+            return result
+
+        return checked
+
+    def before_accumulating(self, grads: Sequence[Tensor | None]) -> None:
+        share, self.share = self.share, self.expected
+        if grads[0] is not None:
+            with DisableTorchFunction():
+                old = current_gradient(self.tensor)
+            typ = accumulated(old, share) if current_scope().backward else UNKNOWN
+            gradients.pending[id(self.tensor)] = Pending(self.tensor, typ, self.origin)
+
+
+leaves: Final[dict[int, Leaf]] = {}
+"""The leaves of the passes that are running, by address. A nested pass shares its parent's."""
+
+
+class BackwardPass:
+    def __init__(self, roots: Sequence[Any]) -> None:
+        starts = (_node_of(root) for root in roots)
+        self.nodes = list(dict.fromkeys(node for node in starts if node is not None))
+        seen = set(self.nodes)
+        for node in self.nodes:
+            for following, _ in node.next_functions:
+                if following is not None and following not in seen:
+                    seen.add(following)
+                    self.nodes.append(following)
+        self._consumers: dict[Any, list[Any]] = {}
+
+    def consumers_of(self, node: Any) -> list[Any]:
+        """The nodes that send a gradient to `node`."""
+        if not self._consumers:
+            for consumer in self.nodes:
+                for following, _ in consumer.next_functions:
+                    self._consumers.setdefault(following, []).append(consumer)
+        return self._consumers.get(node, [])
+
+
+def _node_of(root: Any) -> Any:
+    if not isinstance(root, Tensor):
+        return getattr(root, "node", None)
+    if root.grad_fn is None and root.requires_grad and root.layout is torch.strided:
+        return torch.autograd.graph.get_gradient_edge(root).node
+    return root.grad_fn
+
+
+def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Stands for the engine's `run_backward`."""
+    scope = current_scope()
+    if scope.session is None:
+        return run(*args, **kwargs)
+    session = session_of(scope)
+    names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
+    given = dict(zip(names, args, strict=False)) | kwargs
+    roots, is_nested = given["tensors"], scope.backward is not None
+    session.notify(scope, "before_backward", roots)
+    if scope.memo is not None and is_checking(scope) and scope.phase is not Phase.FORWARD:
+        if session.check_backward:
+            result = _run_checked(scope, given, lambda: run(*args, **kwargs))
+            session.notify(scope, "after_backward", roots)
+            return result
+        session.unverified("backward is not checked")
+    elif scope.phase is not Phase.FORWARD and not is_nested:
+        session.unverified("backward runs while checking is paused")
+    seen = live_mode() if session.observers else contextlib.nullcontext()
+    with enter(scope.replace(paused=True, backward=None)), seen:
+        result = run(*args, **kwargs)
+    session.notify(scope, "after_backward", roots)
+    return result
+
+
+def _run_checked(scope: Scope, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+    roots, inputs = given["tensors"], given.get("inputs") or ()
+    with contextlib.ExitStack() as stack:
+        with DisableTorchFunction():
+            if memory.tracked:
+                for root in roots:
+                    notify_watches([root], [root] if isinstance(root, Tensor) else [])
+            backward = BackwardPass(roots)
+            if HiddenWrite.alive:
+                stack.enter_context(_refusing_hidden_writes(scope, backward, bool(inputs)))
+            for root, seed in zip(roots, given["grad_tensors"], strict=False):
+                if isinstance(root, Tensor) and isinstance(seed, Tensor) and not is_dtensor(root):
+                    _check_start(scope, root, seed)
+            stack.enter_context(_following_leaves(scope, backward))
+        with enter(scope.replace(phase=Phase.BACKWARD, call=None, backward=backward)), live_mode():
+            result = run()
+        if given.get("accumulate_grad") or not isinstance(result, tuple):
+            return result
+        return tuple(map(lambda x, grad: _typed_result(scope, x, grad), inputs, result))
+
+
+def _typed_result(scope: Scope, x: Any, grad: Tensor | None) -> Tensor | None:
+    if grad is None:
+        return None
+    with DisableTorchFunction():
+        typ = gradient_type(scope, read(x) if isinstance(x, Tensor) else None)
+    leaf = leaves.get(id(x))
+    if leaf is not None:
+        typ, leaf.share = leaf.share, leaf.expected
+    return fresh_alias(grad, typ, Origin("computed as a gradient"))
+
+
+@contextlib.contextmanager
+def _following_leaves(scope: Scope, backward: BackwardPass) -> Iterator[None]:
+    origin = Origin("left by backward")
+    mine: list[tuple[Tensor, Any, dict[Any, tuple[Any, Any]]]] = []
+    try:
+        for node in backward.nodes:
+            if type(node) is not _AccumulateGrad:
+                continue
+            tensor = node.variable
+            if id(tensor) in leaves or own_type(tensor) is None:
+                continue
+            leaf = leaves[id(tensor)] = Leaf(tensor, gradient_type(scope, read(tensor)), origin)
+            # Hooks are wrapped now, and not when registered, which may have been before checking.
+            hooks = tensor._backward_hooks or {}
+            wrapped = {key: (hook, leaf.checked_hook(hook)) for key, hook in hooks.items()}
+            hooks.update({key: checked for key, (_, checked) in wrapped.items()})
+            mine.append((tensor, node.register_prehook(leaf.before_accumulating), wrapped))
+        yield
+    finally:
+        for tensor, handle, wrapped in mine:
+            handle.remove()
+            del leaves[id(tensor)]
+            gradients.settle(tensor)
+            for key, (hook, checked) in wrapped.items():
+                with DisableTorchFunction():
+                    if tensor._backward_hooks.get(key) is checked:
+                        tensor._backward_hooks[key] = hook
+
+
+@contextlib.contextmanager
+def _refusing_hidden_writes(scope: Scope, backward: BackwardPass, partial: bool) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for node in backward.nodes:
+            write = hidden_write_behind(node)
+            if write is not None and partial:  # The node may not be needed.
+                handle = node.register_prehook(lambda _, write=write: write.refuse(scope))
+                stack.callback(handle.remove)
+            elif write is not None:
+                write.refuse(scope)
+        yield
+
+
+def _check_start(scope: Scope, root: Tensor, seed: Tensor) -> None:
+    session = session_of(scope)
+    # The tensor's own type, since reducing an alias of a loss for logging leaves its graph alone.
+    typ = own_type(root)
+    try:
+        if IMPLICIT in seed.__dict__:
+            verified = _check_loss(scope, root, typ)
+        else:
+            verified = _check_seed(scope, typ, seed)
+    except Conflict as conflict:
+        refuse(scope, conflict, "backward", [root, seed])
+        return
+    if not verified and not scope.follows:
+        session.unverified("backward starts from a value or a gradient of unknown type")
+
+
+def _check_loss(scope: Scope, loss: Tensor, typ: TensorType | None) -> bool:
+    # A Function that was applied while checking was paused has been noted as unverified.
+    if typ is None and not isinstance(loss.grad_fn, torch.autograd.function.BackwardCFunction):
+        if scope.strict and not scope.follows:
+            raise Conflict(
+                Code.MISSING_TYPE,
+                "backward starts from {0}, which has no type",
+                culprits=[0],
+                help="compute it with checking on, or declare it: assert_type(loss, {{axis: P}})",
+            )
+        return False
+    with contextlib.suppress(Conflict):
+        typ = on_mesh(scope, typ or UNKNOWN)
+    typ = relied_on(scope, typ)
+    for axis, kind in typ.axes.items():
+        if kind is R or (kind is V and not any(axis <= a for a in session_of(scope).reduced_axes)):
+            raise _bad_loss(typ, axis)
+    missing = [axis for axis in scope.mesh_axes if axis not in typ.axes]
+    if missing and scope.strict and not (typ.open or scope.follows):
+        raise missing_type(0, missing[0])
+    return not missing and not (typ.open and not typ.axes)
+
+
+def _bad_loss(typ: TensorType, axis: Any) -> Conflict:
+    message = f"backward starts from {{0}}, which is {typ.label(axis)} on `{{axis}}`"
+    if typ.axes[axis] is R:
+        return Conflict(
+            Code.BAD_LOSS,
+            message,
+            axis,
+            [0],
+            why=f"each rank would count it once, so gradients would be {axis.size()} times too large",
+            help='reduce it with all_reduce(x, "{axis}", dst=I); if it never varied on `{axis}`, '
+            "declare what it comes from I instead of R",
+        )
+    return Conflict(
+        Code.BAD_LOSS,
+        message,
+        axis,
+        [0],
+        why="each rank has its own value, and nothing says which loss is meant",
+        help='if it is their sum, say so: reinterpret(loss, "{axis}", src=V, dst=P)',
+    )
+
+
+def _check_seed(scope: Scope, typ: TensorType | None, seed: Tensor) -> bool:
+    expected = gradient_type(scope, typ)
+    wrong = misfits(scope, expected, seed)
+    for axis, wanted, found in wrong or ():
+        raise Conflict(
+            Code.BAD_SEED,
+            f"backward is given {{1}}, which is {found!r} on `{{axis}}`, as the gradient of {{0}}, "
+            f"which must be {wanted!r}",
+            axis,
+            [0, 1],
+            why=(wrong or [])[0].why,
+            help=f'pass it through redistribute(grad, "{{axis}}", src={found!r}, dst={wanted!r})',
+        )
+    return wrong is not None and bool(expected.axes)

@@ -1,0 +1,147 @@
+"""The TorchFunctionMode. A call that was seen before costs one lookup and one stamp."""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _get_function_stack_at,
+    _len_torch_function_stack,
+    _pop_torch_function_stack,
+    _push_on_torch_function_stack,
+)
+from torch.nn import Parameter
+from torch.overrides import TorchFunctionMode
+
+from .._core.errors import SpmdTypeError
+from .._core.tensor_type import TensorType
+from .._runtime.control import in_unchecked_code, unchecked_code
+from .._runtime.memory import is_tracked, tracked
+from .._runtime.scope import Scope, current_scope, thread
+from .._runtime.tags import TYPE
+from .._runtime.tracebacks import filter_traceback
+from .._runtime.tracing import Tracing
+from .keys import BY_CLASS, coarse_token, exact_key
+from .operations import operate
+from .routes import UNCHECKED, route_for, routes
+from .values import keep_pinned, stamp_results
+
+_NO_KWARGS: Final[dict[str, Any]] = {}
+
+
+class CheckingMode(TorchFunctionMode):
+    """It has no state: what it does depends on the current scope alone."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or _NO_KWARGS
+        route = routes.get(func) or route_for(func)
+        if route is UNCHECKED:
+            return func(*args, **kwargs)
+        scope: Any = thread.scope or current_scope()
+        memo = scope.memo
+        if memo is None or (unchecked_code and in_unchecked_code()):
+            if route.paused_handler is None or scope.session is None:
+                return func(*args, **kwargs)
+            return route.paused_handler(scope, func, args, kwargs)
+        try:
+            if route.handler is not None:
+                return route.handler(scope, func, args, kwargs)
+            if route.is_view and args and type(args[0]) is Parameter:
+                keep_pinned(args[0])
+            operands: list[Any] = []
+            if scope.local:
+                tokens = [func]
+                for value in args:
+                    cls = type(value)
+                    if cls is Tensor or cls is Parameter:
+                        operands.append(value)
+                        tokens.append(getattr(value, TYPE, Tensor))
+                    else:
+                        tokens.append(cls if cls in BY_CLASS else coarse_token(value, operands))
+                for name, value in kwargs.items():
+                    tokens += name, coarse_token(value, operands)
+                key = tuple(tokens)
+            else:
+                key = exact_key(func, args, kwargs, operands)
+            typ = memo.get(key)
+            if (
+                type(typ) is not TensorType
+                or Tracing.enabled
+                or (tracked and any(map(is_tracked, operands)))
+            ):
+                return operate(scope, route.invocation, func, args, kwargs, shortcut=key)
+        except SpmdTypeError as error:
+            filter_traceback(error)
+            raise
+        result = func(*args, **kwargs)
+        scope.session.findings._ops_checked += 1
+        if type(result) is Tensor:
+            # An op that returns its input has not changed it.
+            result.__dict__.setdefault(TYPE, typ)
+        else:
+            stamp_results(result, typ)
+        return result
+
+
+MODE: Final = CheckingMode()
+
+
+def mode_is_live() -> bool:
+    """False inside an op that the mode is handling, whose inner calls are not the program's."""
+    return torch._C._is_torch_function_mode_enabled() and _depth() is not None
+
+
+def _depth() -> int | None:
+    top = _len_torch_function_stack() - 1
+    for at in range(top, -1, -1):
+        if _get_function_stack_at(at) is MODE:
+            return top - at
+    return None
+
+
+class live_mode:
+    """Have the mode on the stack for a block."""
+
+    __slots__ = ("_pushed",)
+
+    def __enter__(self) -> None:
+        self._pushed = _depth() is None
+        if self._pushed:
+            _push_on_torch_function_stack(MODE)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._pushed and (depth := _depth()) is not None:
+            above = [_pop_torch_function_stack() for _ in range(depth + 1)][:-1]
+            for mode in reversed(above):
+                _push_on_torch_function_stack(mode)
+
+
+class unchecked:
+    """Run the checker's own code, or PyTorch's, unchecked and unreported.
+
+    With `observed`, the collectives in it still reach the session's observers.
+    """
+
+    __slots__ = ("_observed", "_outer", "_popped", "_scope")
+
+    def __init__(self, scope: Scope, *, observed: bool = False) -> None:
+        self._scope, self._observed = scope, observed
+
+    def __enter__(self) -> None:
+        scope: Any = self._scope
+        self._outer, thread.scope = thread.scope, scope.when_paused()
+        size = _len_torch_function_stack()
+        self._popped = (
+            size > 0
+            and _get_function_stack_at(size - 1) is MODE
+            and not (self._observed and scope.session.observers)
+        )
+        if self._popped:
+            _pop_torch_function_stack()
+
+    def __exit__(self, *exception: object) -> None:
+        if self._popped:
+            _push_on_torch_function_stack(MODE)
+        thread.scope = self._outer

@@ -1,0 +1,123 @@
+"""Turning a rule's objection into an error in the user's own names."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from .._core.axis_types import P
+from .._core.codes import Code
+from .._core.errors import Conflict, SpmdTypeError
+from .._core.locations import is_library
+from .._runtime import memory
+from .._runtime.naming import describe, module_name, name_of, tabulate
+from .._runtime.scalar import Scalar
+from .._runtime.scope import Phase, Scope, fail
+
+_MISUSES_OF_P = (Code.PARTIAL_NONLINEAR, Code.PARTIAL_AFFINE, Code.PARTIAL_VARYING)
+_MOST_ARGUMENTS_SHOWN = 12
+_MODULE_BOOKKEEPING = ("_load_from_state_dict", "_apply", "state_dict")
+_BOOKKEEPING = tuple(
+    f"torch.{name}"
+    for name in (
+        *("optim", "amp", "cuda.amp", "nn.utils.clip_grad", "nn.init", "distributed"),
+        *("serialization", "_utils", "random", "utils.data", "testing", "_dynamo"),
+    )
+)
+
+
+def refuse(
+    scope: Scope,
+    conflict: Conflict,
+    op: str,
+    operands: Sequence[Any],
+    call: tuple[Sequence[Any], dict[str, Any]] | None = None,
+    others: Sequence[Any] = (),
+) -> None:
+    """Report `conflict`. If this returns, the caller must recover.
+
+    `others` are more values worth showing.
+    """
+    if scope.phase is Phase.FORWARD:
+        scope.call.tolerate(conflict, op)
+    else:
+        fail(scope, _error(scope, conflict, op, operands, call, others))
+
+
+def _error(
+    scope: Scope,
+    conflict: Conflict,
+    op: str,
+    operands: Sequence[Any],
+    call: tuple[Sequence[Any], dict[str, Any]] | None,
+    others: Sequence[Any],
+) -> SpmdTypeError:
+    names = [""] * len(operands)
+    for at in conflict.culprits:
+        names[at] = _name(operands[at], at, len(operands))
+    rows = [(names[at], operands[at]) for at in dict.fromkeys(conflict.culprits)]
+    rows += [(_name(value, at + 1, 2), value) for at, value in enumerate(others)]
+    if conflict.code in _MISUSES_OF_P:
+        conflict = _as_unreduced(conflict, operands, names)
+    notes = tabulate([row for row in rows if isinstance(row[1], (Tensor, Scalar))])
+    if module := module_name():
+        notes.append(f"in module `{module}`")
+    error = conflict.error(op, names, notes)
+    if call is not None:
+        error.context = _context(scope, op, *call)
+    return error
+
+
+def _name(value: Any, at: int, count: int) -> str:
+    if not isinstance(value, Tensor):
+        return repr(value) if isinstance(value, Scalar) else f"the number {value}"
+    name = name_of(value, search_heap=memory.holds_gradient(value))
+    return f"`{name}`" if name else "its operand" if count == 1 else f"operand {at + 1}"
+
+
+def _as_unreduced(conflict: Conflict, operands: Sequence[Any], names: Sequence[str]) -> Conflict:
+    at, axis = conflict.culprits[0], conflict.axis
+    typ = memory.type_of(operands[at])
+    if not (axis and typ and typ.axes.get(axis) is P and memory.holds_gradient(operands[at])):
+        return conflict
+    return Conflict(
+        Code.UNREDUCED_GRADIENT,
+        "`{op}` uses the gradient {0} before it is summed over `{axis}`",
+        axis,
+        [at],
+        why="each rank holds only its own share of that gradient",
+        help="call dist.all_reduce(p.grad, group={axis}) first",
+    )
+
+
+def _context(scope: Scope, op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    shown = [*map(_show, args), *(f"{name}={_show(value)}" for name, value in kwargs.items())]
+    mesh = "no current mesh" if scope.mesh is None else f"the mesh {scope.mesh}"
+    return f"In {op}({', '.join(shown)}), with {mesh}."
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return describe(value)
+    if isinstance(value, (list, tuple)):
+        more = ["..."] if len(value) > _MOST_ARGUMENTS_SHOWN else []
+        return "[" + ", ".join([*map(_show, value[:_MOST_ARGUMENTS_SHOWN]), *more]) + "]"
+    return repr(value)[:80]
+
+
+def in_bookkeeping() -> bool:
+    """Whether PyTorch makes this call for its own ends, on tensors that users cannot annotate."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library(frame) and frame.f_code.co_name != "_call_impl":
+        module = str(frame.f_globals.get("__name__"))
+        is_listed = module.startswith(_BOOKKEEPING)
+        if is_listed or (
+            module.startswith("torch.nn") and frame.f_code.co_name in _MODULE_BOOKKEEPING
+        ):
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,130 @@
+"""One run of the checker, and the checking of this package's own collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.diagnostics import Diagnostic
+from .._core.dims import require_specs
+from .._core.errors import Conflict
+from .._core.findings import Findings
+from .._core.mesh_axis import MeshAxis
+from .._core.moves import Move, apply_move
+from .._core.tensor_type import UNKNOWN, TensorType
+from .._core.transitions import REDUCTIONS
+from .._runtime import memory
+from .._runtime.scope import OnError, Phase, Scope, Session, current_scope
+from .._runtime.tags import Origin
+from .._runtime.tracing import Tracing, log_types
+from .memo import remember, table_for
+from .mode import unchecked
+from .observers import Observer
+from .pieces import whole_type
+from .planning import Plan
+from .reporting import refuse
+from .values import is_verified, notify_watches, settled, stamp_result
+
+
+class CheckingSession(Session):
+    def __init__(self, on_error: OnError = "raise") -> None:
+        super().__init__(on_error, Findings(), check_backward=True)
+        self.observers: tuple[Observer, ...] = ()
+        self.watches_ops = False
+        self.ambient = False
+        """Whether a command made it, so that the script's own blocks count as outermost."""
+        self.reduced_axes: set[MeshAxis] = set()
+        """Axes over which DDP or FSDP reduces gradients. Each rank may have its own loss there."""
+
+    def memo_for(self, scope: Scope) -> dict[Any, Any]:
+        return table_for(scope, self.watches_ops)
+
+    def notify(self, scope: Scope, event: str, *arguments: Any) -> None:
+        if self.observers:
+            with unchecked(scope):
+                for observer in self.observers:
+                    getattr(observer, event)(*arguments)
+
+    def declared(self, scope: Scope, tensor: Tensor, before: TensorType | None) -> None:
+        if scope.phase is not Phase.FORWARD:
+            self.notify(scope, "on_declare", tensor, before)
+
+    def found(self, diagnostic: Diagnostic) -> bool:
+        self.notify(current_scope(), "on_finding", diagnostic)
+        return super().found(diagnostic)
+
+    def count(self, scope: Scope, plan: Plan | None) -> None:
+        if plan is None or plan.verified:
+            self.findings._ops_checked += bool(plan and plan.results and plan.results[0].axes)
+        elif scope.phase is not Phase.FORWARD:
+            self.findings._ops_unverified += 1
+        if plan is not None and plan.gap and scope.phase is not Phase.FORWARD:
+            self.unverified(plan.gap)
+
+    def move(self, scope: Scope, x: Tensor, move: Move, run: Callable[[], Tensor]) -> Tensor:
+        with unchecked(scope, observed=True):
+            if scope.memo is None:
+                return run()
+            before = settled(x, whole_type(scope, move.op, x))
+            gradless = not (x.requires_grad and torch.is_grad_enabled())
+            key = (move, before, x.ndim, gradless)
+            plan: Plan | None = scope.memo.get(key)
+            if plan is None:
+                plan = _plan_move(scope, before, move, x.ndim, gradless)
+                remember(scope, key, plan)
+            if plan.conflict:
+                refuse(scope, plan.conflict, move.op, [x])
+            self.notify(scope, "before_move", move, x)
+            result, after = run(), plan.results[0]
+            origin = Origin("summed" if move.op in REDUCTIONS else move.op, None, move.axis)
+            if result is not x:
+                stamp_result(result, after, origin)
+            elif move.op in REDUCTIONS and not memory.is_parameter(x):
+                memory.record_write(x, after, origin)
+            if memory.tracked:
+                notify_watches([x], [result])
+            self.count(scope, plan)
+            if Tracing.enabled:
+                log_types(move.op, [before], after)
+            self.notify(scope, "after_move", move, x, result)
+        return result
+
+
+def _plan_move(
+    scope: Scope, before: TensorType | None, move: Move, ndim: int, gradless: bool
+) -> Plan:
+    def moved(typ: TensorType) -> TensorType:
+        if not (scope.local or scope.follows or typ.open):
+            require_specs([typ], filter(scope.is_global, typ.axes))
+        return apply_move(
+            typ.replace(open=True) if scope.follows else typ,
+            move,
+            ndim,
+            mesh=scope.mesh,
+            strict=scope.strict,
+            gradless=gradless,
+            is_global=scope.is_global,
+            keep_spec=not scope.local,
+        )
+
+    typ = before or (UNKNOWN if scope.follows else TensorType.of({}))
+    try:
+        try:
+            after = moved(typ)
+        except Conflict:
+            if scope.strict or not typ.loose:
+                raise
+            after = moved(typ.certain())
+    except Conflict as conflict:
+        conflict.__context__ = None
+        return Plan((UNKNOWN,), conflict.with_traceback(None), verified=False)
+    gap = None if before else "a collective's input has no type"
+    return Plan((after,), gap=gap, verified=is_verified(scope, typ))
+
+
+def session_of(scope: Scope) -> CheckingSession:
+    assert isinstance(scope.session, CheckingSession)
+    return scope.session

@@ -1,0 +1,148 @@
+"""Every place where the checker patches PyTorch, apart from the integrations' own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import DisableTorchFunction
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.optim import optimizer as optimizer_module
+from torch.utils.hooks import BackwardHook
+
+from .._runtime import memory
+from .._runtime.control import is_type_checking
+from .._runtime.scope import current_scope
+from .._runtime.tags import is_dtensor, origin_of, own_type
+from .._runtime.tracebacks import api_boundary
+from . import optimizers
+from .backward import IMPLICIT, run_backward
+from .function_backward import restore_saved, run_function_backward
+from .functions import apply_function
+from .hidden_writes import note_finished
+from .hooks import check_module_hooks
+from .patching import Undo, register, replace, wraps
+from .tensor_methods import parameter_type
+
+_Original = Callable[..., Any]
+
+
+def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    return apply_function(cls, super(_SingleLevelFunction, cls).apply, args, kwargs)  # type: ignore[misc]
+
+
+# `Function.apply` ends in `super().apply`, so this also sees an `f = Fn.apply` bound earlier.
+replace(_SingleLevelFunction, "apply", lambda _: classmethod(_apply))
+wraps(BackwardCFunction, "apply")(run_function_backward)
+wraps(BackwardCFunction, "apply_boxed")(run_function_backward)
+
+
+def _note_ctx(ctx: Any) -> None:
+    call = current_scope().call
+    if call is not None and call.ctx is None and ctx._forward_cls is call.cls:
+        call.ctx = ctx
+
+
+replace(BackwardCFunction, "__init__", lambda _: _note_ctx)
+
+
+@wraps(BackwardCFunction, "save_for_backward")
+def _save(original: _Original, ctx: Any, *tensors: Any) -> None:
+    original(ctx, *tensors)
+    call = current_scope().call
+    if call is not None and call.ctx is ctx:
+        call.saved = tensors
+
+
+def _saved_tensors(descriptor: Any) -> property:
+    def unpack(ctx: Any) -> Any:
+        tensors = descriptor.__get__(ctx)
+        restore_saved(ctx, tensors)
+        return tensors
+
+    return property(unpack)
+
+
+replace(BackwardCFunction, "saved_tensors", _saved_tensors)
+
+
+class _Engine:
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    @api_boundary
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        return run_backward(self._engine.run_backward, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+
+replace(torch.autograd.Variable, "_execution_engine", _Engine)
+
+
+@wraps(torch.autograd, "_make_grads")
+def _make_seeds(original: _Original, outputs: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
+    seeds = original(outputs, grads, *args, **kwargs)
+    for given, seed in zip(grads, seeds, strict=False):
+        if given is None and seed is not None:
+            seed.__dict__[IMPLICIT] = True
+    return seeds
+
+
+@wraps(BackwardHook, "setup_input_hook")
+def _module_inputs(original: _Original, self: Any, args: Any) -> Any:
+    self._spmd_types = check_module_hooks(self)
+    if self._spmd_types is not None:
+        self._spmd_types.inputs = self._spmd_types.gradient_types(args)
+    return original(self, args)
+
+
+@wraps(BackwardHook, "setup_output_hook")
+def _module_outputs(original: _Original, self: Any, args: Any) -> Any:
+    if getattr(self, "_spmd_types", None) is not None:
+        self._spmd_types.outputs = self._spmd_types.gradient_types(args)
+    return original(self, args)
+
+
+def _typed_constructor(original: _Original) -> Any:
+    def construct(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+        parameter = original(cls, data, requires_grad)
+        if own_type(data) is not None and is_type_checking() and not is_dtensor(data):
+            with DisableTorchFunction():
+                if (typ := parameter_type(data)) is not None:
+                    memory.stamp(parameter, typ, origin_of(data))
+        return parameter
+
+    return staticmethod(construct)
+
+
+replace(torch.nn.Parameter, "__new__", _typed_constructor)
+
+
+@wraps(torch.nn.Parameter, "__deepcopy__")
+def _copy_parameter(original: _Original, parameter: Any, memo: Any) -> Any:
+    copied, typ = original(parameter, memo), own_type(parameter)
+    if typ is not None and current_scope().session is not None:
+        memory.stamp(copied, typ, origin_of(parameter))
+    return copied
+
+
+def _finish(original: _Original, work: Any, *args: Any, **kwargs: Any) -> Any:
+    note_finished(work)
+    return original(work, *args, **kwargs)
+
+
+for _work in (dist.Work, *dist.Work.__subclasses__()):
+    for _name in ("wait", "get_future", "is_completed", "block_current_stream", "synchronize"):
+        if _name in vars(_work):
+            wraps(_work, _name)(_finish)
+
+
+@register
+def _hook_optimizers() -> Undo:
+    before = optimizer_module.register_optimizer_step_pre_hook(optimizers.before_step)
+    after = optimizer_module.register_optimizer_step_post_hook(optimizers.after_step)
+    return lambda: (before.remove(), after.remove())  # type: ignore[func-returns-value]

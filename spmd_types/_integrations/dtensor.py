@@ -1,0 +1,83 @@
+"""The two ways between a DTensor and its local tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor._api import DTensor
+from torch.distributed.tensor.placement_types import Shard as ShardPlacement
+
+from .._checker.function_call import FunctionCall
+from .._checker.functions import rule_for
+from .._checker.mode import mode_is_live, unchecked
+from .._checker.patching import wraps
+from .._checker.values import fresh_alias
+from .._core.axis_types import V, to_local_type
+from .._core.tensor_type import TensorType
+from .._runtime import memory
+from .._runtime.annotations import declare
+from .._runtime.axes import axis_of_group
+from .._runtime.control import is_checking
+from .._runtime.placements import dtensor_placement_to_spmd_type
+from .._runtime.scope import current_scope
+from .._runtime.tags import Origin, is_dtensor
+
+
+def local_type(dtensor: Any, grad_placements: Sequence[Any] | None = None) -> TensorType:
+    """The type of the local tensor. It is unknown where a placement has no type."""
+    mesh, axes, is_open = dtensor.device_mesh, {}, False
+    spec: list[tuple[Any, ...]] = [()] * dtensor.ndim
+    for dim, placement in enumerate(dtensor.placements):
+        axis = axis_of_group(mesh.get_group(dim))
+        if axis.size() == 1:
+            continue
+        try:
+            typ = dtensor_placement_to_spmd_type(
+                placement, grad_placements and grad_placements[dim]
+            )
+            axes[axis] = to_local_type(typ)
+        except ValueError:
+            is_open = True
+            if not placement.is_partial():  # A strided shard.
+                axes[axis] = V
+        if type(placement) is ShardPlacement:
+            spec[placement.dim] += (axis,)
+    return TensorType.of(axes, tuple(spec) if any(spec) else None, open=is_open)
+
+
+@rule_for("torch.distributed.tensor._api._ToTorchTensor")
+def _to_local(call: FunctionCall) -> Any:
+    dtensor, grad_placements = call.args[:2]
+    with unchecked(call.scope, observed=True):
+        local = call.run(*call.args)
+        if is_dtensor(dtensor):
+            memory.stamp(
+                local, local_type(dtensor, grad_placements), Origin("taken from a DTensor")
+            )
+    return local
+
+
+@rule_for("torch.distributed.tensor._api._FromTorchTensor")
+def _from_local(call: FunctionCall) -> Any:
+    with unchecked(call.scope, observed=True):
+        dtensor = call.run(*call.args)
+        grad_placements = call.args[6] if len(call.args) > 6 else None
+        typ = local_type(dtensor, grad_placements).replace(open=False)
+    declare(call.args[0], typ)
+    return dtensor
+
+
+@wraps(DTensor, "to_local")
+def _to_local_without_grad(original: Callable[..., Any], dtensor: Any, **kwargs: Any) -> Any:
+    """Without autograd it hands out the DTensor's own local tensor, which must stay untyped."""
+    local, scope = original(dtensor, **kwargs), current_scope()
+    if torch.is_grad_enabled() or scope.memo is None or not (is_checking(scope) and mode_is_live()):
+        return local
+    with unchecked(scope):
+        typ = local_type(dtensor, kwargs.get("grad_placements"))
+        alias = fresh_alias(local.detach(), typ, Origin("taken from a DTensor"))
+    if getattr(local, "_is_param", False):
+        alias._is_param = True  # type: ignore[attr-defined]
+    return alias
