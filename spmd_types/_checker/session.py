@@ -80,6 +80,8 @@ class CheckingSession(Session):
             self.notify(scope, "before_move", move, x)
             result, after = run(), plan.results[0]
             origin = Origin("summed" if move.op in REDUCTIONS else move.op, None, move.axis)
+            if result is x and move.op not in REDUCTIONS and before and before.axes != after.axes:
+                result = x.view_as(x)  # Nothing to do, but `x` must keep its own type.
             if result is not x:
                 stamp_result(result, after, origin)
             elif move.op in REDUCTIONS and not memory.is_parameter(x):
