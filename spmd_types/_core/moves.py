@@ -26,6 +26,7 @@ class Move(NamedTuple):
     """The dim of the input that is unbound over the ranks."""
     inserted_dim: int | None = None
     """The dim of the output on which the ranks are stacked."""
+    average: bool = False
 
 
 def locate_axis(
@@ -94,7 +95,8 @@ def check_source(typ: TensorType, move: Move, axis: MeshAxis, *, gradless: bool)
     if move.op in REDUCTIONS and found in (R, I):
         if axis in typ.literal:
             return
-        raise summed_twice(found, axis)
+        if not move.average:
+            raise summed_twice(found, axis)
     raise Conflict(
         Code.WRONG_SOURCE,
         f"`{{op}}` was given src={move.src!r}, but {{0}} is {typ.label(axis)} on `{{axis}}`",

@@ -13,6 +13,8 @@ from .._core.tensor_type import TensorType
 from .report import RuleCheckError
 
 _Place = tuple[int, ...]
+# Far from the seeds that users pick: shares drawn as the values were would be multiples of them.
+_FIRST_SEED = 0x5EED_CA75
 
 
 def places(axes: Sequence[MeshAxis]) -> list[_Place]:
@@ -41,7 +43,7 @@ def cut(
 def _shares(full: torch.Tensor, count: int, seed: int) -> list[torch.Tensor]:
     if count == 1:
         return [full]
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(_FIRST_SEED + seed)
     # As large as the values: smaller shares would hide a non-linearity, larger ones the values.
     scale = full.abs().nan_to_num(0, 0).double().mean().item() or 1.0
     noise = [scale * torch.randn(full.shape, generator=generator) for _ in range(count - 1)]

@@ -41,6 +41,11 @@ def test_results_are_untyped_when_off(mesh):
     assert not spmd.has_local_type(spmd.invariant_to_replicate(typed(P), "tp"))
 
 
+def test_averaging_replicas_is_not_called_a_double_sum(mesh):
+    with spmd.typecheck(), pytest.raises(SpmdTypeError, match="SPMD110"):
+        spmd.all_reduce(typed(R), "tp", dst=R, op="avg")
+
+
 def test_in_place_relabels(mesh):
     x = typed(P)
     with spmd.typecheck():

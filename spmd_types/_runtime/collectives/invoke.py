@@ -53,7 +53,7 @@ def invoke(
         arguments.require_writable(x)
     if scope.session is None or not is_checking(scope):
         return _run(x, calls, group, options)
-    checked = Move(move[0], axis_of_group(group), *move[1:])
+    checked = Move(move[0], axis_of_group(group), *move[1:], reduction == "avg")
     return scope.session.move(scope, x, checked, lambda: _run(x, calls, group, options))
 
 
