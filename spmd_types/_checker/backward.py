@@ -242,7 +242,7 @@ def _bad_loss(typ: TensorType, axis: Any) -> Conflict:
             message,
             axis,
             [0],
-            why=f"each rank would count it once, so gradients would be {axis.size()} times too large",
+            why=f"every rank would count it, so gradients would be {axis.size()} times too large",
             help='reduce it with all_reduce(x, "{axis}", dst=I); if it never varied on `{axis}`, '
             "declare what it comes from I instead of R",
         )

@@ -42,7 +42,7 @@ class Checking:
         observers: Callable[[], Sequence[Observer]] = tuple,
         ambient: bool = False,
     ) -> None:
-        """`observers` is called on each entry. An `ambient` block is a command's, around a script."""
+        """`observers` is called on each entry. An `ambient` block is a command's own."""
         _require_choice("strict_mode", strict_mode, get_args(StrictMode))
         _require_choice("local", local, (True, False))
         _require_choice("on_error", on_error, get_args(OnError))

@@ -33,7 +33,7 @@ from .session import session_of
 from .values import is_verified, on_mesh, read, tensors_in, undispatched
 
 Rule: TypeAlias = Callable[[FunctionCall], Any]
-"""Runs the call, types its outputs, signs it if backward is to be checked, and returns the result."""
+"""Runs the call, types its outputs, signs it to have backward checked, and returns the result."""
 
 _shipped_rules: Final[dict[str, Rule]] = {}
 
@@ -280,7 +280,7 @@ def by_following(call: FunctionCall) -> Any:
 
 @rule_for("torch.nn.modules._functions.BackwardHookFunction")
 def as_identity(call: FunctionCall) -> Any:
-    """For a Function that returns its tensor arguments, in order, and hands their gradients back."""
+    """For a Function that returns its tensor arguments, in order, and their gradients too."""
     outputs = tensors_in(call.run_unchecked())
     for output, typ in zip(outputs, call.input_types, strict=False):
         if typ is not None and not is_dtensor(output):

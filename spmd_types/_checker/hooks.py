@@ -1,4 +1,4 @@
-"""Tensor hooks and module hooks: they are given typed gradients, and must give back ones that fit."""
+"""Tensor and module hooks are given typed gradients, and must give back ones that fit."""
 
 from __future__ import annotations
 

@@ -88,7 +88,7 @@ def _objection(axis: MeshAxis, kind: Any, gradient: TensorType) -> Conflict | No
             axis,
             [0],
             why=drift,
-            help="if it was clipped, sum the squared norms of sharded gradients over `{axis}` first",
+            help="if it was clipped, first sum the sharded gradients' squared norms over `{axis}`",
         )
     return None
 

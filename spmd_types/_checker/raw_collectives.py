@@ -174,9 +174,9 @@ def _checked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     returned = [] if row.target or row.kind == "send" else tensors_in(result)
     for at, check in enumerate(checks):
         check.finish(returned[at : at + 1])
-    if call.arguments.get("async_op") or call.name == "irecv":
-        if isinstance(result, dist.Work) and call.targets and scope.phase is not Phase.FORWARD:
-            note_unfinished(result, call.targets, call.name, scope)
+    is_async = call.arguments.get("async_op") or call.name == "irecv"
+    if is_async and isinstance(result, dist.Work) and scope.phase is not Phase.FORWARD:
+        note_unfinished(result, call.targets, call.name, scope)
     return result
 
 

@@ -8,7 +8,8 @@ import sys
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 
-_LIBRARIES = frozenset({"spmd_types", "torch", "contextlib", "copy", "functools", "runpy"})
+_WRAPPERS = ("contextlib", "copy", "functools", "runpy", "typing_extensions", "warnings")
+_LIBRARIES = frozenset({"spmd_types", "torch", *_WRAPPERS})
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def _note_inputs(original: _Original, frame: Any, *inputs: Any) -> None:
 
 @wraps(checkpoint._CheckpointFrame, "get_inputs")
 def _restore_inputs(original: _Original, frame: Any) -> Any:
-    """An input that a hook has packed, or an outer block recomputed, comes back without its type."""
+    """An input that a hook has packed, or an outer block recomputed, comes back untyped."""
     inputs = original(frame)
     for x, typ in zip(inputs, getattr(frame, "_spmd_types", ()), strict=False):
         if typ is not None and own_type(x) is None:

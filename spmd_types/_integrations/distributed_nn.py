@@ -1,4 +1,4 @@
-"""`torch.distributed.nn`: each forward is one raw collective, and each backward is PyTorch's own."""
+"""`torch.distributed.nn`: each forward is one raw collective, and each backward is trusted."""
 
 from __future__ import annotations
 
