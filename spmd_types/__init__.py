@@ -20,6 +20,7 @@ _HOMES = {
         current_mesh is_type_checking no_typecheck register_no_typecheck local local_map Infer trace
         register_autograd_function register_local_autograd_function register_decomposition""",
     "checker": "typecheck",
+    "_ranks.audit": "Audit",
     "_ops.custom": "register_op_rule",
     "_runtime.annotations": "get_axis_local_type maybe_get_axis_local_type reinterpret_mesh",
     "_runtime.axes": "set_dist",

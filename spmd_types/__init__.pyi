@@ -7,6 +7,7 @@ from . import runtime as runtime
 from . import testing as testing
 from . import types as types
 from ._ops.custom import register_op_rule as register_op_rule
+from ._ranks.audit import Audit as Audit
 from ._runtime.annotations import get_axis_local_type as get_axis_local_type
 from ._runtime.annotations import maybe_get_axis_local_type as maybe_get_axis_local_type
 from ._runtime.annotations import reinterpret_mesh as reinterpret_mesh

@@ -8,8 +8,17 @@ from ._runtime.fake_mesh import fake_mesh
 if _typing.TYPE_CHECKING:
     from ._ranks.failures import RankDied, RankError, RankTimeout
     from ._ranks.pool import RankPool, run
+    from ._ranks.reference import assert_matches_reference
 
-__all__ = ["RankDied", "RankError", "RankPool", "RankTimeout", "fake_mesh", "run"]
+__all__ = [
+    "RankDied",
+    "RankError",
+    "RankPool",
+    "RankTimeout",
+    "assert_matches_reference",
+    "fake_mesh",
+    "run",
+]
 
 # Loaded on first use, so that `fake_mesh` needs neither them nor cloudpickle.
 _HOME_OF = {
@@ -18,6 +27,7 @@ _HOME_OF = {
     "RankTimeout": "failures",
     "RankPool": "pool",
     "run": "pool",
+    "assert_matches_reference": "reference",
 }
 
 

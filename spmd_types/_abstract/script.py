@@ -8,13 +8,15 @@ import os
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from .._checker.context import Checking, StrictMode
+from .._checker.observers import Observer
 from .._core.diagnostics import Diagnostic
 from .._core.errors import SpmdTypeError
 from .._core.findings import Summary
@@ -22,7 +24,6 @@ from .._core.mesh import Mesh
 from .._core.mesh_axis import flatten_axes
 from .._runtime.current_mesh import to_mesh
 from .._runtime.scope import Scope, current_scope, enter
-from ..checker import typecheck
 
 _MESH_MAKERS = ("__init__", "_unflatten", "from_group")
 
@@ -53,15 +54,16 @@ class StopScript(BaseException):
 
 
 def run_script(
-    script: Script, *, local: bool = True, strict: bool = False, **options: Any
+    script: Script, *, local: bool = True, strict: bool = False, observers: Sequence[Observer] = ()
 ) -> ScriptRun:
-    """Run `script` as `__main__`, collecting its type errors. `options` are `typecheck`'s."""
-    mode = "strict" if strict else "permissive"
+    """Run `script` as `__main__`, collecting its type errors."""
+    mode: StrictMode = "strict" if strict else "permissive"
+    checking = Checking(mode, local, on_error="collect", observers=lambda: observers, ambient=True)
     raised: tuple[Diagnostic, ...] = ()
     findings = failure = None
     try:
         with (
-            typecheck(mode, local=local, on_error="collect", **options) as findings,
+            checking as findings,
             _following_meshes(current_scope()),
             contextlib.suppress(StopScript),
         ):

@@ -149,7 +149,7 @@ def _difference(
     if not actual.is_complex() and not expected.is_complex():
         ordered = (widen(value).flatten().sort().values for value in (actual, expected))
         if tolerance.agree(*ordered):
-            text += "; the values are the same but laid out differently, as by a gather on the wrong dim"
+            text += "; the same values are laid out differently, as by a gather on the wrong dim"
     return text
 
 

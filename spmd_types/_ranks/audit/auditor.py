@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..._core.errors import SpmdTypeError, error_for
-from ..._runtime.scope import Session
+from ..._runtime.scope import current_scope
 from ..failures import format_ranks, lost_a_peer
 from ..watchdog import ECHO
 from . import diagnosis
@@ -36,7 +36,9 @@ _VERDICT_SECONDS = 30.0
 class Auditor:
     """It joins the other ranks once there is a process group, which may be inside the block."""
 
-    def __init__(self, settings: Audit, session: Session) -> None:
+    def __init__(self, settings: Audit) -> None:
+        session = current_scope().session
+        assert session is not None
         self.settings, self._session = settings, session
         self.traffic = Traffic(self.link, self._written, self._called, session.unverified)
         self._block, self._thread = next(block_numbers), threading.get_ident()
@@ -144,7 +146,7 @@ class Auditor:
         # From here on, nearly everything would differ.
         ledger.is_closed, ledger.page = True, []
         if self._session.on_error == "raise":
-            self._session.findings._add(verdict)
+            self._session.found(verdict)
             raise error_for(verdict)
         self._session.warn(verdict)
         self._unverified(f"values are not compared on `{ledger.axis}` after the first that differs")

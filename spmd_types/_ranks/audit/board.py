@@ -24,6 +24,7 @@ from .status import Status
 # Ranks with different versions of the protocol do not meet.
 _PREFIX = "spmd_types.audit.1"
 _SHORTEST_NAP, _LONGEST_NAP = 0.0001, 0.05
+_SECONDS_TO_HEAR = 2.0
 
 _connections: weakref.WeakKeyDictionary[Any, dist.Store] = weakref.WeakKeyDictionary()
 _last_boards: list[Board] = []
@@ -80,7 +81,12 @@ class Board:
             statuses = self.statuses(range(self.world_size)).values()
             return all(each.has_left(self.block) or each.is_gone() for each in statuses)
 
-        poll(lambda: self.look("failure") is not None or all_have_left(), self.timeout)
+        def has_failed() -> bool:
+            mine = self.statuses([self.rank])[self.rank]
+            return mine.has_failed or self.look("failure") is not None
+
+        poll(lambda: has_failed() or all_have_left(), self.timeout)
+        poll(all_have_left, _SECONDS_TO_HEAR)
 
 
 def poll(is_ready: Callable[[], bool], seconds: float) -> bool:

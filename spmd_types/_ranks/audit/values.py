@@ -6,7 +6,7 @@ import itertools
 import math
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType
 from typing import Any, Final
 
@@ -17,7 +17,7 @@ from torch import nn
 from ..._core.axis_types import I, R
 from ..._core.locations import Location
 from ..._core.mesh_axis import MeshAxis, axis_from_ranks, axis_label
-from ..._core.tensor_type import TensorType
+from ..._core.tensor_type import Content, TensorType
 from ..._runtime.memory import is_parameter, type_of
 from ..._runtime.tags import is_dtensor, origin_of
 from .board import Board
@@ -73,13 +73,19 @@ class Values:
     def is_sampling(self) -> bool:
         return self.steps % self._settings.every == 0
 
-    def declared(self, tensor: torch.Tensor, typ: TensorType) -> None:
-        if self.is_sampling and _equal_axes(typ):
-            sample = self._sample_here(tensor, "the declared tensor", "", _DECLARED)
-            if is_parameter(tensor):
-                self._due.setdefault(id(tensor), (tensor, sample))
-            else:
-                self._take(tensor, sample)
+    def declared(self, tensor: torch.Tensor, before: TensorType | None) -> None:
+        equal = _equal_axes(type_of(tensor))
+        if _equal_axes(before).keys() - equal.keys():
+            self.withdraw(tensor)
+        if not (self.is_sampling and equal):
+            return
+        sample = self._sample_here(tensor, "the declared tensor", "", _DECLARED)
+        if is_parameter(tensor):
+            self._due.setdefault(id(tensor), (tensor, sample))
+        elif before is None or before.content is not Content.OPAQUE:
+            # It may be repeating what the checker had inferred.
+            sample.advice = self._advice if equal == _equal_axes(before) else _DECLARED
+            self._take(tensor, sample)
 
     def used(self, tensor: Any, role: str, excluding: MeshAxis | None = None) -> None:
         """`role` is such as "the input of all_reduce"."""
@@ -111,8 +117,10 @@ class Values:
                 self.withdraw(tensor)
                 self._expect(tensor, name)
 
-    def backward_starts(self) -> None:
+    def backward_starts(self, roots: Sequence[Any]) -> None:
         self._settle()
+        for root in roots:
+            self.used(root, "the loss")
         self._is_stale = True
 
     def optimizer_steps(self, optimizer: torch.optim.Optimizer) -> None:
@@ -241,14 +249,14 @@ class Values:
 
 
 def _equal_axes(typ: TensorType | None, excluding: MeshAxis | None = None) -> dict[MeshAxis, str]:
-    """A literal, such as `torch.tensor(rank)`, only reads as R."""
+    """A literal, such as `torch.tensor(rank)`, only reads as R, and a loose type is a guess."""
     if typ is None:
         return {}
     return {
         axis: repr(kind)
         for axis, kind in typ.axes.items()
         if typ.known(axis) in (R, I)
-        and axis not in typ.literal
+        and axis not in typ.literal | typ.loose
         and (excluding is None or axis.isorthogonal(excluding))
     }
 

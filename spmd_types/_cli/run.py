@@ -1,0 +1,77 @@
+"""Run a script on real ranks, checked and audited."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from .._report.escaping import printable_lines
+from .finish import add_report_arguments, finish, settings
+from .usage import EXIT_FAILED, UsageError
+
+if TYPE_CHECKING:
+    from .._ranks.script_job import Assignment, Results
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--nproc", type=int, metavar="N", help="how many local ranks to start; not under torchrun")
+    add("--global", dest="global_", action="store_true", help="check shardings too")
+    add("--strict", action="store_true", help="refuse operands that have no type")
+    add("--thorough", action="store_true", help="compare the output of every op across ranks")
+    add("--tolerance", type=float, metavar="X", help="how far replicas may differ (default: 0)")
+    add("--every", type=int, metavar="N", help="compare values in every Nth step (default: 1)")
+    add("--timeout", type=float, metavar="SECONDS", help="the wait for a rank (default: 300)")
+    add_report_arguments(parser)
+    add("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
+    add("script", metavar="SCRIPT", help="the script, as torchrun would take it")
+    add("args", nargs=argparse.REMAINDER, metavar="ARGS", help="the script's own arguments")
+
+
+def main(options: argparse.Namespace) -> int:
+    settings(options)
+    if not options.is_module and not os.path.isfile(options.script):
+        raise UsageError(f"there is no script {options.script}")
+    # These load torch, which the other commands and `--help` do without.
+    from .._ranks import launcher, script_job
+
+    assignment, launched = _assignment(options), script_job.launched_world_size()
+    if launched is not None and options.nproc is None:
+        return script_job.run_as_rank(assignment, lambda found: _report(found, launched, options))
+    if launched is not None and "TORCHELASTIC_RUN_ID" in os.environ:
+        raise UsageError(f"torchrun has started {launched} ranks already; leave out --nproc")
+    if options.nproc is None:
+        raise UsageError("give --nproc N, or start this command with torchrun")
+    if not 1 <= options.nproc <= launcher.MOST_LOCAL_RANKS:
+        raise UsageError(f"--nproc must be from 1 to {launcher.MOST_LOCAL_RANKS}")
+    return _report(script_job.run_locally(assignment, options.nproc), options.nproc, options)
+
+
+def _assignment(options: argparse.Namespace) -> Assignment:
+    from .._abstract.script import Script
+    from .._ranks.audit import Audit
+    from .._ranks.script_job import Assignment
+
+    given = {name: getattr(options, name) for name in ("thorough", "tolerance", "every", "timeout")}
+    try:
+        audit = Audit(**{name: value for name, value in given.items() if value is not None})
+    except ValueError as error:
+        raise UsageError("--" + str(error).replace("`", "")) from None
+    script = Script(options.script, tuple(options.args), options.is_module)
+    return Assignment(script, not options.global_, options.strict, audit, options.format == "text")
+
+
+def _report(results: Results, world_size: int, options: argparse.Namespace) -> int:
+    from .._ranks import merging
+
+    failures = merging.merged_failures(results)
+    for failure in failures:
+        print(printable_lines(failure), end="\n\n", file=sys.stderr, flush=True)
+    diagnostics = merging.merged_diagnostics(results, world_size)
+    summary = merging.merged_summary(results, world_size)
+    status = finish(diagnostics, summary, options, failed=bool(failures))
+    sys.stdout.flush()
+    # A suppression hides the error that stopped a rank, but not that it stopped.
+    return status or (0 if all(each.run.finished for each in results.values()) else EXIT_FAILED)
