@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 
@@ -29,12 +30,19 @@ class FunctionCall:
         self._origins = [origin_of(tensor) for tensor in self.inputs]
         self.result: Any = None
         self.ctx: Any = None
+        self.is_inside = False
+        """Whether `run` is the bare `forward`, whose outputs autograd has yet to adopt."""
         self.saved: Sequence[Any] = ()
         self.objection: tuple[Conflict, str] | None = None
         """The first rule that the body broke, and the op that broke it."""
         self.inner: FunctionCall | None = None
         """The `apply` that a `typecheck_forward` makes."""
         self._rewritten: list[tuple[Tensor, TensorType, TensorType]] = []
+
+    @property
+    def is_differentiable(self) -> bool:
+        tensors = self.inputs if self.is_inside else tensors_in(self.result)
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
     def has_input(self, tensor: Any) -> bool:
         return any(tensor is other for other in self.inputs)
@@ -78,7 +86,7 @@ class FunctionCall:
         """
         with DisableTorchFunction():
             outputs = tensors_in(self.result)
-            if self.ctx is not None and any(output.requires_grad for output in outputs):
+            if self.ctx is not None and self.is_differentiable:
                 self.ctx.__dict__[CONTRACT] = self._contract(outputs, verified, phase)
             for tensor, before, written in self._rewritten:
                 if own_type(tensor) is before and not any(tensor is o for o in outputs):

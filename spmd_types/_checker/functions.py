@@ -48,24 +48,29 @@ def rule_for(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def is_checked(scope: Scope, cls: Any) -> bool:
+    return is_checking(scope) and not issubclass(cls, Step) and mode_is_live()
+
+
 def apply_function(cls: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
     """Stands for `Function.apply`."""
     scope = current_scope()
-    if not is_checking(scope) or issubclass(cls, Step) or not mode_is_live():
+    if not is_checked(scope, cls):
         return run(*args, **kwargs)
     if scope.phase is not Phase.DECLARATION:
-        return _apply(FunctionCall(cls, scope, run, args, kwargs))
+        return apply_checked(FunctionCall(cls, scope, run, args, kwargs))
     outer: FunctionCall | None = scope.call
     if outer is None or outer.cls is not cls:
         return run(*args, **kwargs)
-    outer.inner = FunctionCall(cls, outer.scope, run, args, kwargs)
+    outer.inner = FunctionCall(cls, outer.scope, outer.run, args, kwargs)
+    outer.inner.ctx, outer.inner.is_inside = outer.ctx, outer.is_inside
     outer.inner.run_forward()
     outer.inner.forget_body()
     return outer.inner.result
 
 
 @api_boundary
-def _apply(call: FunctionCall) -> Any:
+def apply_checked(call: FunctionCall) -> Any:
     scope, rule = call.scope, _rule(call)
     if rule is None:
         return call.run(*call.args, **call.kwargs)
@@ -220,7 +225,7 @@ def _local_types(
     handed_on = [_same_input(call, output) for output in outputs]
     if all(handed_on) and not any(typ and P in typ.axes.values() for typ in handed_on):
         return [typ for typ in handed_on if typ]
-    differentiable = any(output.requires_grad for output in outputs)
+    differentiable = call.is_differentiable
     for at, (tensor, typ) in enumerate(zip(call.inputs, call.input_types, strict=True)):
         try:
             operands.append(Operand(on_mesh(scope, typ), differentiable and tensor.requires_grad))

@@ -26,6 +26,12 @@ def register(patch: Patch) -> Patch:
     return patch
 
 
+def undo_later(undo: Undo) -> None:
+    """Call `undo` when checking ends, for a change that was made since it began."""
+    with _lock:
+        _undos.append(undo)
+
+
 def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
     """While checking, `owner.name` is `make(what it would be)`."""
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +21,9 @@ from .._runtime.tags import is_dtensor, origin_of, own_type
 from .._runtime.tracebacks import api_boundary
 from . import optimizers
 from .backward import IMPLICIT, run_backward
+from .bound_apply import expect_forward
 from .function_backward import restore_saved, run_function_backward
-from .functions import apply_function
+from .functions import apply_function, is_checked
 from .hidden_writes import note_finished
 from .hooks import check_module_hooks
 from .patching import Undo, register, replace, wraps
@@ -39,10 +42,33 @@ wraps(BackwardCFunction, "apply")(run_function_backward)
 wraps(BackwardCFunction, "apply_boxed")(run_function_backward)
 
 
+def _builtin_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    run = _BUILTIN_APPLY.__get__(None, cls)
+    if torch._C._are_functorch_transforms_active():  # They come back here once they are done.
+        return run(*args, **kwargs)
+    if kwargs and cls.setup_context is not _SingleLevelFunction.setup_context:
+        args, kwargs = inspect.signature(cls.forward).bind(*args, **kwargs).args, {}
+    return apply_function(cls, run, args, kwargs)
+
+
+_BUILTIN_APPLY = vars(torch.autograd.Function)["apply"]
+_IS_BUILTIN = not isinstance(_BUILTIN_APPLY, classmethod)
+if _IS_BUILTIN:
+    replace(torch.autograd.Function, "apply", lambda _: classmethod(_builtin_apply))
+
+
 def _note_ctx(ctx: Any) -> None:
-    call = current_scope().call
-    if call is not None and call.ctx is None and ctx._forward_cls is call.cls:
+    scope, cls = current_scope(), ctx._forward_cls
+    call = scope.call
+    if call is not None and call.ctx is None and cls is call.cls:
         call.ctx = ctx
+    elif (
+        _IS_BUILTIN
+        and scope.memo is not None
+        and not sys._getframe(1).f_globals.get("__name__", "").startswith("spmd_types.")
+        and is_checked(scope, cls)
+    ):
+        expect_forward(scope, ctx)
 
 
 replace(BackwardCFunction, "__init__", lambda _: _note_ctx)
