@@ -236,7 +236,8 @@ class Calls(Expressions):
         if name in ("MeshAxis.of", "normalize_axis", "SpmdType") and len(values) == 1:
             return values[0]
         if name in ("assert_type", "assert_local_type") and values:
-            return self._assert(node, Operand(node.args[0], values[0]), _declared_types(values[1:]))
+            declared = _declared_types(list(given.values())[1:])
+            return self._assert(node, Operand(node.args[0], values[0]), declared)
         if name == "mutate_type" and values:
             axis = given.get(argument(node, "group", ("x", "group")), UNKNOWN).axis
             dst = _as_type(given.get(argument(node, "dst"), UNKNOWN))

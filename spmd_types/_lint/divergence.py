@@ -16,6 +16,8 @@ from .reach import Effects, Reach, Reached
 from .scopes import Scope, last_name
 
 _EXITS: Final = ("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
+_MOST_CALLS: Final = 400
+"""On one side of a test. Those after them count as unknown code."""
 _LOOPS: Final = (ast.For, ast.AsyncFor, ast.While)
 
 
@@ -41,14 +43,17 @@ def check_divergence(program: Program, reach: Reach) -> None:
                 if test := tests.test(branch.test, scope):
                     suspects += _one_sided(program, reach, scope, calls, branch, test)
     # The others may make their call under a test of their own, as when one rank goes first.
-    sides = defaultdict(set)
+    sides: dict[object, set[bool | None]] = defaultdict(set)
     for each in suspects:
-        sides[_neighbourhood(each)].add(each.test.holds_for_first)
+        for key in (_neighbourhood(each), each.reached.op):
+            sides[key].add(each.test.holds_for_first)
     reported = set()
     for each in suspects:
-        key = (each.branch, each.test.holds_for_first)
-        if len(sides[_neighbourhood(each)]) == 1 and key not in reported and _report(program, each):
-            reported.add(key)
+        side = (each.branch, each.test.holds_for_first)
+        if side not in reported and len(sides[_neighbourhood(each)]) == 1:
+            may_be_paired = len(sides[each.reached.op]) > 1
+            if _report(program, each, may_be_paired):
+                reported.add(side)
 
 
 def _neighbourhood(suspect: _Suspect) -> tuple[Scope, str]:
@@ -75,7 +80,8 @@ def _one_sided(
             end = (block[-1].end_lineno or 0, block[-1].end_col_offset or 0)
             first = bisect.bisect_left(calls, _start(block[0]), key=_start)
             inside += calls[first : bisect.bisect_left(calls, end, key=_start)]
-        return reach.of_calls(inside, scope)
+        found = reach.of_calls(inside[:_MOST_CALLS], scope)
+        return found._replace(opaque=found.opaque or len(inside) > _MOST_CALLS)
 
     if isinstance(branch, ast.IfExp):
         taken, skipped = effects([branch.body]), effects([branch.orelse])
@@ -90,9 +96,11 @@ def _one_sided(
         taken = effects(branch.body, *(() if ends[0] else rest))
         skipped = effects(branch.orelse, *(() if ends[1] else rest))
     for mine, others, holds in ((taken, skipped, test), (skipped, taken, test.negated())):
+        seen = set()
         matched = {each.op for each in others.collectives}
         for each in mine.collectives:
-            if each.op not in matched and not each.optional:
+            if each.op not in matched and not each.optional and (each.op, each.group) not in seen:
+                seen.add((each.op, each.group))
                 yield _Suspect(each, branch, holds, others, scope)
 
 
@@ -122,7 +130,7 @@ def _following(
             return
 
 
-def _report(program: Program, suspect: _Suspect) -> bool:
+def _report(program: Program, suspect: _Suspect, may_be_paired: bool) -> bool:
     reached, branch, test, others, scope = suspect
     use, group = reached.use, reached.group
     spans_the_test = group is not None and group in (WORLD, test.rank.axis)
@@ -145,7 +153,7 @@ def _report(program: Program, suspect: _Suspect) -> bool:
         spans_the_test
         and test.rank.certain
         and test.splits[1]
-        and not others.opaque
+        and not (others.opaque or may_be_paired)
         and reached.op != "new_group"
     )
     found = program.finding(

@@ -107,7 +107,7 @@ class _Function:
     def check_duals(self) -> None:
         forward, backward = map(self._reach.of_function, (self._forward, self._backward))
         there, back = ({each.op for each in side.collectives} for side in (forward, backward))
-        if len(there) != 1 or not (there | back) <= _MOVES or forward.opaque or backward.opaque:
+        if len(there) != 1 or not (there | back) <= _MOVES or (backward.opaque and not back):
             return
         if _computes(self._forward) or _computes(self._backward) or not self._returns_gradient():
             return
@@ -150,9 +150,10 @@ def _has_operator(method: Scope, *operators: type) -> bool:
 
 def _computes(method: Scope) -> bool:
     """Whether it does more than move a tensor, so that its collectives may serve another end."""
-    return _has_operator(method, ast.MatMult) or any(
-        last_name(c) in _COMPUTES for c in method.calls
-    )
+    words = {
+        last_name(call) for call in method.calls if method.qualify(call.func) != "builtins.sum"
+    }
+    return not words.isdisjoint(_COMPUTES) or _has_operator(method, ast.MatMult)
 
 
 def _rescales(method: Scope) -> bool:

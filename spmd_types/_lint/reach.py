@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Iterable
 from typing import Final, NamedTuple
 
@@ -68,9 +69,10 @@ class Reach:
             self._depth += 1
             effects = self.of_calls(function.calls, function)
             self._depth -= 1
+            tested = self._first_test_of_argument(function) if effects.collectives else math.inf
             distinct = {
                 (each.use.call, each.group): each._replace(
-                    optional=each.optional or self._depends_on_arguments(each.call, function)
+                    optional=each.optional or each.call.lineno >= tested
                 )
                 for each in effects.collectives
             }
@@ -83,17 +85,18 @@ class Reach:
             for around, child in self._program.outline.ancestors(call, scope)
         )
 
-    def _depends_on_arguments(self, call: ast.Call, function: Scope) -> bool:
-        """Whether a test of a parameter comes before `call`. One of a group's size is not such."""
-        return any(
-            isinstance(part, ast.Name)
+    def _first_test_of_argument(self, function: Scope) -> float:
+        """Its line. A test of a group's size is not such."""
+        lines = (
+            branch.lineno
+            for branch in function.branches
+            for part in ast.walk(branch.test)
+            if isinstance(part, ast.Name)
             and None in function.bindings.get(part.id, ())
             and part.id not in ("self", "cls")
             and not self._is_measured(part)
-            for branch in function.branches
-            if branch.lineno <= call.lineno
-            for part in ast.walk(branch.test)
         )
+        return min(lines, default=math.inf)
 
     def _is_measured(self, name: ast.Name) -> bool:
         return last_name(self._program.outline.parents[name]) in ("size", "get_world_size")

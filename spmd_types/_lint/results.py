@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import bisect
+import operator
 from collections.abc import Iterator
 from typing import Final
 
@@ -17,13 +19,17 @@ _GATHERERS: Final = (ast.List, ast.Tuple, ast.ListComp, ast.IfExp)
 
 
 def check_results(program: Program) -> None:
+    last_wait = {
+        scope: max((c.lineno for c in scope.calls if last_name(c) in _MAY_WAIT_FOR_IT), default=0)
+        for scope in {use.scope for use in program.uses.values()}
+    }
     for use in program.uses.values():
         collective = use.collective
         if collective.family is Family.RULE or program.is_meant_to_fail(use.call, use.scope):
             continue
         if collective.family is Family.RAW:
             if use.flag("async_op") or collective.op in ("isend", "irecv"):
-                _check_handle(program, use)
+                _check_handle(program, use, last_wait[use.scope])
         elif "out" not in collective.parameters and use.flag("inplace") is False:
             _check_tensor(program, use)
 
@@ -54,7 +60,7 @@ def _check_tensor(program: Program, use: Use) -> None:
     program.report(found)
 
 
-def _check_handle(program: Program, use: Use) -> None:
+def _check_handle(program: Program, use: Use, last_wait: int) -> None:
     ancestors = [around for around, _ in program.outline.ancestors(use.call, use.scope)]
     managers = (item for each in ancestors for item in getattr(each, "items", ()))
     if any("coalesc" in last_name(item.context_expr) for item in managers):
@@ -64,10 +70,7 @@ def _check_handle(program: Program, use: Use) -> None:
     if fate is None:
         return
     what, is_lost = fate
-    may_be_covered = use.collective.op in ("isend", "barrier") or any(
-        call.lineno > use.call.lineno and last_name(call) in _MAY_WAIT_FOR_IT
-        for call in use.scope.calls
-    )
+    may_be_covered = use.collective.op in ("isend", "barrier") or last_wait > use.call.lineno
     found = program.finding(
         Code.NEVER_WAITED,
         use.call,
@@ -80,7 +83,7 @@ def _check_handle(program: Program, use: Use) -> None:
 
 
 def _fate(program: Program, use: Use, holder: ast.AST | None) -> tuple[str, bool] | None:
-    """What becomes of a handle that is not waited for, and whether none from that call is."""
+    """What becomes of a handle that is not waited for, and whether that is surely a mistake."""
     scope = use.scope
     match holder:
         case ast.Expr():
@@ -90,7 +93,7 @@ def _fate(program: Program, use: Use, holder: ast.AST | None) -> tuple[str, bool
                 return None
             reads = list(_reads(scope, name))
             if not reads:
-                return f"`{name}` is never waited for", True
+                return f"`{name}` is never waited for", name != "_"
             if reads == scope.reads[name] and _is_overwritten(program, scope, holder, name):
                 return f"`{name}` is overwritten before it is waited for", False
         case ast.Call(ast.Attribute(ast.Name(name), "append" | "extend")):
@@ -114,8 +117,11 @@ def _reads(scope: Scope, name: str) -> Iterator[ast.Name]:
 
 
 def _is_overwritten(program: Program, scope: Scope, statement: ast.stmt, name: str) -> bool:
+    lines = sorted(map(operator.attrgetter("lineno"), scope.reads[name]))
+
     def is_read(first: int, last: int | None) -> bool:
-        return any(first <= read.lineno <= (last or first) for read in scope.reads[name])
+        at = bisect.bisect_left(lines, first)
+        return at < len(lines) and lines[at] <= (last or first)
 
     around = program.outline.parents[statement]
     block: list[ast.stmt] = getattr(around, "body", [])

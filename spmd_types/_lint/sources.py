@@ -141,8 +141,11 @@ def _notebook(file: str, data: bytes) -> Source:
     starts = []
     size = 0
     for number, cell in enumerate(cells, 1):
-        if _field(cell, "cell_type") != "code":
+        kind = _field(cell, "cell_type")
+        if kind in ("markdown", "raw"):
             continue
+        if kind != "code":
+            raise ValueError(f"cell {number} has the type {kind!r:.40}, not code, markdown or raw")
         parts = cell.get("source", "")
         if not isinstance(parts, (str, list)) or not all(isinstance(part, str) for part in parts):
             raise ValueError(f"the source of cell {number} is not text")

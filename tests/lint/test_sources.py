@@ -56,6 +56,7 @@ def test_encodings_and_line_ends(tmp_path, data, line, column):
         ("a.py", b"x = " + b"(" * 5000 + b")" * 5000, "nested"),
         ("a.py", b"#" * (LARGEST_SOURCE + 1), "larger than 8 MiB"),
         ("a.ipynb", b"print(1)", "not a notebook"),
+        ("a.ipynb", b'{"cells": [{"cell_type": "Code"}]}', "cell 1 has the type 'Code'"),
         ("a.ipynb", b"[]", "list of cells"),
         ("a.ipynb", b"[" * 100_000, "nested"),
         ("a.ipynb", b'{"cells": [{"cell_type": "code", "source": 3}]}', "cell 1"),

@@ -98,6 +98,7 @@ def in_step(code):
     (v @ v).sum().backward()
     (i * r).backward()
     assert_type(v, {"tp": P}) + p
+    spmd.all_gather(assert_type(u, R, partition_spec=flag), "tp", src=S(0), dst=R)
     """.strip().split("\n    "),
 )
 def test_one_line(expect, line):

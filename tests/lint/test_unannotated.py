@@ -49,6 +49,8 @@ def in_function(code):
 
     dist.isend(x, 1)  # warning 505
 
+    _ = dist.all_reduce(x, async_op=True)  # warning 505
+
     dist.broadcast(x, 0, async_op=True)  # warning 505
     torch.cuda.synchronize()
 
@@ -217,6 +219,13 @@ def test_rank_tests(expect, code):
     def run(x):
         if dist.get_rank() == 0:
             save(x, sync=False)
+
+    def wait_for_first():  # Two functions may make a pair.
+        if dist.get_rank() != 0:
+            dist.barrier()  # warning 504
+    def release_others():
+        if dist.get_rank() == 0:
+            dist.barrier()  # warning 504
 
     class FirstRankFirst:
         def __enter__(self):
