@@ -49,7 +49,10 @@ def exact_tokens(values: Iterable[Any], operands: list[Any]) -> tuple[Any, ...]:
         if cls is Tensor or cls is Parameter:
             operands.append(value)
             shape = None if value.is_nested else value.shape
-            tokens.append((getattr(value, TYPE, None), shape, value.dtype, value.requires_grad))
+            # An expanded dim, whose stride is 0, counts as a broadcast.
+            strides = value.stride() if shape and value.layout is torch.strided else None
+            typ = getattr(value, TYPE, None)
+            tokens.append((typ, shape, strides, value.dtype, value.requires_grad))
         elif cls in _EXACT:
             tokens.append(value)
         elif cls is float:

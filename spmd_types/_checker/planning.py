@@ -96,6 +96,7 @@ def _plan(scope: Scope, question: Question, call: Call) -> Plan:
     coarse = not (
         callable(call.op.result)
         or callable(call.op.writes)
+        or callable(call.op.unread)
         or any(P in found or (I in found and len(found) > 1) for found in kinds)
     )
     verified = all(is_verified(scope, typ) for typ in plan.results)
@@ -256,7 +257,7 @@ def _sharded(
             raise
         return Plan((typ.replace(open=True),))
     axes = [axis for axis in axes if any(t and axis in t.sharded for t in types)]
-    if not axes or not question.outputs:
+    if not axes or not (question.outputs or (call.op.writes and call.op.dims)):
         return Plan((typ,))
     shardings = _shardings(question, call, types, axes)
     if shardings is not None:

@@ -50,6 +50,8 @@ class DimMap(NamedTuple):
     """Labels that are summed over. Sharding one makes the outputs that lack it P."""
     addends: frozenset[int] = frozenset()
     """Operands that are added after that sum, as a bias is."""
+    byproducts: frozenset[int] = frozenset()
+    """Outputs, such as a seed, that are no piece of anything."""
 
 
 class Sharding(NamedTuple):
@@ -82,7 +84,10 @@ def propagate(
     labels = {axis: _sharded_label(dims, types, axis) for axis in axes}
     order = {label: _nesting(types, labels, label) for label in labels.values()}
     shardings = []
-    for output in dims.outputs:
+    for at, output in enumerate(dims.outputs):
+        if at in dims.byproducts:
+            shardings.append(Sharding(None))
+            continue
         groups = [dim.labels if isinstance(dim, Merged) else (dim,) for dim in output]
         gone = [axis for axis, label in labels.items() if not any(label in g for g in groups)]
         for axis in gone:

@@ -13,7 +13,7 @@ _METADATA = """
     len size dim ndimension numel nelement stride storage_offset dim_order element_size get_device
     untyped_storage storage _typed_storage storage_type data_ptr const_data_ptr _is_view is_complex
     is_contiguous is_floating_point is_inference is_pinned is_shared is_signed is_conj is_neg
-    is_same_size is_set_to is_coalesced is_distributed has_names sparse_dim dense_dim _nnz
+    is_same_size is_set_to is_coalesced is_distributed sparse_dim dense_dim _nnz
     _is_zerotensor result_type can_cast promote_types requires_grad_ retain_grad record_stream
     share_memory_ register_hook register_post_accumulate_grad_hook sym_size sym_stride sym_numel
     sym_storage_offset repr str format hash dir reduce_ex setstate dlpack_device device

@@ -105,11 +105,14 @@ def _attention(call: Call) -> DimMap | None:
 
 
 def _packed_attention(call: Call) -> DimMap | None:
-    """Tensors are (tokens, heads, features). The other results are (heads, tokens) and a seed."""
+    """Tensors are (tokens, heads, features). Also returns (..., heads, tokens) and a seed."""
     heads: Labels = [_PACKED, "head", WHOLE]
     shared: Labels = [_PACKED, Stretch("head") if call["key"].shape[1] == 1 else "head", WHOLE]
     inputs = {"query": heads, "key": shared, "value": shared}
-    return relate(call, inputs, heads, ["head", None], padded(()))
+    dims = relate(
+        call, inputs, heads, lambda t: ["head" if d == t.ndim - 2 else None for d in range(t.ndim)]
+    )
+    return dims and dims._replace(byproducts=frozenset({2}))
 
 
 def _multi_head_attention(call: Call) -> DimMap | None:

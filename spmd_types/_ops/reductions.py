@@ -96,11 +96,10 @@ def _trapezoid(call: Call) -> DimMap | None:
 
 def _histogram(call: Call) -> DimMap | None:
     """Counts add up across ranks, as long as the bins do not depend on the values."""
-    fixed = call.outputs[0].numel() == call["minlength"] or call.get("min", 0) != call.get("max", 0)
-    if not fixed:
+    if call.get("min", 0) == call.get("max", 0):
         return unsharded(Whole("its bins depend on the values, which differ between ranks"))(call)
     dims = range(call["input"].ndim)
-    return relate(call, {"input": dims, "weights": dims}, [None], summed=dims)
+    return relate(call, {"input": dims}, [None], summed=dims)
 
 
 def _searchsorted(call: Call) -> DimMap | None:
@@ -160,7 +159,7 @@ ROWS = [
     *rows("linalg_vecdot", "input y", "input | y", dims=reduction(None, -1, "input y")),
     *rows("trapezoid trapz cumulative_trapezoid", "y x", "y | x", dims=_trapezoid),
     *rows("histc", "input bins min max", dims=_histogram),
-    *rows("bincount", "input weights minlength", "weights", dims=_histogram),
+    *rows("bincount", "input weights minlength", "weights", dims=unsharded(_DATA_DEPENDENT)),
     # Along a dim.
     *rows("cumsum", "input dim", _sum, dims=along(why=_SCAN)),
     *rows("cumprod cummax cummin logcumsumexp", "input dim", dims=along(why=_SCAN)),

@@ -119,7 +119,9 @@ def _joining(default: int, ndim: int = 0) -> Rule:
             if call.op.name == "column_stack" or (not ndim and tensor.ndim < rank):
                 return labels[: tensor.ndim] if tensor.numel() else [WHOLE] * tensor.ndim
             spread = _at_least(ndim, range(tensor.ndim))
-            return [labels[at] for at, dim in enumerate(spread) if dim is not None]
+            kept = [labels[at] for at, dim in enumerate(spread) if dim is not None]
+            # With a local batch of 1, `cls_token.expand(batch, -1, -1)` has no stride of 0.
+            return aligned(tensor.shape, tensor.shape, kept)
 
         return relate(call, {"tensors": part}, labels)
 
@@ -127,8 +129,9 @@ def _joining(default: int, ndim: int = 0) -> Rule:
 
 
 def _stack(call: Call) -> DimMap | None:
-    ndim = call["tensors"][0].ndim
-    return relate(call, {"tensors": range(ndim)}, _with_new_dim(ndim, call.get("dim", 0)))
+    shape = call["tensors"][0].shape
+    labels = aligned(shape, shape, range(len(shape)))
+    return relate(call, {"tensors": labels}, _with_new_dim(len(shape), call.get("dim", 0)))
 
 
 def _slice(call: Call) -> DimMap | None:
