@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import abc
+import ctypes
 import enum
+import functools
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -203,7 +206,21 @@ def _share(scope: Scope) -> None:
     if scope is _OUTSIDE and hasattr(torch._C, "_remove_obj_from_tls"):
         torch._C._remove_obj_from_tls(_STASH_KEY)
     else:
+        if _stash_steals_reference():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(scope))
         torch._C._stash_obj_in_tls(_STASH_KEY, scope)
+
+
+@functools.cache
+def _stash_steals_reference() -> bool:
+    """Torch 2.11 releases a reference that it never took, and so would free a scope in use."""
+    probe = object()
+    before = sys.getrefcount(probe)
+    torch._C._stash_obj_in_tls(_STASH_KEY, probe)
+    steals = sys.getrefcount(probe) == before
+    if steals:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))
+    return steals
 
 
 def fail(scope: Scope, error: SpmdTypeError) -> None:

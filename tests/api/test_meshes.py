@@ -18,6 +18,7 @@ import spmd_types as spmd
 from spmd_types import I, MeshAxis, P, R, S, SpmdTypeError, V
 from spmd_types import PartitionSpec as Spec
 from spmd_types._mesh_axis import flatten_axes
+from spmd_types._runtime.scope import current_scope
 from spmd_types.testing import fake_mesh
 
 of = MeshAxis.of
@@ -144,6 +145,14 @@ def test_each_kind_of_mesh(mesh):
         assert described() == outer
     with ThreadPoolExecutor(1) as other_thread:
         assert other_thread.submit(described).result() == (None, None, None)
+
+
+def test_entering_a_mesh_leaves_reference_counts_alone(axes):
+    scope = current_scope()
+    before = sys.getrefcount(scope)
+    with spmd.set_current_mesh():
+        pass
+    assert sys.getrefcount(scope) == before
 
 
 def test_only_the_innermost_mesh_names_axes(axes):
