@@ -89,7 +89,7 @@ def _may_become(
     if axis in old.loose or axis in value.mixed:
         return True
     if now is V:
-        return was is not P and not target.requires_grad
+        return was is not P and (scope.follows or not target.requires_grad)
     return (was, now) == (V, P) and (scope.phase is Phase.BACKWARD or not scope.local)
 
 

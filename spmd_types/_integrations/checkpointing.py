@@ -33,20 +33,19 @@ rule_for("torch.utils.checkpoint._NoopSaveInputs")(by_following)
 
 @wraps(checkpoint._CheckpointFrame, "__init__")
 def _remember_scope(original: _Original, frame: Any, recompute: _Original, *args: Any) -> None:
-    scope = current_scope()
-    paused = scope.paused or scope.phase is Phase.FORWARD
-    forward = scope.replace(call=None, backward=None, paused=paused)
+    forward = current_scope().replace(call=None, backward=None)
 
     def recompute_in_scope(*inputs: Any) -> Any:
         now = current_scope()
-        state = {"session": now.session, "backward": now.backward}
-        if now.backward is None or paused:
-            with enter(forward.replace(**state, paused=now.session is not None)):
+        scope = forward.replace(session=now.session, backward=now.backward)
+        if now.backward is None or forward.paused:
+            with enter(scope.replace(paused=now.session is not None)):
                 return recompute(*inputs)
-        with enter(forward.replace(**state)), live_mode():
-            return recompute(*inputs)
+        # It was checked the first time. Now it is only followed, so that what it saves has types.
+        with live_mode():
+            return FunctionCall(None, scope, recompute, inputs, {}).run_forward(local=scope.local)
 
-    original(frame, recompute if scope.session is None else recompute_in_scope, *args)
+    original(frame, recompute if forward.session is None else recompute_in_scope, *args)
 
 
 @wraps(checkpoint._CheckpointFrame, "save_inputs")

@@ -112,12 +112,17 @@ def region_of(tensor: torch.Tensor) -> Region:
         return Region.of(offset, shape, tensor.stride(), tensor.element_size())
 
 
+def is_leaf(tensor: torch.Tensor) -> bool:
+    """`is_leaf`, which may raise for a view that was made without grad of a tensor that has it."""
+    return (tensor._base is None or not tensor._base.requires_grad) and tensor.is_leaf
+
+
 def is_parameter(tensor: Any) -> bool:
     """Whether `tensor` is something that an optimizer would update."""
     if isinstance(tensor, torch.nn.Parameter):
         return True
     with DisableTorchFunction():
-        return isinstance(tensor, torch.Tensor) and tensor.requires_grad and tensor.is_leaf
+        return isinstance(tensor, torch.Tensor) and tensor.requires_grad and is_leaf(tensor)
 
 
 def stamp(tensor: Any, typ: TensorType, origin: Origin | None = None) -> None:

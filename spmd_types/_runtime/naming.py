@@ -13,7 +13,7 @@ import torch
 from torch._C import DisableTorchFunction
 
 from .._core.locations import is_library
-from .memory import is_parameter, region_of, same_storage, type_of
+from .memory import is_leaf, is_parameter, region_of, same_storage, type_of
 from .tags import origin_of
 
 _MOST_FRAMES_WITH_VARIABLES = 3
@@ -124,7 +124,7 @@ def _variable_name(tensor: torch.Tensor) -> str | None:
 def _relation(tensor: torch.Tensor, other: torch.Tensor, name: str) -> str | None:
     if _same_memory(tensor, other):
         return name
-    grad = other.grad if other.is_leaf else None
+    grad = other.grad if is_leaf(other) else None
     return f"{name}.grad" if grad is not None and _same_memory(tensor, grad) else None
 
 
