@@ -24,7 +24,7 @@ _MODULE_BOOKKEEPING = ("_load_from_state_dict", "_apply", "state_dict")
 _BOOKKEEPING = tuple(
     f"torch.{name}"
     for name in (
-        *("optim", "amp", "cuda.amp", "nn.utils.clip_grad", "nn.init", "distributed"),
+        *("amp", "cuda.amp", "nn.utils.clip_grad", "nn.init", "distributed"),
         *("serialization", "_utils", "random", "utils.data", "testing", "_dynamo"),
     )
 )
@@ -109,11 +109,13 @@ def _show(value: Any) -> str:
     return repr(value)[:80]
 
 
-def in_bookkeeping() -> bool:
+def in_bookkeeping(*, optimizers: bool = True) -> bool:
     """Whether PyTorch makes this call for its own ends, on tensors that users cannot annotate."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and is_library(frame) and frame.f_code.co_name != "_call_impl":
         module = str(frame.f_globals.get("__name__"))
+        if module.startswith("torch.optim"):
+            return optimizers
         is_listed = module.startswith(_BOOKKEEPING)
         if is_listed or (
             module.startswith("torch.nn") and frame.f_code.co_name in _MODULE_BOOKKEEPING

@@ -25,7 +25,7 @@ from .mode import unchecked
 from .observers import Observer
 from .pieces import whole_type
 from .planning import Plan
-from .reporting import refuse
+from .reporting import in_bookkeeping, refuse
 from .values import is_verified, notify_watches, settled, stamp_result
 
 
@@ -57,12 +57,14 @@ class CheckingSession(Session):
         return super().found(diagnostic)
 
     def count(self, scope: Scope, plan: Plan | None) -> None:
-        if plan is None or plan.verified:
-            self.findings._ops_checked += bool(plan and plan.results and plan.results[0].axes)
-        elif scope.phase is not Phase.FORWARD:
+        if plan is None or scope.phase is Phase.FORWARD:
+            return
+        if plan.verified and not plan.gap:
+            self.findings._ops_checked += bool(plan.results and plan.results[0].axes)
+        elif not in_bookkeeping(optimizers=False):
             self.findings._ops_unverified += 1
-        if plan is not None and plan.gap and scope.phase is not Phase.FORWARD:
-            self.unverified(plan.gap)
+            if plan.gap:
+                self.unverified(plan.gap)
 
     def move(self, scope: Scope, x: Tensor, move: Move, run: Callable[[], Tensor]) -> Tensor:
         with unchecked(scope, observed=True):

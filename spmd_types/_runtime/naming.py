@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
@@ -106,14 +107,26 @@ def _name_in_modules(tensor: torch.Tensor, roots: Sequence[torch.nn.Module]) -> 
             if found := _relation(tensor, state, name):
                 if type(root).__hash__ is not None:
                     _known_roots.add(root)
-                return found
+                # A bare `weight` could be any layer's.
+                owner = None if "." in name else _variable_holding(root)
+                return found if owner is None else f"{owner}.{found}"
     return None
 
 
-def _variable_name(tensor: torch.Tensor) -> str | None:
+def _user_variables() -> Iterator[list[tuple[str, Any]]]:
     frames = (frame for frame in _frames() if not is_library(frame))
-    for _, frame in zip(range(_MOST_FRAMES_WITH_VARIABLES), frames, strict=False):
-        variables = [(n, v) for n, v in frame.f_locals.items() if issubclass(type(v), torch.Tensor)]
+    for frame in itertools.islice(frames, _MOST_FRAMES_WITH_VARIABLES):
+        yield list(frame.f_locals.items())
+
+
+def _variable_holding(module: torch.nn.Module) -> str | None:
+    variables = itertools.chain.from_iterable(_user_variables())
+    return next((name for name, value in variables if value is module and name != "self"), None)
+
+
+def _variable_name(tensor: torch.Tensor) -> str | None:
+    for everything in _user_variables():
+        variables = [(n, v) for n, v in everything if issubclass(type(v), torch.Tensor)]
         for name, value in sorted(variables, key=lambda item: item[1] is not tensor):
             is_related = value is tensor or is_parameter(value)
             if is_related and name.isidentifier() and (found := _relation(tensor, value, name)):
