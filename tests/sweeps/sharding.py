@@ -141,7 +141,7 @@ def judge(tally, op, func, sample, dims, possible, valid):
     tally["valid"] += valid
     even = all(a.shape == b.shape for a, b in zip(*ranks, strict=True))
     tally["uneven"] += func is op and not even
-    verdicts = [verdict(func, sample, tensors, types, local=False) for tensors in ranks[even:]]
+    verdicts = [verdict(func, sample, tensors, types, local=False) for tensors in ranks]
     for found in verdicts:
         if found.outcome == "crashed" or (found.outcome == "refused" and valid):
             tally.note(found.outcome, op, sample, types, found.reason)
