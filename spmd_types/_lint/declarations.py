@@ -43,13 +43,16 @@ def is_function(program: Program, cls: Scope) -> bool:
     )
 
 
-def is_declared_local(program: Program, cls: Scope) -> bool:
-    assert isinstance(cls.node, ast.ClassDef) and cls.parent
-    return any(cls.parent.qualify(each) == _LOCAL for each in cls.node.decorator_list) or any(
-        program.names[call] == _LOCAL and program.definition(each, cls.parent) is cls
-        for call in cls.parent.calls
-        for each in call.args
-    )
+def declared_local(program: Program) -> set[Scope | None]:
+    """The classes given to `register_local_autograd_function`, as a call or as a decorator."""
+    found: set[Scope | None] = set()
+    for scope in program.scopes:
+        given = (a for call in scope.calls if program.names[call] == _LOCAL for a in call.args)
+        found.update(program.definition(each, scope) for each in given)
+        decorators = getattr(scope.node, "decorator_list", ())
+        if scope.parent and _LOCAL in map(scope.parent.qualify, decorators):
+            found.add(scope)
+    return found
 
 
 def forward_inputs(program: Program, cls: Scope) -> list[str]:

@@ -16,6 +16,7 @@ from .reach import Effects, Reach, Reached
 from .scopes import Scope, last_name
 
 _EXITS: Final = ("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
+_MOST_TESTS: Final = 200
 _MOST_CALLS: Final = 400
 """On one side of a test. Those after them count as unknown code."""
 _LOOPS: Final = (ast.For, ast.AsyncFor, ast.While)
@@ -39,9 +40,11 @@ def check_divergence(program: Program, reach: Reach) -> None:
     for scope in program.scopes:
         if scope.branches and reach.of_function(scope).collectives:
             calls = sorted(scope.calls, key=_start)
-            for branch in scope.branches:
-                if test := tests.test(branch.test, scope):
-                    suspects += _one_sided(program, reach, scope, calls, branch, test)
+            found = [(b, test) for b in scope.branches if (test := tests.test(b.test, scope))]
+            if len(found) > _MOST_TESTS:
+                program.give_up(scope, "ranks", f"tests the rank more than {_MOST_TESTS} times")
+            for branch, test in found[:_MOST_TESTS]:
+                suspects += _one_sided(program, reach, scope, calls, branch, test)
     # The others may make their call under a test of their own, as when one rank goes first.
     sides: dict[object, set[bool | None]] = defaultdict(set)
     for each in suspects:

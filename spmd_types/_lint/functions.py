@@ -7,7 +7,7 @@ from typing import Final
 
 from .._core.codes import Code
 from .._core.transitions import REDUCTIONS, TRANSITIONS, find_transition, is_identity
-from .declarations import Declaration, declaration, is_declared_local, is_function
+from .declarations import Declaration, declaration, declared_local, is_function
 from .program import Program
 from .reach import Effects, Reach, Reached
 from .scopes import Scope, last_name
@@ -18,6 +18,7 @@ _COMPUTES: Final = ("matmul", "mm", "bmm", "addmm", "linear", "einsum", "sum", "
 
 
 def check_functions(program: Program, reach: Reach) -> None:
+    local = declared_local(program)
     for cls in program.scopes:
         if not is_function(program, cls):
             continue
@@ -27,7 +28,7 @@ def check_functions(program: Program, reach: Reach) -> None:
         function = _Function(program, reach, cls, forward, backward)
         if declared := declaration(program, cls):
             function.check_declared(declared)
-        elif is_declared_local(program, cls):
+        elif cls in local:
             function.check_local()
         elif not program.method(cls, "spmd_typecheck"):
             function.check_duals()

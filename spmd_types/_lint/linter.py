@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from typing import Final
 
@@ -58,20 +57,12 @@ def lint_source(source: Source) -> list[Diagnostic]:
 
 def _follow_types(program: Program, scope: Scope, giving: set[Scope]) -> None:
     try:
-        findings = Flow(program, scope, giving).findings()
-    except (TooComplex, RecursionError) as error:
-        what = f"`{scope.name}`" if scope.name else "this code"
-        why = "too large" if isinstance(error, TooComplex) else "nested too deeply"
-        line = scope.node.lineno if isinstance(scope.node, ast.stmt | ast.expr) else 1
-        found = diagnose(
-            Code.TOO_COMPLEX,
-            f"types were not followed through {what}, which is {why}",
-            help="split it into smaller functions",
-            location=program.source.location(line),
-        )
-        findings = [found]
-    for found in findings:
-        program.report(found)
+        for found in Flow(program, scope, giving).findings():
+            program.report(found)
+    except TooComplex:
+        program.give_up(scope, "types", "is too large")
+    except RecursionError:
+        program.give_up(scope, "types", "is nested too deeply")
 
 
 def _position(found: Diagnostic) -> tuple[int, int, int, str]:

@@ -10,6 +10,7 @@ from typing import Final
 
 from .._core.codes import Code
 from .._core.diagnostics import Diagnostic
+from .._core.errors import diagnose
 from .collectives import Use, collective_named
 from .scopes import Outline, Scope, last_name
 from .sources import Source
@@ -116,6 +117,17 @@ class Program:
         first = self.findings.setdefault(key, found)
         if first.severity != "error" and found.severity == "error":
             self.findings[key] = found
+
+    def give_up(self, scope: Scope, what: str, why: str) -> None:
+        """Say that a check was not made."""
+        where = f"`{scope.name}`" if scope.name else "this code"
+        found = diagnose(
+            Code.TOO_COMPLEX,
+            f"{what} were not followed through {where}, which {why}",
+            help="split it into smaller functions",
+            location=self.source.location(getattr(scope.node, "lineno", 1)),
+        )
+        self.report(found)
 
     def is_meant_to_fail(self, node: ast.AST, scope: Scope) -> bool:
         return any(

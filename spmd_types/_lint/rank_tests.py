@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 from typing import Final, NamedTuple
 
@@ -43,8 +44,10 @@ class RankTest(NamedTuple):
 class RankTests:
     def __init__(self, program: Program) -> None:
         self._program = program
+        # Names that are defined by each other would otherwise take exponential time.
+        self.test = functools.cache(self._test)
 
-    def test(self, node: ast.AST, scope: Scope, depth: int = 0) -> RankTest | None:
+    def _test(self, node: ast.AST, scope: Scope, depth: int = 0) -> RankTest | None:
         match node:
             case _ if depth > _LONGEST_CHAIN:
                 return None

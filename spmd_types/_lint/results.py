@@ -13,6 +13,8 @@ from .collectives import Family, Use
 from .program import Program
 from .scopes import Scope, last_name
 
+_MOST_READS: Final = 200
+"""A variable that is read more often than this is not followed."""
 _WAITS: Final = ("wait", "wait_tensor")
 _MAY_WAIT_FOR_IT: Final = ("synchronize", "barrier", "wait", "wait_stream")
 _GATHERERS: Final = (ast.List, ast.Tuple, ast.ListComp, ast.IfExp)
@@ -53,9 +55,6 @@ def _check_tensor(program: Program, use: Use) -> None:
         f"the result of `{use.name}` is dropped",
         notes=["it returns a new tensor, and leaves its input as it was"],
         help=f"keep the result: {name} = {use.name}({name}, ...)",
-        # These two work in place on some releases of PyTorch.
-        certain=use.collective.family is not Family.DIFFERENTIABLE
-        or use.collective.op not in ("broadcast", "reduce"),
     )
     program.report(found)
 
@@ -89,14 +88,16 @@ def _fate(program: Program, use: Use, holder: ast.AST | None) -> tuple[str, bool
         case ast.Expr():
             return "is dropped", True
         case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
-            if scope.owner(name) is not scope or scope.is_class:
+            if scope.owner(name) is not scope or scope.is_class or _is_busy(scope, name):
                 return None
             reads = list(_reads(scope, name))
             if not reads:
                 return f"`{name}` is never waited for", name != "_"
             if reads == scope.reads[name] and _is_overwritten(program, scope, holder, name):
                 return f"`{name}` is overwritten before it is waited for", False
-        case ast.Call(ast.Attribute(ast.Name(name), "append" | "extend")):
+        case ast.Call(ast.Attribute(ast.Name(name), "append" | "extend")) if not _is_busy(
+            scope, name
+        ):
             made, owner = scope.sole_binding(name)
             parents = program.outline.parents
             is_only_filled = all(
@@ -105,6 +106,10 @@ def _fate(program: Program, use: Use, holder: ast.AST | None) -> tuple[str, bool
             if isinstance(made, ast.List) and owner is scope and is_only_filled:
                 return f"goes into `{name}`, which is never waited for", True
     return None
+
+
+def _is_busy(scope: Scope, name: str) -> bool:
+    return len(scope.reads.get(name, ())) > _MOST_READS
 
 
 def _reads(scope: Scope, name: str) -> Iterator[ast.Name]:

@@ -179,17 +179,17 @@ def _without_magics(text: str) -> list[str]:
     # A line that starts with % or ! may also continue an expression or a string.
     elif _is_python(lines):
         return lines
-    continued = False
+    continued, since = False, 0
     for at, line in enumerate(lines):
         if continued:
             lines[at] = ""
         elif _BARE_MAGIC.match(line) and not _is_python([line]):
             lines[at] = "..."
-        elif (magic := _MAGIC.match(line)) and _is_between_statements(lines[:at]):
+        elif (magic := _MAGIC.match(line)) and _is_between_statements(lines[since:at]):
             lines[at] = f"{magic[1]}{magic[2] or ''}..."
         else:
             continue
-        continued = line.endswith("\\")
+        continued, since = line.endswith("\\"), at + 1
     return lines
 
 
@@ -202,8 +202,9 @@ def _is_python(lines: list[str]) -> bool:
 
 
 def _is_between_statements(before: list[str]) -> bool:
+    text = "".join(f"{line.lstrip()}\n" for line in before)
     try:
-        for _ in tokenize.generate_tokens(io.StringIO("\n".join([*before, ""])).readline):
+        for _ in tokenize.generate_tokens(io.StringIO(text).readline):
             pass
     except (tokenize.TokenError, SyntaxError):
         return False

@@ -73,13 +73,14 @@ def test_unreadable_files_name_the_cause(tmp_path, name, data, words):
 def test_types_flow_between_the_cells_of_a_notebook(tmp_path):
     cells = notebook(
         "%load_ext autoreload\n!pip install spmd-types\n" + HEAD,
+        "if x:\n    !ls\n    y = (1\n% 2)\n!ls\n" * 500,
         "%%bash\nif true; then ls; fi",
         "%%time\nspmd.assert_type(x, spmd.P)",
         "files = !ls\nx.exp()",
     )
     (found,) = findings(tmp_path / "a.ipynb", cells)
-    assert (found.code, found.location.cell, found.location.line) == ("SPMD103", 5, 2)
-    assert "cell 4, line 2" in found.notes[0]
+    assert (found.code, found.location.cell, found.location.line) == ("SPMD103", 6, 2)
+    assert "cell 5, line 2" in found.notes[0]
 
 
 def test_a_result_that_a_cell_displays_is_not_dropped(tmp_path):
@@ -107,6 +108,13 @@ PATHOLOGICAL = {
     "doubling calls": " f0(x)\n"
     + "".join(f"def f{n}(x):\n" + f" x = f{n + 1}(x)\n" * 9 + " return x\n" for n in range(40))
     + "def f40(x): dist.barrier()",
+    "many rank tests": " if dist.get_rank() == 0: return\n dist.barrier()\n" * 1000,
+    "many handles": " h = dist.irecv(x)\n h.wait()\n" * 3000,
+    "circular tests": " a = "
+    + "b or " * 300
+    + "b\n b = "
+    + "a or " * 300
+    + "a\n if a: dist.barrier()",
     "circular names": " pass\na = b\nb = a\nclass A(B): pass\nclass B(A): pass\n"
     "if a(): dist.barrier(b)",
 }
