@@ -1,5 +1,6 @@
 """The audit of values, on real ranks: each fault beside its correct twin."""
 
+import gc
 import linecache
 
 import pytest
@@ -128,6 +129,31 @@ def test_clipping_through_item_of_a_local_norm(audit, subject, line, backend):
     found, source = refused(clipped, True, audit, mesh={"tp": 4}, backend=backend)
     assert found.message.startswith(subject)
     assert source == line
+
+
+def test_indices_may_depend_on_the_rank_until_a_replicated_value_does():
+    def step(mesh, table_type):
+        table = spmd.assert_type(torch.arange(8.0), table_type)
+        tokens = spmd.assert_type(torch.arange(4), R)
+        with spmd.typecheck(audit=Audit(thorough=True)):
+            shifted = tokens + dist.get_rank()
+            return table[shifted.clamp(max=7)].tolist()
+
+    assert run(step, V, mesh={"tp": 2}) == [[0, 1, 2, 3], [1, 2, 3, 4]]
+    assert refused(step, R, mesh={"tp": 2})[1] == "shifted = tokens + dist.get_rank()"
+
+
+def test_the_last_update_of_a_model_that_is_out_of_scope_is_compared():
+    def step(mesh):
+        def main():
+            model = linear(mesh)
+            train(mesh, model, torch.optim.SGD(model.parameters(), lr=1 + dist.get_rank()))
+
+        with spmd.typecheck(audit=True):
+            main()
+            gc.collect()
+
+    assert refused(step, mesh=DP)[0].message.endswith("after update 1")
 
 
 def drifting(mesh, audit, at, by):

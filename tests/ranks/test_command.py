@@ -181,7 +181,7 @@ def test_two_nodes_pass_an_audit_that_the_script_asks_for(script):
     Path("audited.py").write_text(
         "import spmd_types as spmd, train\n"
         "spmd.set_current_mesh({'dp': spmd.MeshAxis.of(2, 1)})(\n"
-        "    spmd.typecheck(audit=True)(train.train))([])\n"
+        "    spmd.typecheck('permissive', audit=True)(train.train))([])\n"
     )
     results = on_two_nodes("audited.py")
     assert [result[:2] for result in results] == [(0, "trained 0\n"), (0, "trained 1\n")], results

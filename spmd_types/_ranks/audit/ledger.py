@@ -6,8 +6,10 @@ Each rank leaves its page in the store and goes on. The last to do so compares t
 from __future__ import annotations
 
 import json
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -39,6 +41,9 @@ class Sample:
     notes: tuple[str, ...] = ()
     unnamed: torch.Tensor | None = None
     """A parameter whose name is worth searching for, should it differ."""
+    is_evidence: bool = False
+    """Whether it matters only as a source. Masks and indices are often rightly made by rank."""
+    sources: Sequence[weakref.ref[Sample]] = ()
     fingerprint: Fingerprint | None = None
     is_withdrawn: bool = False
     reading: Reading | None = None
@@ -108,15 +113,21 @@ class Ledger:
         if any(len(each) != len(shared) for each in counts):
             self._board.store.set(f"{self._name}/gaps", "true")
         seen: dict[str, int] = {}
-        differing = []
+        differing: dict[Any, tuple[str, list[tuple[Reading, list[int]]]]] = {}
         for sample, typ in page:
             index = seen[sample.key] = seen.get(sample.key, -1) + 1
             found = [each[sample.key][index] for each in pages] if sample.key in shared else [None]
             if None not in found and len(groups := self._group([Reading(*f) for f in found])) > 1:
-                differing.append((sample, typ, groups))
-        if differing:
-            others = list(dict.fromkeys(sample.subject for sample, _, _ in differing))[1:]
-            self._board.first(f"{self._name}/verdict", encode(self._word(*differing[0], others)))
+                differing[sample] = typ, groups
+        faults = [sample for sample in differing if not sample.is_evidence]
+        if not faults:
+            return
+        first = faults[0]
+        while earlier := [each for source in first.sources if (each := source()) in differing]:
+            first = earlier[0]
+        others = list(dict.fromkeys(s.subject for s in faults if s.subject != first.subject))
+        verdict = self._word(first, *differing[first], others)
+        self._board.first(f"{self._name}/verdict", encode(verdict))
 
     def _group(self, readings: list[Reading]) -> list[tuple[Reading, list[int]]]:
         groups: list[tuple[Reading, list[int]]] = []

@@ -56,7 +56,7 @@ class AuditObserver(Observer):
     def on_op(self, name: str, operands: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         if self.watches_ops and self._auditor and (values := self._auditor.values()):
             for output in outputs:
-                values.computed(output, name)
+                values.computed(output, name, operands)
 
     def before_move(self, move: Move, x: Tensor) -> None:
         if self._auditor and (values := self._auditor.values()):

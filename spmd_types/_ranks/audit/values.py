@@ -18,7 +18,7 @@ from ..._core.axis_types import I, R
 from ..._core.locations import Location
 from ..._core.mesh_axis import MeshAxis, axis_from_ranks, axis_label
 from ..._core.tensor_type import Content, TensorType
-from ..._runtime.memory import is_parameter, type_of
+from ..._runtime.memory import is_parameter, parts_of, type_of
 from ..._runtime.tags import is_dtensor, origin_of
 from .board import Board
 from .fingerprints import can_fingerprint, fingerprint
@@ -27,6 +27,7 @@ from .settings import Audit
 from .status import line_of, locate, user_frames
 
 _SAMPLES: Final = "_spmd_samples"
+_MOST_REMEMBERED: Final = 64
 _MODULE_CALL: Final = nn.Module._call_impl.__code__
 _CAUSES: Final = (
     "look for random generators that are out of step, and for Python numbers that depend\n"
@@ -61,6 +62,9 @@ class Values:
         self._update: tuple[int, Location | None] | None = None
         """The last update, if its results have not been looked at."""
         self._is_stale = False
+        self._held: list[nn.Module] = []
+        """The roots of the last step, which may be out of the program's scope when it ends."""
+        self._updated: list[tuple[str, torch.Tensor]] = []
         self._roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._module_names: dict[int, str] = {}
@@ -74,7 +78,7 @@ class Values:
         return self.steps % self._settings.every == 0
 
     def declared(self, tensor: torch.Tensor, before: TensorType | None) -> None:
-        equal = _equal_axes(type_of(tensor))
+        equal = _claimed_equal(tensor)
         if _equal_axes(before).keys() - equal.keys():
             self.withdraw(tensor)
         if not (self.is_sampling and equal):
@@ -89,20 +93,23 @@ class Values:
 
     def used(self, tensor: Any, role: str, excluding: MeshAxis | None = None) -> None:
         """`role` is such as "the input of all_reduce"."""
-        if self.is_sampling and _equal_axes(type_of(tensor), excluding):
-            self._take(tensor, self._sample_here(tensor, role, role, self._advice), excluding)
+        if self.is_sampling and _claimed_equal(tensor, excluding):
+            sample = self._sample_here(tensor, role, role, self._advice)
+            sample.sources = _samples_of(tensor)[-1:]
+            self._take(tensor, sample, excluding)
 
-    def computed(self, tensor: Any, op: str) -> None:
-        if self.is_sampling and _equal_axes(type_of(tensor)):
-            self._take(tensor, self._sample_here(None, f"the output of `{op}`", "", self._advice))
+    def computed(self, tensor: torch.Tensor, op: str, operands: Sequence[Any]) -> None:
+        if self.is_sampling and _claimed_equal(tensor):
+            sample = self._sample_here(None, f"the output of `{op}`", "", self._advice)
+            sample.is_evidence = not (tensor.is_floating_point() or tensor.is_complex())
+            sample.sources = [last for operand in operands for last in _samples_of(operand)[-1:]]
+            self._take(tensor, sample)
 
     def withdraw(self, tensor: torch.Tensor) -> None:
         """What this memory held so far was not meant to be equal yet."""
-        if can_fingerprint(tensor):
-            with torch._C.DisableTorchFunction():
-                for reference in vars(tensor.untyped_storage()).pop(_SAMPLES, ()):
-                    if sample := reference():
-                        sample.is_withdrawn = True
+        for reference in _samples_of(tensor):
+            if sample := reference():
+                sample.is_withdrawn = True
 
     def module_called(self, module: nn.Module) -> None:
         if id(module) in self._modules:
@@ -121,7 +128,7 @@ class Values:
         self._settle()
         for root in roots:
             self.used(root, "the loss")
-        self._is_stale = True
+        self._is_stale, self._held = True, list(self._roots.values())
 
     def optimizer_steps(self, optimizer: torch.optim.Optimizer) -> None:
         if id(optimizer) not in self._optimizers:
@@ -136,13 +143,16 @@ class Values:
         frames = user_frames(self._thread)
         if self.is_sampling:
             self._update = next(self._clock), locate(frames[0]) if frames else None
-        self._is_stale = not self.is_sampling
+        self._is_stale, self._held = not self.is_sampling, list(self._roots.values())
+        optimizers = list(self._optimizers.values())
+        self._updated = [each for optimizer in optimizers for each in _parameters_of(optimizer)]
         self.steps += 1
 
     def block_ends(self) -> None:
         self._settle()
         if self._is_stale:
             self._take_state(next(self._clock), None, " at the end of the audited block")
+        self._held, self._updated = [], []
 
     def _expect(self, tensor: torch.Tensor, name: str, is_named: bool = True) -> None:
         if id(tensor) in self._due and not is_named:
@@ -169,9 +179,9 @@ class Values:
         for root in list(self._roots.values()):
             for name, tensor in _state_of(root):
                 state.setdefault(id(tensor), (name, tensor, True))
-        for optimizer in list(self._optimizers.values()):
-            for name, tensor in _parameters_of(optimizer):
-                state.setdefault(id(tensor), (name, tensor, False))
+        others = (_parameters_of(optimizer) for optimizer in list(self._optimizers.values()))
+        for name, tensor in itertools.chain(*others, self._updated):
+            state.setdefault(id(tensor), (name, tensor, False))
         for name, tensor, is_named in state.values():
             origin = origin_of(tensor)
             where = location or (origin.site.location() if origin and origin.site else None)
@@ -214,10 +224,8 @@ class Values:
         # A sample with no fingerprint keeps this rank's count equal to the others'.
         if can_fingerprint(tensor) and not self._is_in_flight(tensor):
             sample.fingerprint = fingerprint(tensor, exact=not self._settings.tolerance)
-            with torch._C.DisableTorchFunction():
-                kept = vars(tensor.untyped_storage())
-            alive = [reference for reference in kept.get(_SAMPLES, ())[-16:] if reference()]
-            kept[_SAMPLES] = [*alive, weakref.ref(sample)]
+            kept = _samples_of(tensor)
+            kept[:] = [*(each for each in kept[-_MOST_REMEMBERED:] if each()), weakref.ref(sample)]
         for ledger, typ in claims:
             ledger.page.append((sample, typ))
 
@@ -225,7 +233,7 @@ class Values:
         self, tensor: Any, excluding: MeshAxis | None
     ) -> Iterator[tuple[Ledger | None, str]]:
         if not is_dtensor(tensor):
-            for axis, typ in _equal_axes(type_of(tensor), excluding).items():
+            for axis, typ in _claimed_equal(tensor, excluding).items():
                 if axis not in self._ledger_of:
                     ranks = _ranks_along(axis, self._board.rank, self._board.world_size)
                     self._ledger_of[axis] = self._ledger(ranks, axis_label(axis))
@@ -246,6 +254,24 @@ class Values:
         if ordered not in self.ledgers:
             self.ledgers[ordered] = Ledger(self._board, ordered, axis, self._settings)
         return self.ledgers[ordered]
+
+
+def _samples_of(value: Any) -> list[weakref.ref[Sample]]:
+    """The last few that were taken of its memory. The list lives on the storage."""
+    if not isinstance(value, torch.Tensor) or not can_fingerprint(value):
+        return []
+    with torch._C.DisableTorchFunction():
+        kept: list[weakref.ref[Sample]] = vars(value.untyped_storage()).setdefault(_SAMPLES, [])
+    return kept
+
+
+def _claimed_equal(tensor: Any, excluding: MeshAxis | None = None) -> dict[MeshAxis, str]:
+    """A buffer that is only partly filled reads as its filled parts, but holds anything."""
+    equal = _equal_axes(type_of(tensor), excluding)
+    for part in (parts_of(tensor) or ()) if equal else ():
+        if not (part.type and part.type.is_zero):
+            equal = {axis: typ for axis, typ in equal.items() if axis in _equal_axes(part.type)}
+    return equal
 
 
 def _equal_axes(typ: TensorType | None, excluding: MeshAxis | None = None) -> dict[MeshAxis, str]:
