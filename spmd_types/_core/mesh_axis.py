@@ -24,15 +24,25 @@ class Host:
     mesh_names: ClassVar[Callable[[], Mapping[str, MeshAxis]]] = dict
 
 
-class MeshAxis:
+class _StableHash:
+    """Apart from `MeshAxis`, since Dynamo 2.11 refuses a dict key whose own class has a hash."""
+
+    __slots__ = ("_hash",)
+    _hash: int
+
+    def __hash__(self) -> int:
+        # Not the address: every rank must iterate over a set of axes in the same order.
+        return self._hash
+
+
+class MeshAxis(_StableHash):
     """One axis of a device mesh, identified by the offsets between its ranks.
 
     Every `tp` group of a mesh is the same axis. Axes are interned, so equal ones are identical.
     """
 
-    __slots__ = ("_factors", "_hash", "_size")
+    __slots__ = ("_factors", "_size")
     _factors: Factors
-    _hash: int
     _size: int
 
     def __new__(cls, layout: Any) -> MeshAxis:
@@ -89,10 +99,6 @@ class MeshAxis:
         if not isinstance(other, MeshAxis):
             return NotImplemented
         return self is not other and self <= other
-
-    def __hash__(self) -> int:
-        # Not the address: every rank must iterate over a set of axes in the same order.
-        return self._hash
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a MeshAxis is immutable")

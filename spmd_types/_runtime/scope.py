@@ -158,7 +158,9 @@ class Scope:
 
 
 class _ThreadState(threading.local):
-    scope: Scope | None = None
+    def __init__(self) -> None:
+        # Not a class attribute, which Dynamo 2.11 would read in place of this thread's own.
+        self.scope: Scope | None = None
 
 
 thread = _ThreadState()

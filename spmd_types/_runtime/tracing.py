@@ -13,8 +13,13 @@ from .._core.tensor_type import TensorType
 logger = logging.getLogger("spmd_types.runtime.trace")
 
 
-class Tracing:
-    enabled = os.environ.get("SPMD_TYPES_TRACE") == "1"
+class _Switch:
+    def __init__(self) -> None:
+        self.enabled = os.environ.get("SPMD_TYPES_TRACE") == "1"
+
+
+# An instance, since Dynamo 2.11 cannot set an attribute of a class.
+Tracing = _Switch()
 
 
 @contextlib.contextmanager

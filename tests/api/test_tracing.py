@@ -86,7 +86,9 @@ class TestFiltering:
     @pytest.mark.parametrize("mode", ["quiet_remove_frames", "remove_frames"])
     def test_frames_are_removed(self, mesh, fail, mode):
         error, library = caught(fail, mode)
-        assert (library, str(error).count(NOTE)) == ([], 1)
+        # Python 3.10 puts back the frame that re-raises.
+        assert len(library) <= (sys.version_info < (3, 11))
+        assert str(error).count(NOTE) == 1
         if mode == "remove_frames":
             assert "spmd_types" in "".join(traceback.format_tb(error.__cause__.__traceback__))
 

@@ -28,6 +28,7 @@ def outcome(fn):
     return y.detach(), x.grad
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the fake backend leaves results unset")
 def test_every_operation_and_its_backward(mesh):
     tp = mesh.get_group("tp")
 

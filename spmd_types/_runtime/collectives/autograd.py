@@ -32,9 +32,10 @@ def _is_transformed() -> bool:
 
 def _forward(x: torch.Tensor, call: Call) -> torch.Tensor:
     result = execute(x, call)
-    if torch.compiler.is_compiling():
-        return result.view_as(result) if result is x else result
+    if result is x and torch.compiler.is_compiling():
+        return x.view_as(x)
     # Autograd forbids writing to a view that a Function returns; a detached alias is not one.
+    # Nor is it an intermediate of the graph, for which Dynamo 2.11 would drop the gradient.
     return result if call.inplace else result.detach()
 
 

@@ -36,6 +36,8 @@ MeshLayout: TypeAlias = (
     | tuple[Mapping[Any, PerMeshAxisSpmdType], PartitionSpec | None]
 )
 
+_DYNAMO_SEES_ROOT_MESH = torch.__version__ >= "2.13"
+
 
 def reshard(x: torch.Tensor, src: Any, dst: Any, options: Options) -> torch.Tensor:
     arguments.require_local_tensor("redistribute", x)
@@ -78,6 +80,8 @@ def _parts(layout: Any, what: str) -> tuple[Any, Any]:
 def _flattened_groups(mesh: Mesh | None) -> dict[MeshAxis, Any]:
     """The groups that span several dims. Creating one would need every rank to come this way."""
     if mesh is None or mesh.device_mesh is None:
+        return {}
+    if torch.compiler.is_compiling() and not _DYNAMO_SEES_ROOT_MESH:
         return {}
     root = mesh.device_mesh._get_root_mesh()
     groups = [flat.get_group() for flat in root._flatten_mapping.values()]
