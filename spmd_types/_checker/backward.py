@@ -67,6 +67,10 @@ leaves: Final[dict[int, Leaf]] = {}
 """The leaves of the passes that are running, by address. A nested pass shares its parent's."""
 
 
+around_passes: Final[list[Callable[[Scope], contextlib.AbstractContextManager[None]]]] = []
+"""Integrations' contexts for each outermost pass, checked or not."""
+
+
 class BackwardPass:
     def __init__(self, roots: Sequence[Any]) -> None:
         starts = (_node_of(root) for root in roots)
@@ -101,6 +105,13 @@ def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     scope = current_scope()
     if scope.session is None:
         return run(*args, **kwargs)
+    with contextlib.ExitStack() as stack:
+        for context in around_passes if torch._C._current_graph_task_id() == -1 else ():
+            stack.enter_context(context(scope))
+        return _run_in_session(scope, run, args, kwargs)
+
+
+def _run_in_session(scope: Scope, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     session = session_of(scope)
     names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
     given = dict(zip(names, args, strict=False)) | kwargs
@@ -145,6 +156,8 @@ def _run_checked(scope: Scope, given: dict[str, Any], run: Callable[[], Any]) ->
 def _typed_result(scope: Scope, x: Any, grad: Tensor | None) -> Tensor | None:
     if grad is None:
         return None
+    if not isinstance(x, Tensor):  # An edge, which may lead to a leaf.
+        x = getattr(x.node, "variable", None)
     with DisableTorchFunction():
         typ = gradient_type(scope, read(x) if isinstance(x, Tensor) else None)
     leaf = leaves.get(id(x))

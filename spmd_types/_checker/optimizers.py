@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from .._core.tensor_type import UNKNOWN, TensorType
 from .._runtime import memory
 from .._runtime.control import is_checking
 from .._runtime.scope import Scope, current_scope
-from .._runtime.tags import is_dtensor, own_type
+from .._runtime.tags import Transient, is_dtensor, own_type
 from .._runtime.tracebacks import api_boundary
 from .gradients import aligned, current_gradient, gradient_of, stamp_gradient
 from .mode import unchecked
@@ -24,6 +24,18 @@ from .reporting import refuse
 from .routes import handles
 from .session import session_of
 from .values import read, relied_on
+
+HELD_BACK: Final = "_spmd_held_back"
+
+
+class HeldBack(Transient):
+    """Set on a parameter whose wrapper keeps gradients out of `.grad` until it reduces them."""
+
+    __slots__ = ()
+
+    def axis(self) -> MeshAxis | None:
+        """The axis over which such a gradient has yet to be reduced."""
+        raise NotImplementedError
 
 
 @api_boundary
@@ -52,16 +64,40 @@ def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None
 
 
 def _check_gradient(scope: Scope, parameter: Tensor) -> None:
-    typ, found = relied_on(scope, own_type(parameter)), current_gradient(parameter)
-    grad = gradient_of(parameter)
+    held = getattr(parameter, HELD_BACK, None)
+    if isinstance(held, HeldBack) and (waiting := held.axis()) and waiting.size() > 1:
+        refuse(scope, _held_back(waiting), "the optimizer", [parameter])
+        return
+    holder: Any = parameter
+    grad: Any = gradient_of(parameter)
+    if is_dtensor(parameter) and is_dtensor(grad):
+        # Only the axes beyond their mesh are ours to check.
+        holder, grad = holder._local_tensor, grad._local_tensor
+        found = read(grad) if memory.holds_gradient(grad) else None
+    else:
+        found = current_gradient(parameter)
     if found is None or grad is None or found.is_zero:
         return
+    typ = relied_on(scope, own_type(holder))
     found = aligned(relied_on(scope, found), typ)
     for axis, kind in typ.axes.items():
         if conflict := _objection(axis, kind, found):
             refuse(scope, conflict, "the optimizer", [parameter, grad], others=[grad])
             stamp_gradient(grad, UNKNOWN)
             return
+
+
+def _held_back(axis: MeshAxis) -> Conflict:
+    return Conflict(
+        Code.UNREDUCED_GRADIENT,
+        "the optimizer would update {0} while FSDP holds a gradient for it that is not "
+        "reduced over `{axis}`",
+        axis,
+        [0],
+        why="the step would leave that gradient out",
+        help="turn set_requires_gradient_sync and set_requires_all_reduce back on before the "
+        "last backward",
+    )
 
 
 def _objection(axis: MeshAxis, kind: Any, gradient: TensorType) -> Conflict | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -94,6 +94,8 @@ ROWS: dict[Any, Row] = {
     **{f"_c10d_functional::{name}": row for name, row in _FUNCTIONAL.items()},
     **{f"_c10d_functional_autograd::{name}": row for name, row in _FUNCTIONAL.items()},
 }
+on_issue: list[Callable[[Any], None]] = []
+"""Integrations' listeners, which are given the group of each collective."""
 
 
 @functools.cache
@@ -131,6 +133,8 @@ def _parse(func: Any, args: Any, kwargs: dict[str, Any]) -> Issued | None:
 
 def _issue(scope: Scope, call: Issued, func: Any, args: Any, kwargs: Any, checked: bool) -> Any:
     session = session_of(scope)
+    for listener in on_issue:
+        listener(call.group)
     if not session.observers:
         return func(*args, **kwargs)
     event = Collective(

@@ -13,6 +13,7 @@ from .._core.axis_types import P
 from .._core.codes import Code
 from .._core.errors import Conflict, SpmdTypeError
 from .._core.locations import is_library
+from .._core.mesh_axis import MeshAxis
 from .._runtime import memory
 from .._runtime.naming import describe, module_name, name_of, tabulate
 from .._runtime.scalar import Scalar
@@ -84,6 +85,10 @@ def _as_unreduced(conflict: Conflict, operands: Sequence[Any], names: Sequence[s
     typ = memory.type_of(operands[at])
     if not (axis and typ and typ.axes.get(axis) is P and memory.holds_gradient(operands[at])):
         return conflict
+    return unreduced_gradient(at, axis)
+
+
+def unreduced_gradient(at: int, axis: MeshAxis) -> Conflict:
     return Conflict(
         Code.UNREDUCED_GRADIENT,
         "`{op}` uses the gradient {0} before it is summed over `{axis}`",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,15 +13,16 @@ from .._checker.function_call import FunctionCall
 from .._checker.functions import rule_for
 from .._checker.mode import mode_is_live, unchecked
 from .._checker.patching import wraps
-from .._checker.values import fresh_alias
+from .._checker.values import fresh_alias, relied_on
 from .._core.axis_types import V, to_local_type
+from .._core.mesh_axis import MeshAxis
 from .._core.tensor_type import TensorType
 from .._runtime import memory
 from .._runtime.annotations import declare
 from .._runtime.axes import axis_of_group
 from .._runtime.control import is_checking
 from .._runtime.placements import dtensor_placement_to_spmd_type
-from .._runtime.scope import current_scope
+from .._runtime.scope import Scope, current_scope
 from .._runtime.tags import Origin, is_dtensor
 
 
@@ -47,15 +48,37 @@ def local_type(dtensor: Any, grad_placements: Sequence[Any] | None = None) -> Te
     return TensorType.of(axes, tuple(spec) if any(spec) else None, open=is_open)
 
 
+def _other_axes(axes: Iterable[MeshAxis], dtensor: Any) -> list[MeshAxis]:
+    mesh = dtensor.device_mesh
+    own = [axis_of_group(mesh.get_group(dim)) for dim in range(mesh.ndim)]
+    return [axis for axis in axes if all(map(axis.isorthogonal, own))]
+
+
+def beyond_mesh(typ: TensorType, dtensor: Any) -> TensorType:
+    """The part of `typ` on which the DTensor's placements say nothing."""
+    return typ.without_axes(typ.axes.keys() - _other_axes(typ.axes, dtensor))
+
+
+def _handed_out(scope: Scope, dtensor: Any, grad_placements: Sequence[Any] | None) -> TensorType:
+    """`local_type`, and beyond the DTensor's mesh what is known of its local tensor."""
+    typ = local_type(dtensor, grad_placements)
+    rest = beyond_mesh(relied_on(scope, memory.type_of(dtensor._local_tensor)), dtensor)
+    if memory.is_parameter(dtensor) or memory.holds_gradient(dtensor._local_tensor):
+        specs = [spec for spec in (rest.spec, typ.spec) if spec and len(spec) == dtensor.ndim]
+        spec = tuple(sum(entries, ()) for entries in zip(*specs, strict=True)) or None
+        typ = typ.replace(axes={**typ.axes, **rest.axes}, spec=spec)
+    unsaid = [axis for axis in _other_axes(scope.mesh_axes, dtensor) if axis not in typ.axes]
+    return typ.without_axes(unsaid) if unsaid else typ
+
+
 @rule_for("torch.distributed.tensor._api._ToTorchTensor")
 def _to_local(call: FunctionCall) -> Any:
     dtensor, grad_placements = call.args[:2]
     with unchecked(call.scope, observed=True):
         local = call.run(*call.args)
         if is_dtensor(dtensor):
-            memory.stamp(
-                local, local_type(dtensor, grad_placements), Origin("taken from a DTensor")
-            )
+            typ = _handed_out(call.scope, dtensor, grad_placements)
+            memory.stamp(local, typ, Origin("taken from a DTensor"))
     return local
 
 
@@ -76,7 +99,7 @@ def _to_local_without_grad(original: Callable[..., Any], dtensor: Any, **kwargs:
     if torch.is_grad_enabled() or scope.memo is None or not (is_checking(scope) and mode_is_live()):
         return local
     with unchecked(scope):
-        typ = local_type(dtensor, kwargs.get("grad_placements"))
+        typ = _handed_out(scope, dtensor, kwargs.get("grad_placements"))
         alias = fresh_alias(local.detach(), typ, Origin("taken from a DTensor"))
     if getattr(local, "_is_param", False):
         alias._is_param = True  # type: ignore[attr-defined]

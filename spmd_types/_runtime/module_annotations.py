@@ -17,10 +17,11 @@ from .memory import type_of
 from .naming import tabulate
 from .scope import current_scope, fail
 from .specs import PartitionSpec, merge_parts, resolve_declaration
-from .tags import is_dtensor
+from .tags import Origin, is_dtensor, origin_of
 from .tracebacks import api_boundary
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
+_ANNOTATIONS = "_spmd_annotations"
 
 
 @api_boundary
@@ -46,7 +47,20 @@ def annotate(module: _Module, types: Mapping[str, Any]) -> _Module:
     fitting = [(name, typ) for name, typ in declared.values() if _fits(name, tensors[name], typ)]
     for name, typ in fitting:
         declare(tensors[name], typ)
+    for name, parameter in state.items():
+        if id(parameter) in declared:
+            path, _, own_name = name.rpartition(".")
+            kept = vars(module.get_submodule(path)).setdefault(_ANNOTATIONS, {})
+            kept[own_name] = type_of(parameter), origin_of(parameter)
     return module
+
+
+def annotation_in(module: torch.nn.Module, name: str) -> tuple[TensorType | None, Origin | None]:
+    """What `annotate` said of one of the module's own parameters, which may since be replaced."""
+    typ, origin = vars(module).get(_ANNOTATIONS, {}).get(name, (None, None))
+    if not isinstance(typ, TensorType):
+        return None, None
+    return typ, origin if isinstance(origin, Origin) else None
 
 
 def matches_pattern(name: str, pattern: str) -> bool:

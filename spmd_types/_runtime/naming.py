@@ -142,4 +142,5 @@ def _relation(tensor: torch.Tensor, other: torch.Tensor, name: str) -> str | Non
 
 
 def _same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    a, b = (getattr(x, "_local_tensor", x) for x in (a, b))  # A DTensor has no memory itself.
     return a is b or (same_storage(a, b) and region_of(b).contains(region_of(a)))
