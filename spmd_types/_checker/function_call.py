@@ -15,6 +15,7 @@ from .._core.tensor_type import TensorType
 from .._runtime import memory
 from .._runtime.scope import Phase, Scope, enter
 from .._runtime.tags import ORIGIN, TYPE, origin_of, own_type
+from .._runtime.wrappers import requires_grad
 from .function_backward import CONTRACT, Contract
 from .values import notify_watches, read, tensors_in
 
@@ -42,7 +43,7 @@ class FunctionCall:
     @property
     def is_differentiable(self) -> bool:
         tensors = self.inputs if self.is_inside else tensors_in(self.result)
-        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        return torch.is_grad_enabled() and any(map(requires_grad, tensors))
 
     def has_input(self, tensor: Any) -> bool:
         return any(tensor is other for other in self.inputs)
@@ -98,7 +99,7 @@ class FunctionCall:
         before = dict(zip(map(id, self.inputs), self.input_types, strict=True))
 
         def input_type(value: Any) -> TensorType | None:
-            if not (isinstance(value, Tensor) and value.requires_grad):
+            if not requires_grad(value):
                 return None
             # A declaration may have added to an input's type, unless the input was overwritten.
             is_dirty = any(value is output for output in outputs)

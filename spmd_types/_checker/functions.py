@@ -21,10 +21,11 @@ from .._runtime.collectives.autograd import Step
 from .._runtime.control import is_checking
 from .._runtime.declarations import decompositions, local_functions, registered_functions
 from .._runtime.function_hooks import apply_hook
-from .._runtime.scope import Phase, current_scope, enter, fail
+from .._runtime.scope import Phase, Scope, current_scope, enter, fail
 from .._runtime.tags import Origin, is_dtensor, own_type
 from .._runtime.tracebacks import api_boundary
 from .._runtime.tracing import Tracing, log_types
+from .._runtime.wrappers import requires_grad
 from .function_call import FunctionCall
 from .mode import mode_is_live, unchecked
 from .planning import Plan, infer
@@ -228,7 +229,7 @@ def _local_types(
     differentiable = call.is_differentiable
     for at, (tensor, typ) in enumerate(zip(call.inputs, call.input_types, strict=True)):
         try:
-            operands.append(Operand(on_mesh(scope, typ), differentiable and tensor.requires_grad))
+            operands.append(Operand(on_mesh(scope, typ), differentiable and requires_grad(tensor)))
         except Conflict as conflict:
             conflict.culprits = (at,)
             raise

@@ -8,10 +8,12 @@ from typing import Any, Final
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 from torch.nn import Parameter
 
 from .._runtime.scalar import Scalar
 from .._runtime.tags import TYPE
+from .._runtime.wrappers import requires_grad
 
 _LONGEST_SEQUENCE = 4096
 
@@ -100,4 +102,6 @@ def _size_token(size: Any) -> Any:
 
 def exact_key(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Any]) -> tuple[Any, ...]:
     named = (*kwargs, exact_tokens(kwargs.values(), operands)) if kwargs else None
-    return exact_tokens(args, operands), named, func, torch.is_grad_enabled()
+    tokens = exact_tokens(args, operands)
+    hidden = _are_functorch_transforms_active() and tuple(map(requires_grad, operands))
+    return tokens, named, func, torch.is_grad_enabled(), hidden

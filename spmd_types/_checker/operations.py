@@ -19,6 +19,7 @@ from .._runtime.scalar import Scalar, without_scalars
 from .._runtime.scope import Phase, Scope
 from .._runtime.tags import ORIGIN, TYPE, Origin, is_dtensor, origin_of, own_type
 from .._runtime.tracing import Tracing, log_types
+from .._runtime.wrappers import requires_grad
 from .keys import Unkeyed, exact_key
 from .memo import remember
 from .pieces import Piece, cut_into_pieces, record_pieces, whole_type
@@ -291,9 +292,7 @@ class Operation:
         replaces: bool,
         piece: Piece | None = None,
     ) -> TensorType | None:
-        takes_gradient = torch.is_grad_enabled() and any(
-            getattr(operand, "requires_grad", False) for operand in self.values
-        )
+        takes_gradient = torch.is_grad_enabled() and any(map(requires_grad, self.values))
         try:
             if takes_gradient and replaces and target._base is not None:
                 self._require_one_gradient(target._base, target, value)

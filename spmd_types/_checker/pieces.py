@@ -16,6 +16,7 @@ from .._core.tensor_type import UNKNOWN, TensorType
 from .._runtime import memory
 from .._runtime.scope import Scope
 from .._runtime.tags import TYPE, own_type
+from .._runtime.wrappers import is_wrapper
 from .reporting import refuse
 from .values import settled
 
@@ -57,7 +58,7 @@ def whole_type(
 
 def cut_into_pieces(values: Sequence[Any], like: Tensor) -> list[Piece]:
     """The pieces of an elementwise op, or none if its operands are uniform or do not line up."""
-    if not memory.tracked:
+    if not memory.tracked or is_wrapper(like):
         return []
     layouts = [_runs(value) for value in values]
     divided = [value for value, runs in zip(values, layouts, strict=True) if runs is not None]

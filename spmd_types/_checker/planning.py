@@ -20,6 +20,7 @@ from .._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
 from .._ops import Call, Invocation, Result, dtensor_query
 from .._runtime.scalar import Scalar
 from .._runtime.scope import Phase, Scope
+from .._runtime.wrappers import requires_grad
 from .values import ZERO, is_verified, on_mesh
 
 _PRINTING = frozenset({"__repr__", "__str__", "__format__", "repr", "str", "format"})
@@ -134,7 +135,7 @@ def _operands(scope: Scope, question: Question, call: Call) -> list[Operand]:
     if question.before_running:
         differentiable = torch.is_grad_enabled() and any(map(_is_inexact, question.outputs))
     else:
-        differentiable = torch.is_grad_enabled() and any(o.requires_grad for o in question.outputs)
+        differentiable = torch.is_grad_enabled() and any(map(requires_grad, question.outputs))
     operands = []
     for at, (_, value) in enumerate(call.operands):
         if at == 0 and value is question.replaced:
@@ -145,7 +146,7 @@ def _operands(scope: Scope, question: Question, call: Call) -> list[Operand]:
             except Conflict as conflict:
                 conflict.culprits = (at,)
                 raise
-            takes_gradient = differentiable and isinstance(value, Tensor) and value.requires_grad
+            takes_gradient = differentiable and requires_grad(value)
             operands.append(Operand(typ, takes_gradient))
         else:
             is_zero = isinstance(value, (int, float, complex)) and value == 0

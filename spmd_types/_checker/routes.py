@@ -32,6 +32,9 @@ _handlers: Final[dict[Any, Handler | None]] = {}
 _paused_handlers: Final[dict[Any, Handler]] = {}
 registry.on_change.append(routes.clear)
 
+CUSTOM_OPS: Final = "*::*"
+"""To `handles`, every operator from outside `aten` that has no handler of its own."""
+
 
 def handles(*functions: Any, paused: bool = False) -> Callable[[Handler], Handler]:
     """Register a handler for functions, or for `torch.ops` by names such as `aten::cat`.
@@ -65,7 +68,9 @@ def route_for(func: Any) -> Route:
     if _handlers.get(key) is None and (key in _handlers or invocation.op.result is Result.METADATA):
         route = UNCHECKED
     else:
-        route = Route(invocation, _handlers.get(key), _paused_handlers.get(key))
+        is_custom = isinstance(key, str) and not key.startswith("aten::")
+        handler = _handlers.get(key) or (_handlers.get(CUSTOM_OPS) if is_custom else None)
+        route = Route(invocation, handler, _paused_handlers.get(key))
     if len(routes) > _MOST_ROUTES:
         routes.clear()
     routes[func] = route

@@ -20,6 +20,7 @@ from .._runtime import memory
 from .._runtime.scope import OnError, Phase, Scope, Session, current_scope
 from .._runtime.tags import Origin
 from .._runtime.tracing import Tracing, log_types
+from .._runtime.wrappers import requires_grad
 from .memo import remember, table_for
 from .mode import unchecked
 from .observers import Observer
@@ -71,7 +72,7 @@ class CheckingSession(Session):
             if scope.memo is None:
                 return run()
             before = settled(x, whole_type(scope, move.op, x))
-            gradless = not (x.requires_grad and torch.is_grad_enabled())
+            gradless = not (requires_grad(x) and torch.is_grad_enabled())
             key = (move, before, x.ndim, gradless)
             plan: Plan | None = scope.memo.get(key)
             if plan is None:

@@ -17,6 +17,7 @@ from .._core.axis_types import I, P, R, V
 from .._core.regions import Piece, Region, Write, WriteLog
 from .._core.tensor_type import EMPTY, Content, TensorType
 from .tags import EPOCH, ORIGIN, TYPE, Origin, Transient, own_type
+from .wrappers import is_wrapper, unwrapped
 
 _ATTRIBUTE: Final = "_spmd_memory"
 _clock = itertools.count(1)
@@ -76,13 +77,13 @@ class Part(NamedTuple):
 def is_tracked(tensor: Any) -> bool:
     try:
         return _storage_id(tensor) in tracked
-    except (RuntimeError, TypeError):  # Sparse and batched tensors have no storage.
-        return False
+    except (RuntimeError, TypeError):  # Sparse tensors and wrappers have no storage.
+        return is_wrapper(tensor) and is_tracked(unwrapped(tensor))
 
 
 def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     try:
-        return bool(_storage_id(a) == _storage_id(b))
+        return bool(_storage_id(unwrapped(a)) == _storage_id(unwrapped(b)))
     except RuntimeError:
         return False
 
@@ -92,7 +93,7 @@ def memory_of(tensor: Any, *, create: bool = False) -> Memory | None:
         return None
     try:
         with DisableTorchFunction():
-            storage = tensor.untyped_storage()
+            storage = unwrapped(tensor).untyped_storage()
     except RuntimeError:
         return None
     memory: Memory | None = storage.__dict__.get(_ATTRIBUTE)
@@ -107,6 +108,7 @@ def holds_gradient(tensor: Any) -> bool:
 
 
 def region_of(tensor: torch.Tensor) -> Region:
+    tensor = unwrapped(tensor)
     with DisableTorchFunction():
         offset, shape = int(tensor.storage_offset()), tuple(tensor.shape)
         return Region.of(offset, shape, tensor.stride(), tensor.element_size())
@@ -191,6 +193,8 @@ def log_region(tensor: torch.Tensor, region: Region, typ: TensorType) -> None:
     """Note that part of the tensor's storage now has type `typ`."""
     memory = memory_of(tensor, create=True)
     if memory is not None:
+        if typ.spec is not None and len(typ.spec) != len(region.shape) and is_wrapper(tensor):
+            typ = typ.replace(spec=None)  # It knows nothing of the mapped dims.
         memory.log = memory.log or WriteLog()
         memory.log.record(Write(region, typ, next(_clock)))
         memory.track()
@@ -200,7 +204,7 @@ def _has_aliases(tensor: torch.Tensor) -> bool:
     try:
         storage = tensor.untyped_storage()
     except RuntimeError:
-        return False
+        return is_wrapper(tensor)
     # One reference is the tensor's, and one the Python storage object's.
     return torch._C._storage_Use_Count(storage._cdata) > 2
 

@@ -26,6 +26,7 @@ from .scope import Phase, current_scope
 from .specs import require_type, resolve_dim
 from .tags import TYPE, Origin, own_type
 from .tracebacks import api_boundary
+from .wrappers import requires_grad
 
 Typed: TypeAlias = torch.Tensor | NdimWithSpmdType
 
@@ -315,7 +316,7 @@ def _read(x: Typed) -> TensorType:
 
 def _is_gradless(x: Typed) -> bool:
     if isinstance(x, torch.Tensor):
-        return not (x.requires_grad and torch.is_grad_enabled())
+        return not (requires_grad(x) and torch.is_grad_enabled())
     return isinstance(x, _Gradless)
 
 

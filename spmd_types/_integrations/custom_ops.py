@@ -1,0 +1,71 @@
+"""The backward that `torch.library.register_autograd` gives to a custom operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Final
+
+from torch.autograd.function import BackwardCFunction
+
+from .._checker.function_backward import CONTRACT, Contract
+from .._checker.operations import as_ordinary_op
+from .._checker.patching import wraps
+from .._checker.routes import CUSTOM_OPS, handles, route_for, routes
+from .._checker.session import session_of
+from .._checker.values import read, stamp_results, tensors_in
+from .._core.axis_types import P
+from .._core.locations import Site
+from .._core.tensor_type import UNKNOWN
+from .._runtime import memory
+from .._runtime.scope import Phase, Scope, current_scope
+from .._runtime.wrappers import requires_grad
+
+_GENERATED: Final = "GeneratedBackwardFor_"
+_SAVED: Final = "_spmd_saved"
+
+
+def _is_generated(node: Any) -> bool:
+    return isinstance(node, BackwardCFunction) and type(node).__name__.startswith(_GENERATED)
+
+
+@wraps(BackwardCFunction, "save_for_backward")
+def _note_saved(original: Callable[..., Any], ctx: Any, *tensors: Any) -> None:
+    original(ctx, *tensors)
+    if _is_generated(ctx) and current_scope().memo is not None:
+        vars(ctx)[_SAVED] = [id(tensor) for tensor in tensors]
+
+
+@handles(CUSTOM_OPS)
+def _custom_op(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    inputs = tensors_in((args, kwargs))
+    types = [read(tensor) for tensor in inputs]
+    invocation = (routes.get(func) or route_for(func)).invocation
+    takes_sum = any(typ and P in typ.axes.values() for typ in types)
+    if scope.phase is Phase.BACKWARD and takes_sum and not invocation.op.linear:
+        # Most likely a backward kernel, which is linear in the gradient; but it does not say so.
+        result = func(*args, **kwargs)
+        stamp_results(result, UNKNOWN)
+        session_of(scope).unverified(f"`{invocation.name}` has no rule, and takes a pending sum")
+        return result
+    result = as_ordinary_op(scope, func, args, kwargs)
+    outputs = tensors_in(result)
+    node: Any = next((x.grad_fn for x in outputs if _is_generated(x.grad_fn)), None)
+    if node is None or CONTRACT in vars(node):
+        return result
+    known = {id(x): typ for x, typ in zip(inputs, types, strict=True)}
+    known |= {id(x): memory.type_of(x) for x in outputs}
+    # PyTorch flattens lists of tensors, in a way that we do not follow.
+    results = result if isinstance(result, tuple) else (result,)
+    if any(isinstance(value, (list, tuple)) and tensors_in(value) for value in (*args, *results)):
+        session_of(scope).unverified(f"the backward of `{invocation.name}` takes or returns lists")
+        return result
+    schema = getattr(func, "default", func)._schema
+    given = [*args, *(kwargs.get(argument.name) for argument in schema.arguments[len(args) :])]
+    vars(node)[CONTRACT] = Contract(
+        scope.replace(call=None, backward=None),
+        [known[id(value)] if requires_grad(value) else None for value in given],
+        [known.get(id(value)) for value in results],
+        [(address, known.get(address)) for address in vars(node).pop(_SAVED, ())],
+        Site.here(),
+    )
+    return result
