@@ -100,7 +100,8 @@ def note_unfinished(work: Any, tensors: Sequence[Tensor], op: str, scope: Scope)
 
 
 def note_finished(work: Any) -> None:
-    _stop(_unfinished.pop(work, []))
+    if _unfinished:
+        _stop(_unfinished.pop(work, []))
 
 
 def _stop(watches: list[tuple[memory.Memory, memory.Watch]]) -> None:

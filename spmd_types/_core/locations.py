@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import linecache
 import os
 import sys
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 
+_MOST_DECORATOR_LINES = 16
 _WRAPPERS = ("contextlib", "copy", "functools", "runpy", "typing_extensions", "warnings")
 _LIBRARIES = frozenset({"spmd_types", "torch", *_WRAPPERS})
 
@@ -37,14 +39,22 @@ def short_path(file: str) -> str:
     return min(inside, key=len, default=file)
 
 
+class _LibraryModules(dict[object, bool]):
+    def __missing__(self, module: object) -> bool:
+        return self.setdefault(module, str(module).partition(".")[0] in _LIBRARIES)
+
+
+_library_modules = _LibraryModules()
+
+
 def is_library(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+    return _library_modules[frame.f_globals.get("__name__")]
 
 
 def user_frame() -> FrameType | None:
     """The innermost frame that belongs neither to this package nor to PyTorch."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_library(frame):
+    while frame is not None and _library_modules[frame.f_globals.get("__name__")]:
         frame = frame.f_back
     return frame
 
@@ -70,7 +80,15 @@ class Site:
             if line is not None and start is not None and end is not None:
                 return Location(file, line, start + 1, end + 1 if end_line == line else None)
         lines = (line for start, end, line in self.code.co_lines() if start <= self.offset < end)
-        return Location(file, next(lines, None) or self.code.co_firstlineno)
+        return Location(file, next(lines, None) or self._line_of_def())
+
+    def _line_of_def(self) -> int:
+        """The code's own first line is that of its first decorator."""
+        first = self.code.co_firstlineno
+        for line in range(first, first + _MOST_DECORATOR_LINES):
+            if not linecache.getline(self.code.co_filename, line).lstrip().startswith("@"):
+                return line
+        return first
 
 
 def user_location() -> Location | None:
