@@ -71,6 +71,9 @@ class Code(enum.Enum):
     RANK_MISSING = 603, "a rank does not come to a collective"
     DEADLOCK = 604, "ranks wait for each other in different collectives"
 
+    # Commands.
+    NOTHING_CHECKED = 701, "a run checked nothing that has a type"
+
     def __init__(self, number: int, title: str, severity: Severity = "error") -> None:
         self.id = f"SPMD{number:03}"
         self.title = title

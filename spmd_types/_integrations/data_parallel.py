@@ -55,6 +55,8 @@ def claim_axes(scope: Scope, axis: MeshAxis, values: Any) -> tuple[MeshAxis, ...
     spoken: Iterable[MeshAxis] = scope.mesh_axes
     if scope.mesh is None:
         spoken = dict.fromkeys(a for x in tensors_in(values) for a in (own_type(x) or EMPTY).axes)
+        if not spoken and session_of(scope).ambient and axis.size() > 1:
+            return (axis,)  # A command checks even a script that declares nothing.
     return tuple(part for part in spoken if part <= axis)
 
 

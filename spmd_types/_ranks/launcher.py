@@ -17,8 +17,6 @@ from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 
-import torch.distributed as dist
-
 from .fork_server import NUMBER, Channel, Request, Surroundings
 from .watchdog import STACK_SIGNAL, format_dump, is_whole
 
@@ -156,6 +154,9 @@ class Job:
     def __init__(
         self, entry: Callable[[Channel], None], world_size: int, preload: Iterable[str] = ()
     ) -> None:
+        # `check` starts its ranks without loading torch.
+        from torch._C._distributed_c10d import TCPStore
+
         self.world_size = world_size
         self.ranks: list[Rank] = []
         self._entry, self._preload = entry, ("torch", *preload)
@@ -163,7 +164,7 @@ class Job:
         # Left to itself, a TCPStore listens on every interface.
         listener = socket.create_server((_LOOPBACK, 0))
         self._port = listener.getsockname()[1]
-        self._store: dist.Store | None = dist.TCPStore(
+        self._store: TCPStore | None = TCPStore(
             _LOOPBACK,
             self._port,
             is_master=True,

@@ -208,13 +208,13 @@ def _channel_of_group(link: Link, group: dist.ProcessGroup) -> Channel | None:
         name = f"{group.group_name}@{ranks[0]}+{len(ranks)}"
         while any(each.name == name for each in channels.values()):
             name += "'"
-        axis = _axis_name(ranks)
+        axis = axis_name(ranks)
         label = f"over `{axis}`" if axis else f"over {format_ranks(ranks)}"
         channels[group] = Channel(name, ranks, label, axis)
     return channels[group]
 
 
-def _axis_name(ranks: list[int]) -> str | None:
+def axis_name(ranks: list[int]) -> str | None:
     try:
         axis = axis_from_ranks(ranks)
     except AssertionError:

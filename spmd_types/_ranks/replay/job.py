@@ -74,7 +74,7 @@ def _replay(order: Order, show: Show) -> Replay:
         rank.await_start()
         with contextlib.suppress(EOFError, OSError):
             rank.channel.send(order)
-            while rank.channel in wait([rank.channel, rank.leash]):  # type: ignore[type-var]
+            while rank.channel.fileno() in wait([rank.channel.fileno(), rank.leash]):
                 message = rank.channel.recv()
                 if isinstance(message, Replay):
                     return message

@@ -30,7 +30,8 @@ from .records import Issued, Lane
 _MOST_SHARED_ELEMENTS: Final = 1 << 16
 _MOST_SHARED_BYTES: Final = 64 << 20
 _SAME_ON_ALL: Final = ("all_reduce", "all_gather", "broadcast")
-_SUM: Final = int(dist.ReduceOp.SUM)
+_C10D: Any = torch._C._distributed_c10d
+_SUM: Final = dist.ReduceOp.SUM.value
 
 
 class Network:
@@ -86,7 +87,7 @@ class Network:
     def _record(self, key: Any, signature: str, text: str) -> Any:
         """Returns what names this call on every rank."""
         calls, site = self.lanes[key].calls, Site.here()
-        location = site and self._locate(site.code, site.offset)
+        location = self._locate(site.code, site.offset) if site else None
         calls.append(Issued(signature, text, location, bool(self.missed)))
         return key, len(calls), signature
 
@@ -119,7 +120,7 @@ class Network:
             self._exchange(row, given, outputs, group)
         done: torch.futures.Future[Any] = torch.futures.Future()
         done.set_result(outputs)
-        work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
+        work = _C10D._create_work_from_future(done).boxed()
         return (args[0], work) if len(func._schema.returns) == 2 else work
 
     def _exchange(self, row: Row, given: dict[str, Any], outputs: list[Tensor], group: Any) -> None:

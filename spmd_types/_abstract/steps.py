@@ -1,0 +1,67 @@
+"""Following a script's progress, and ending it once it has trained for long enough."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from .._checker.observers import Observer
+from .._checker.session import session_of
+from .._runtime.scope import current_scope
+from .replacing import instead_of
+from .script import StopScript
+
+
+class Steps(Observer):
+    """Stops when every optimizer has made `limit` steps, or one would make more."""
+
+    def __init__(self, limit: int, show: Callable[[str], None]) -> None:
+        self.done = 0
+        self.has_stopped = False
+        self.saw_types = False
+        """Whether the script, DDP or FSDP stated a type. Constants alone do not count."""
+        self._limit, self._show = limit, show
+        self._counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+
+    def on_enter(self) -> None:
+        @instead_of(Optimizer, "__init__")
+        def make(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            self._counts.setdefault(optimizer, 0)
+            self._at("forward")
+
+    def _at(self, phase: str) -> None:
+        self._show(f"step {self.done + 1} of {self._limit}: {phase}")
+
+    def on_declare(self, tensor: torch.Tensor, before: Any) -> None:
+        self.saw_types = True
+
+    def before_move(self, move: Any, x: torch.Tensor) -> None:
+        self.saw_types = True
+
+    def before_backward(self, roots: Sequence[Any]) -> None:
+        self._at("backward")
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if self._counts.get(optimizer, 0) >= self._limit:
+            self._stop()
+        self._at("optimizer")
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
+        self.done = max(self.done, self._counts[optimizer])
+        if min(self._counts.values()) >= self._limit:
+            self._stop()
+        if self.done < self._limit:
+            self._at("forward")
+
+    def on_exit(self, error: BaseException | None) -> None:
+        self.saw_types |= bool(session_of(current_scope()).reduced_axes)
+
+    def _stop(self) -> None:
+        self.has_stopped = True
+        raise StopScript
