@@ -77,7 +77,7 @@ def _operate_on_lists(
     scope: Scope, invocation: Invocation, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """A foreach op is one op for the first items of its lists, one for the second, and so on."""
-    first = args[0] if args else next(iter(kwargs.values()))
+    first = next(value for value in (*args, *kwargs.values()) if isinstance(value, (list, tuple)))
     operations = [
         Operation(
             scope,
