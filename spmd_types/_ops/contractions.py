@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from .._core.dims import DimMap, Labels, Stretch, Whole
+from .._core.dims import DimMap, Labels, Whole
 from .labels import (
     WHOLE,
     Labeller,
@@ -166,11 +166,8 @@ def _scaled_mm(call: Call) -> DimMap | None:
     """A scale may be one number for the whole tensor, or one for each row or column."""
     inputs: dict[str, Labeller] = {"input": "mk", "mat2": "kn", "bias": "n"}
     for name, labels in (("scale_a", "mk"), ("scale_b", "kn")):
-        shape = call[name].shape
-        inputs[name] = [
-            Stretch(label) if size == 1 else label
-            for size, label in zip(shape, labels[2 - len(shape) :], strict=False)
-        ]
+        if call[name].ndim == 2:
+            inputs[name] = aligned(call[name].shape, call[name].shape, labels)
     return relate(call, inputs, "mn", summed="k", addends="bias")
 
 

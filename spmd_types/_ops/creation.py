@@ -75,13 +75,14 @@ ROWS = [
     *rows("rand randn randint randperm", "*size", result=Result.RANDOM),
     *rows("full", "size fill_value", _tensor_fill("fill_value"), result=_filled_with("fill_value")),
     *rows(
-        "tensor as_tensor asarray scalar_tensor",
+        "tensor scalar_tensor",
         "data dtype",
         _data_is_linear,
         dims=_data_dims,
         result=_from_data,
-        view=True,
     ),
+    # What these are given may be any rank's data, so without a tensor they give no type.
+    *rows("as_tensor asarray", "data dtype", _data_is_linear, dims=_data_dims, view=True),
     *rows(
         "arange range linspace logspace",
         "start end step",

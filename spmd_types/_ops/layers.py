@@ -24,8 +24,8 @@ _STATISTICS = Whole("each rank would normalise by the statistics of its own piec
 _BATCH_STATISTICS = Whole(
     "each rank would normalise by the statistics of its own piece of the batch, "
     "which differs from what the model does in one process",
-    help="use nn.SyncBatchNorm or nn.GroupNorm; or, if statistics for each rank are what you want, "
-    'name "{axis}" in the `local_axes` of set_current_mesh',
+    help="use nn.GroupNorm, or normalise by sums that are reduced over `{axis}`; or, if statistics "
+    'for each rank are what you want, name "{axis}" in the `local_axes` of set_current_mesh',
 )
 _WINDOW = Whole("its window would stop at the edge of each rank's piece")
 _KEYS = Whole(

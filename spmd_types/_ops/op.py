@@ -145,7 +145,10 @@ class Call:
         return self.tensors(self._ask(self.op.writes).split())
 
     def _operands(self) -> Iterator[Argument]:
-        ignored = {"out", *self.op.like.split(), *self._ask(self.op.unread).split()}
+        ignored = {*self.op.like.split(), *self._ask(self.op.unread).split()}
+        # An operator may well read a parameter called `out`, as a backward kernel does.
+        if "out" not in self.op.params.split() or "out" in self._ask(self.op.writes).split():
+            ignored.add("out")
         linear = {name for group in self._groups for name in group}
         for name, value in self.arguments.items():
             for leaf in leaves(value):

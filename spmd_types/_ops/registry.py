@@ -116,7 +116,8 @@ def _named(name: str, namespace: str) -> Invocation:
 
 def _dunder(name: str) -> Invocation:
     base = name.strip("_")
-    form, operator = (base[0], base[1:]) if base[1:] in _OPERATORS else ("", base)
+    has_prefix = base[:1] in ("r", "i") and base[1:] in _OPERATORS
+    form, operator = (base[0], base[1:]) if has_prefix else ("", base)
     operator = "floor_divide" if operator == "floordiv" else operator
     op = ROWS.get(name) or ROWS.get(operator) or _from_aten(operator)
     if form == "r":

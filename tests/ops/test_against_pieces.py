@@ -142,3 +142,13 @@ def test_variable_length_attention(tp, typed, type_on):
         assert type_on(varlen_attn(by_head, by_head, by_head, starts, starts, 4, 4)) == S(1)
         with pytest.raises(spmd.SpmdTypeError, match="packed sequences"):
             varlen_attn(by_token, by_token, by_token, starts, starts, 4, 4)
+
+
+def test_scaled_matmul(tp, typed, type_on):
+    rows = torch.empty(32, 16, dtype=torch.float8_e4m3fn, device="meta")
+    scale = torch.empty((), device="meta")
+    with spmd.typecheck(local=False):
+        scale = typed(scale, R)
+        for left, right, expected in [(S(0), R, S(0)), (S(1), S(1), P)]:
+            a, b = typed(rows, left), typed(rows, right).t()
+            assert type_on(torch._scaled_mm(a, b, scale, scale, out_dtype=torch.float)) == expected

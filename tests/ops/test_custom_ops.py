@@ -105,3 +105,11 @@ def test_only_custom_operators_take_a_rule():
         spmd.register_op_rule(project, "a->a")
     with pytest.raises(ValueError, match="not a custom operator"):
         spmd.register_op_rule(torch.ops.aten.exp.default, "a->a", linear_in=0)
+
+
+def test_a_parameter_called_out_is_an_operand_unless_it_is_written(tp, typed, type_on):
+    def backward(grad: Tensor, out: Tensor) -> Tensor:
+        return grad * out
+
+    with spmd.typecheck():
+        assert type_on(define(backward)(typed((4,), R), typed((4,), V))) is V

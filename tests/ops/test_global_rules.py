@@ -94,7 +94,7 @@ REFUSED = [
         [(HEADS, S(2)), (HEADS, R)],
         "first of the sequence",
     ),
-    (lambda x: F.batch_norm(x, None, None, training=True), [((4, 6), S(0))], "SyncBatchNorm"),
+    (lambda x: F.batch_norm(x, None, None, training=True), [((4, 6), S(0))], "use nn.GroupNorm"),
     (F.conv2d, [((2, 3, 8, 8), S(2)), ((4, 3, 3, 3), R)], "edge of each rank's piece"),
 ]
 

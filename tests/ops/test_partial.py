@@ -70,3 +70,14 @@ def test_optimizer_kernels_are_typed_item_by_item(tp, typed, type_on, optimizer,
         whole.grad = typed((4,), P)
         with pytest.raises(spmd.SpmdTypeError):
             step()
+
+
+def test_a_foreach_op_may_start_with_a_number(tp, typed, type_on):
+    with spmd.typecheck():
+        powers = torch._foreach_pow(0.9, [typed((4,), R), typed((4,), V)])
+        assert list(map(type_on, powers)) == [R, V]
+
+
+def test_as_tensor_gives_plain_data_no_type(tp, type_on):
+    with spmd.typecheck():
+        assert [type_on(make([1.0])) for make in (torch.as_tensor, torch.tensor)] == [None, R]

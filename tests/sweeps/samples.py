@@ -142,7 +142,12 @@ class Tally(Counter):
 def two_ranks():
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), fake_mesh(tp=2):
         warnings.simplefilter("ignore")
-        yield
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # The samples are tiny.
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
 
 def command(description, sweep, summarise, samples):
@@ -151,7 +156,6 @@ def command(description, sweep, summarise, samples):
     parser.add_argument("--samples", type=int, default=samples, help="the most for one op")
     parser.add_argument("-v", "--verbose", action="store_true", help="show what is refused")
     options = parser.parse_args()
-    torch.set_num_threads(1)
     tallies = {}
     with two_ranks():
         for op in operations(options.ops):
