@@ -1,0 +1,119 @@
+"""Runs a program on all ranks in step, and holds the checker's claims to the numbers.
+
+Neither this module nor those that it imports use `spmd_types`.
+"""
+
+import math
+import re
+
+import torch
+
+from tests.fuzz.program import parse, ranks_along
+from tests.fuzz.simulation import FUNCTIONS, Counterexample, World, close
+
+_KEEP_MEANING = re.compile(r"= (all_gather|all_to_all|convert|redistribute|custom|hooked)\(")
+_SUMS = re.compile(r"= (all_reduce|reduce_scatter)\((?!.*(avg|src=V))")
+_OVERWRITES = re.compile(r"copy_|out=|\] = ")
+_GLOBALS = {"torch": torch, "F": torch.nn.functional, "f64": torch.float64}
+
+
+class Oracle:
+    def __init__(self, program):
+        self.mesh, self.local = program.mesh, program.local
+        self.world = World(program.mesh)
+        self.together = self.world.names()
+        self.ranks = [dict(_GLOBALS) for _ in range(math.prod(program.mesh))]
+        self.claims, self.first_claims = {}, {}
+
+    def values(self, name):
+        return [names[name] for names in self.ranks]
+
+    def run(self, line, claims):
+        """Run one statement. `claims` are those that it made or may have changed."""
+        # With `detach`, autograd notices if a value that it saved is overwritten.
+        statement = parse(line.replace(".data", ".detach()"))
+        is_joint = not FUNCTIONS.isdisjoint(statement.code.co_names)
+        expected = self._meant(line, statement, is_joint, claims)
+        if is_joint:
+            self._run_together(statement)
+        else:
+            for names in self.ranks:
+                exec(statement.code, names)
+        self.claims.update(claims)
+        for name, claim in claims.items():
+            self.first_claims.setdefault(name, claim)
+            self._require_equal(name, claim)
+        if expected is not None and not close(self._whole(statement.target), expected):
+            raise Counterexample(f"`{statement.target}` does not stand for the whole result")
+
+    def _run_together(self, statement):
+        names = self.together
+        names.update({name: self.values(name) for name in statement.operands})
+        if "backward" in statement.code.co_names:
+            copies = self._copies(*statement.operands)
+            names["backward"] = lambda *args: self.world.backward(*args, copies=copies)
+        exec(statement.code, names)
+        if statement.is_assignment:
+            for rank, value in zip(self.ranks, names[statement.target], strict=True):
+                rank[statement.target] = value
+
+    def _copies(self, root, seed=None):
+        """A loss that is equal on the ranks of an axis counts once, and any other is summed."""
+        kinds = zip(self.first_claims[root].kinds, self.claims[seed or root].kinds, strict=True)
+        if seed is None:
+            kinds = ((kind, "I") for kind in self.first_claims[root].kinds)
+        return math.prod(n for n, k in zip(self.mesh, kinds, strict=True) if set(k) <= set("RI"))
+
+    def _require_equal(self, name, claim):
+        axes = tuple(axis for axis, kind in enumerate(claim.kinds) if kind in "RI")
+        for first, *others in ranks_along(self.mesh, axes):
+            for other in others:
+                if not close(self.ranks[other][name], self.ranks[first][name]):
+                    raise Counterexample(f"`{name}` is {claim.kinds}, but differs between ranks")
+
+    def _meant(self, line, statement, is_joint, claims):
+        """What the statement gives for its operands' whole values, if that is its meaning."""
+        before = [self.claims[name] for name in statement.operands]
+        after = claims.get(statement.target) or self.claims.get(statement.target)
+        if not before or ".grad" in line or not all(map(self._has_whole, (*before, after))):
+            return None
+        if not any("P" in claim.kinds or claim.spec for claim in (*before, after)):
+            return None
+        if is_joint:
+            is_comparable = not self.local and (_KEEP_MEANING.search(line) or _SUMS.search(line))
+            # Literals may be summed, to count the ranks.
+            is_count = _SUMS.search(line) and before[0].kinds.count("P") <= after.kinds.count("P")
+            return self._whole(statement.operands[0]) if is_comparable and not is_count else None
+        wholes = {name: self._whole(name) for name in statement.operands}
+        if not self.local:
+            # Zeros fit any sharding, and so does a buffer that is about to be overwritten.
+            if not all(whole.any() for whole in wholes.values()):
+                return None
+            if _OVERWRITES.search(line) and self.claims[statement.target] != after:
+                return None
+        names = {**_GLOBALS, **wholes}
+        try:
+            exec(statement.code, names)
+        except (RuntimeError, IndexError) as error:
+            raise Counterexample(f"it makes no sense for the whole tensors: {error}") from None
+        return names[statement.target]
+
+    def _has_whole(self, claim):
+        return "?" not in claim.kinds and (
+            self.local
+            or all(claim.dim_of(a) is not None for a, k in enumerate(claim.kinds) if k == "V")
+        )
+
+    def _whole(self, name):
+        """The value that the last rank's tensor stands for: shares summed, and pieces joined."""
+        claim, count = self.claims[name], len(self.mesh)
+        with torch.no_grad():
+            x = torch.stack(self.values(name))
+        x = x.unflatten(0, self.mesh)
+        for axis, kind in enumerate(claim.kinds):
+            if kind == "P":
+                x = x.sum(axis, keepdim=True)
+        for dim, entry in enumerate(claim.spec):
+            for axis in reversed(entry):
+                x = torch.cat(x.split(1, axis), count + dim)
+        return x[(-1,) * count].clone()
