@@ -1,5 +1,6 @@
 """The audit of values, on real ranks: each fault beside its correct twin."""
 
+import ctypes
 import gc
 import linecache
 
@@ -137,9 +138,9 @@ def test_indices_may_depend_on_the_rank_until_a_replicated_value_does():
         tokens = spmd.assert_type(torch.arange(4), R)
         with spmd.typecheck(audit=Audit(thorough=True)):
             shifted = tokens + dist.get_rank()
-            return table[shifted.clamp(max=7)].tolist()
+            return (table[shifted] * (1 - (shifted > 3).float())).tolist()
 
-    assert run(step, V, mesh={"tp": 2}) == [[0, 1, 2, 3], [1, 2, 3, 4]]
+    assert run(step, V, mesh={"tp": 2}) == [[0, 1, 2, 3], [1, 2, 3, 0]]
     assert refused(step, R, mesh={"tp": 2})[1] == "shifted = tokens + dist.get_rank()"
 
 
@@ -154,6 +155,19 @@ def test_the_last_update_of_a_model_that_is_out_of_scope_is_compared():
             gc.collect()
 
     assert refused(step, mesh=DP)[0].message.endswith("after update 1")
+
+
+def test_memory_that_is_not_filled_yet_is_not_compared():
+    def step(mesh):
+        with spmd.typecheck("permissive", audit=Audit(thorough=True)):
+            bucket, later = torch.empty(4), torch.empty(4)
+            for buffer in (bucket, later):
+                ctypes.memset(buffer.data_ptr(), dist.get_rank(), buffer.nbytes)
+            bucket[:2] = spmd.assert_type(torch.ones(2), R)
+            dist.all_reduce(bucket, dist.ReduceOp.MAX, mesh.get_group("tp"))
+            return bucket[0].item(), spmd.assert_type(later, R).fill_(2).sum().item()
+
+    assert run(step, mesh=DP_TP) == [(1, 8)] * 4
 
 
 def drifting(mesh, audit, at, by):

@@ -101,7 +101,9 @@ class Values:
     def computed(self, tensor: torch.Tensor, op: str, operands: Sequence[Any]) -> None:
         if self.is_sampling and _claimed_equal(tensor):
             sample = self._sample_here(None, f"the output of `{op}`", "", self._advice)
-            sample.is_evidence = not (tensor.is_floating_point() or tensor.is_complex())
+            sample.is_evidence = not _holds_data(tensor) or not (
+                tensor.requires_grad or any(map(_is_data, operands))
+            )
             sample.sources = [last for operand in operands for last in _samples_of(operand)[-1:]]
             self._take(tensor, sample)
 
@@ -263,6 +265,16 @@ def _samples_of(value: Any) -> list[weakref.ref[Sample]]:
     with torch._C.DisableTorchFunction():
         kept: list[weakref.ref[Sample]] = vars(value.untyped_storage()).setdefault(_SAMPLES, [])
     return kept
+
+
+def _holds_data(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def _is_data(value: Any) -> bool:
+    """Whether it is neither a mask or an index, nor made from those alone."""
+    last = next((reference() for reference in _samples_of(value)[-1:]), None)
+    return _holds_data(value) and not (last and last.is_evidence)
 
 
 def _claimed_equal(tensor: Any, excluding: MeshAxis | None = None) -> dict[MeshAxis, str]:
