@@ -132,9 +132,9 @@ def _require_dtype(op: str, what: str, dtype: object) -> None:
         raise TypeError(f"{op}: `{what}` must be a torch.dtype, got {dtype!r}")
 
 
-def require_backward_dtype(op: str, x: torch.Tensor, options: Options) -> None:
+def require_backward_dtype(op: str, x: torch.Tensor, given: torch.dtype, options: Options) -> None:
     """Nobody should sum gradients in low precision without having chosen to."""
-    for dtype in (x.dtype, options.op_dtype, options.out_dtype):
+    for dtype in (given, options.op_dtype, options.out_dtype):
         if dtype is not None and dtype.itemsize < 4 and x.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{op}: its backward sums {dtype} gradients over ranks; say in which dtype, "

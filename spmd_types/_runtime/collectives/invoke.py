@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._C import DisableTorchFunction
 
 from ..._core.axis_types import AxisType, PerMeshAxisSpmdType
 from ..._core.moves import Move
@@ -42,13 +43,18 @@ def invoke(
     if unchanged and scope.session is None:
         return x
     size = Backend.dist.get_world_size(group)
+    if scope.session is None or type(x) is not torch.Tensor:
+        shape, dtype = x.shape, x.dtype
+    else:
+        with DisableTorchFunction():  # Each read would be a trip through the checker's mode.
+            shape, dtype = x.shape, x.dtype
     calls, move, needs_backward_dtype = (
         prepare if torch.compiler.is_compiling() else prepare_cached
-    )(op, x.shape, size, src, dst, options, layout, expert_mode, reduction, inplace)
+    )(op, shape, size, src, dst, options, layout, expert_mode, reduction, inplace)
     if needs_backward_dtype:
-        arguments.require_backward_dtype(move[0], x, options)
+        arguments.require_backward_dtype(move[0], x, dtype, options)
     if reduction == "avg":
-        arguments.require_divisible_dtype(op, options.op_dtype or x.dtype)
+        arguments.require_divisible_dtype(op, options.op_dtype or dtype)
     if inplace:
         arguments.require_writable(x)
     if scope.session is None or not is_checking(scope):
