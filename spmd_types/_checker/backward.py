@@ -19,10 +19,11 @@ from .._runtime import memory
 from .._runtime.control import is_checking
 from .._runtime.scope import Phase, Scope, current_scope, enter
 from .._runtime.tags import Origin, is_dtensor, own_type
+from .._runtime.wrappers import is_wrapper
 from . import gradients
 from .gradients import Pending, accumulated, after_hook, current_gradient, gradient_type, misfits
 from .hidden_writes import HiddenWrite, hidden_write_behind
-from .hooks import typed_gradient
+from .hooks import handed_back, typed_gradient
 from .mode import live_mode
 from .reporting import refuse
 from .session import session_of
@@ -50,7 +51,7 @@ class Leaf:
             given = typed_gradient(grad, self.share)
             result = hook(given)
             self.share = after_hook(scope, self.share, given if result is None else result)
-            return result
+            return handed_back(result, [given], [grad])
 
         return checked
 
@@ -95,7 +96,8 @@ class BackwardPass:
 def _node_of(root: Any) -> Any:
     if not isinstance(root, Tensor):
         return getattr(root, "node", None)
-    if root.grad_fn is None and root.requires_grad and root.layout is torch.strided:
+    has_edge = root.requires_grad and root.layout is torch.strided and not is_wrapper(root)
+    if root.grad_fn is None and has_edge:
         return torch.autograd.graph.get_gradient_edge(root).node
     return root.grad_fn
 
@@ -115,7 +117,8 @@ def _run_in_session(scope: Scope, run: Callable[..., Any], args: Any, kwargs: An
     session = session_of(scope)
     names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
     given = dict(zip(names, args, strict=False)) | kwargs
-    roots, is_nested = given["tensors"], scope.backward is not None
+    roots = given["tensors"]
+    is_nested = scope.backward is not None or torch._C._current_graph_task_id() != -1
     session.notify(scope, "before_backward", roots)
     if scope.memo is not None and is_checking(scope) and scope.phase is not Phase.FORWARD:
         if session.check_backward:

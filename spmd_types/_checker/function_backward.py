@@ -21,7 +21,7 @@ from .._runtime.scope import Phase, Scope, current_scope, enter, fail
 from .._runtime.tags import is_dtensor, origin_of, own_type
 from .backward import leaves
 from .gradients import Misfit, gradient_type, misfits
-from .hooks import definition_of, in_backward_of, typed_gradient
+from .hooks import definition_of, handed_back, in_backward_of, typed_gradient
 from .mode import unchecked
 from .shared_gradients import Holders, holders_of, is_shared
 
@@ -39,6 +39,8 @@ class Contract(NamedTuple):
     """The address and type of each tensor given to `save_for_backward`."""
     site: Site | None
     phase: Phase = Phase.BACKWARD
+    shown_as: Any = None
+    """Has the name, `forward` and `backward` that the user wrote, if the class is generated."""
 
 
 def restore_saved(ctx: Any, tensors: Sequence[Any]) -> None:
@@ -77,7 +79,7 @@ def run_function_backward(run: Callable[..., Any], ctx: Any, *grads: Any) -> Any
             for arguments in zip(given, expected, holders, strict=False):
                 _check_unshared(scope, ctx, contract, *arguments)
             _check_returned(scope, ctx, contract, result)
-    return result
+    return handed_back(result, given, received)
 
 
 def _check_returned(scope: Scope, ctx: Any, contract: Contract, result: Any) -> None:
@@ -87,16 +89,17 @@ def _check_returned(scope: Scope, ctx: Any, contract: Contract, result: Any) -> 
             if (leaf := leaves.get(id(getattr(node, "variable", None)))) is not None:
                 leaf.share = UNKNOWN  # It may have been reduced.
         return
+    cls = contract.shown_as or ctx._forward_cls
     returned = result if isinstance(result, (tuple, list)) else (result,)
     for at, (typ, grad) in enumerate(zip(contract.inputs, returned, strict=False)):
         if typ is None or not isinstance(grad, Tensor) or is_dtensor(grad):
             continue
         wrong = misfits(scope, gradient_type(scope, typ), grad)
         if wrong is None:
-            reason = f"`{ctx._forward_cls.__name__}.backward` returns a gradient of unknown type"
-            scope.session.unverified(reason, definition_of(ctx._forward_cls.backward))
+            reason = f"`{cls.__name__}.backward` returns a gradient of unknown type"
+            scope.session.unverified(reason, definition_of(cls.backward))
         elif wrong:
-            _refuse_gradient(scope, ctx._forward_cls, contract, at, grad, wrong[0])
+            _refuse_gradient(scope, cls, contract, at, grad, wrong[0])
 
 
 def _refuse_gradient(

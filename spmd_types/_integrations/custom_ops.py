@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, Final
 
 from torch.autograd.function import BackwardCFunction
@@ -16,9 +17,11 @@ from .._checker.values import read, stamp_results, tensors_in
 from .._core.axis_types import P
 from .._core.locations import Site
 from .._core.tensor_type import UNKNOWN
+from .._ops import Call
 from .._runtime import memory
+from .._runtime.scalar import without_scalars
 from .._runtime.scope import Phase, Scope, current_scope
-from .._runtime.wrappers import requires_grad
+from .._runtime.wrappers import is_wrapper, requires_grad
 
 _GENERATED: Final = "GeneratedBackwardFor_"
 _SAVED: Final = "_spmd_saved"
@@ -43,13 +46,20 @@ def _custom_op(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> An
     takes_sum = any(typ and P in typ.axes.values() for typ in types)
     if scope.phase is Phase.BACKWARD and takes_sum and not invocation.op.linear:
         # Most likely a backward kernel, which is linear in the gradient; but it does not say so.
+        written = Call(invocation.op, args, kwargs).written() if invocation.op.writes else []
+        args, kwargs = without_scalars((args, kwargs))
         result = func(*args, **kwargs)
         stamp_results(result, UNKNOWN)
+        for target in written:
+            if not memory.is_parameter(target):
+                memory.record_write(target, UNKNOWN)
         session_of(scope).unverified(f"`{invocation.name}` has no rule, and takes a pending sum")
         return result
     result = as_ordinary_op(scope, func, args, kwargs)
     outputs = tensors_in(result)
     node: Any = next((x.grad_fn for x in outputs if _is_generated(x.grad_fn)), None)
+    if node is None and any(is_wrapper(x) and requires_grad(x) for x in outputs):
+        session_of(scope).unverified(f"the backward of `{invocation.name}` runs under a transform")
     if node is None or CONTRACT in vars(node):
         return result
     known = {id(x): typ for x, typ in zip(inputs, types, strict=True)}
@@ -67,5 +77,23 @@ def _custom_op(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> An
         [known.get(id(value)) for value in results],
         [(address, known.get(address)) for address in vars(node).pop(_SAVED, ())],
         Site.here(),
+        shown_as=_as_written(node._forward_cls, schema.name),
     )
     return result
+
+
+def _as_written(generated: Any, name: str) -> SimpleNamespace:
+    """The user's own functions, for diagnostics to point at."""
+    cells = zip(
+        generated.backward.__code__.co_freevars, generated.backward.__closure__, strict=True
+    )
+    info = next((cell.cell_contents for variable, cell in cells if variable == "info"), None)
+    return SimpleNamespace(
+        __name__=name,
+        forward=getattr(info, "_init_fn", _unnamed_arguments),
+        backward=getattr(info, "_backward_fn", None) or generated.backward,
+        setup_context=None,
+    )
+
+
+def _unnamed_arguments(*args: Any) -> None: ...

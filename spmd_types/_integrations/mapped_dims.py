@@ -13,7 +13,7 @@ from .._checker.observers import Observer
 from .._checker.reporting import refuse
 from .._checker.session import session_of
 from .._checker.values import on_mesh, read
-from .._core.axis_types import V
+from .._core.axis_types import I, R, V
 from .._core.codes import Code
 from .._core.dims import DimMap, Stretch, propagate
 from .._core.errors import Conflict
@@ -22,6 +22,7 @@ from .._core.moves import Move
 from .._core.tensor_type import UNKNOWN, TensorType
 from .._runtime.scope import Scope
 from .._runtime.tags import Transient
+from .._runtime.wrappers import requires_grad
 
 _SHARDED_ON: Final = "_spmd_sharded_on"
 
@@ -88,7 +89,8 @@ class MappedDim(Observer):
         if not axes:
             return ()
         labels = [
-            [_label(x, dim) if at == dim else None for at in range(x.ndim)] for x, dim in inputs
+            [_label(x, dim) if at == dim else (id(x), at) for at in range(x.ndim)]
+            for x, dim in inputs
         ]
         try:
             spec = propagate(DimMap(labels, [["item"]]), types, axes)[0].spec
@@ -116,7 +118,9 @@ class MappedDim(Observer):
         if axes := self._sharded_on(item):
             self._refuse(self.op, axes[0], item)
             return UNKNOWN
-        # What is equal for all items is a broadcast along the new dim, and so fits any sharding.
+        # Even a value that is the same for all items is stacked only for this rank's own.
+        equal = (R,) if requires_grad(item) else (R, I)
+        typ = typ.with_axes({axis: V for axis in self.entry if typ.known(axis) in equal})
         typ = with_dim(typ, item.ndim, dim, self.entry)
         lost = self.entry and self.scope.mesh is None and V in typ.axes.values()
         return typ.replace(open=True) if lost else typ
@@ -139,6 +143,19 @@ class MappedDim(Observer):
             for output in outputs:
                 setattr(output, _SHARDED_ON, _Derived(axes))
         return None
+
+    def before_move(self, move: Move, x: Tensor) -> None:
+        if move.axis in self.entry and self._is_item(x, move.axis) and move.dst is not V:
+            conflict = Conflict(
+                Code.NEEDS_WHOLE_DIM,
+                f"`{{op}}` takes {{0}} over `{{axis}}`, which shards the dim that `{self.op}` "
+                "maps over",
+                move.axis,
+                [0],
+                why="it would combine unrelated items, one from each rank",
+                help=f"call it on the result of `{self.op}`",
+            )
+            refuse(self.scope, conflict, move.op, [x])
 
     def after_move(self, move: Move, x: Tensor, result: Tensor) -> None:
         if axes := self._sharded_on(x):

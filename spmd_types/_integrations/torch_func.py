@@ -17,7 +17,7 @@ from .._checker.patching import wraps
 from .._checker.routes import handles
 from .._checker.session import session_of
 from .._checker.values import keep_pinned, read
-from .._core.axis_types import P, V
+from .._core.axis_types import I, P, R, V
 from .._core.tensor_type import TensorType
 from .._runtime import memory
 from .._runtime.control import is_checking
@@ -105,6 +105,7 @@ def _checked_vmap(
 
 
 @wraps(eager_transforms, "_wrap_for_grad")
+@wraps(eager_transforms, "_wrap_functional_tensor")
 def _wrap(original: _Original, tensor: Tensor, level: int) -> Tensor:
     wrapper: Tensor = original(tensor, level)
     if _is_typing(current_scope()):
@@ -114,6 +115,7 @@ def _wrap(original: _Original, tensor: Tensor, level: int) -> Tensor:
 
 
 @wraps(eager_transforms, "_unwrap_for_grad")
+@wraps(eager_transforms, "_unwrap_functional_tensor")
 def _unwrap(original: _Original, wrapper: Tensor, level: int) -> Tensor:
     tensor: Tensor = original(wrapper, level)
     # One that has a type is the caller's own, and has seen any write through its memory.
@@ -148,7 +150,10 @@ def _make_dual(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> An
     """A value and its tangent travel as one tensor, so they share a type."""
     with unchecked(scope):
         dual = func(*args, **kwargs)
-    memory.stamp(dual, joined_type(scope, "make_dual", args[:2], differentiable=False))
+    typ = joined_type(scope, "make_dual", args[:2], differentiable=torch.is_grad_enabled())
+    primal = read(args[0]) or typ
+    kept = {a: I for a, kind in typ.axes.items() if kind is R and primal.known(a) is I}
+    memory.stamp(dual, typ.with_axes(kept))
     return dual
 
 
