@@ -1,6 +1,6 @@
 """Faulty and correct programs in pairs, model-labelled.
 
-A case has `MESH`, perhaps `GLOBAL = True`, and `step(mesh, bug)`. In the faulty form, the line after
+A case has `MESH`, perhaps `GLOBAL = True`, and `step(mesh, bug)`. With the fault, the line after
 `# error: CODE` must give that error. `PAIR = False` marks a program that has only a correct form.
 """
 
