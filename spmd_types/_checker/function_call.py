@@ -11,12 +11,13 @@ from torch._C import DisableTorchFunction
 
 from .._core.errors import Conflict, SpmdTypeError
 from .._core.locations import Site
-from .._core.tensor_type import TensorType
+from .._core.tensor_type import UNKNOWN, TensorType
 from .._runtime import memory
 from .._runtime.scope import Phase, Scope, enter
 from .._runtime.tags import ORIGIN, TYPE, origin_of, own_type
 from .._runtime.wrappers import requires_grad
 from .function_backward import CONTRACT, Contract
+from .hidden_writes import note_reads
 from .values import notify_watches, read, tensors_in
 
 
@@ -92,8 +93,21 @@ class FunctionCall:
             for tensor, before, written in self._rewritten:
                 if own_type(tensor) is before and not any(tensor is o for o in outputs):
                     memory.stamp(tensor, written)
+            self._note_aliases(outputs)
             if memory.tracked:
+                note_reads(self.inputs, outputs)
                 notify_watches(self.inputs, outputs)
+
+    def _note_aliases(self, outputs: Sequence[Tensor]) -> None:
+        for tensor, before in zip(self.inputs, self.input_types, strict=True):
+            for output in outputs:
+                if output is tensor and memory.is_tracked(output):
+                    # Autograd has now recorded what the body wrote.
+                    if (typ := memory.type_of(output)) is not None and not memory.is_leaf(output):
+                        memory.record_write(output, typ)
+                is_looser = memory.allows_more(before, own_type(output) or UNKNOWN)
+                if is_looser and memory.same_storage(tensor, output):
+                    memory.note_retyped(output)
 
     def _contract(self, outputs: Sequence[Tensor], verified: bool, phase: Phase) -> Contract:
         before = dict(zip(map(id, self.inputs), self.input_types, strict=True))

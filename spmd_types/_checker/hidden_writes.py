@@ -1,4 +1,4 @@
-"""Raw collectives that autograd does not see, and ones that have not finished."""
+"""Writes that autograd does not see, and raw collectives that have not finished."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Final
 
+import torch
 from torch import Tensor
 
+from .._core.axis_types import AxisType, I, P, R, V
 from .._core.codes import Code
 from .._core.errors import diagnose, refusal
 from .._core.locations import Site
-from .._core.mesh_axis import MeshAxis
+from .._core.mesh_axis import MeshAxis, axis_label
+from .._core.tensor_type import Content, TensorType
 from .._runtime import memory
 from .._runtime.naming import quoted_name
 from .._runtime.scope import Scope, current_scope, fail
@@ -55,6 +58,73 @@ class HiddenWrite:
         fail(scope, error)
 
 
+class _WriteThroughAlias(HiddenWrite):
+    """The same, on memory that a tracked tensor may share, as `x.data` does."""
+
+    def __init__(self, op: str, axis: MeshAxis) -> None:
+        super().__init__(op, "a tensor", axis)
+        self._time = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+    def on_read(self, operand: Tensor, results: list[Tensor]) -> None:
+        node = (operand if operand._base is None else operand._base).grad_fn
+        # Backward may start from a loss whose alias was reduced for logging.
+        if node is not None and node._sequence_nr() < self._time:
+            super().on_read(operand, [result for result in results if result is not operand])
+
+
+class UnrecordedChange(HiddenWrite):
+    """A write through `.data` or `detach()`, or without grad, that changed a tracked type."""
+
+    def __init__(self, name: str, axis: MeshAxis, was: AxisType, now: AxisType) -> None:
+        super().__init__("a write", name, axis)
+        self.was, self.now = was, now
+
+    def refuse(self, scope: Scope) -> None:
+        error = refusal(
+            Code.HIDDEN_COLLECTIVE,
+            f"backward flows through {self.name}, which was changed from {self.was!r} to "
+            f"{self.now!r} on `{axis_label(self.axis)}` where autograd could not see it",
+            notes=[
+                f"its gradient would be {self.now.backward_type()!r}, but the ops that "
+                f"computed it need one that is {self.was.backward_type()!r}"
+            ],
+            help="do not write to it through .data or detach(), or under no_grad; use an op or "
+            "a collective that autograd records, such as x = spmd.all_reduce(x, axis, dst=I)",
+            axis=self.axis,
+            location=self.site and self.site.location(),
+        )
+        fail(scope, error)
+
+
+# The gradient of the second fits the first.
+_HARMLESS: Final = {(R, I), (I, R), (R, V), (V, P)}
+
+
+def changes_gradient(before: TensorType | None, after: TensorType) -> MeshAxis | None:
+    """An axis on which a tensor that was `before` cannot take the gradient of an `after`."""
+    if before is None or before.content is not Content.DATA:
+        return None
+    pairs = ((axis, was, after.known(axis) or was) for axis, was in before.axes.items())
+    return next(
+        (a for a, was, now in pairs if was is not now and (was, now) not in _HARMLESS), None
+    )
+
+
+def unrecorded_change(tensor: Any) -> UnrecordedChange | None:
+    for before, after in memory.unrecorded_writes(tensor):
+        if (axis := changes_gradient(before, after)) is not None:
+            name = quoted_name(tensor, "a tensor")
+            return UnrecordedChange(name, axis, before.axes[axis], after.axes[axis])
+    return None
+
+
+def note_reads(operands: Sequence[Any], results: Sequence[Tensor]) -> None:
+    """Have backward refuse to pass from `results` to an operand that was changed unrecorded."""
+    for operand in operands:
+        if (change := unrecorded_change(operand)) is not None:
+            change.on_read(operand, list(results))
+
+
 def _watch(tensor: Tensor, on_read: Any) -> list[tuple[memory.Memory, memory.Watch]]:
     found = memory.memory_of(tensor, create=True)
     if found is None:
@@ -66,7 +136,24 @@ def _watch(tensor: Tensor, on_read: Any) -> list[tuple[memory.Memory, memory.Wat
 
 
 def note_hidden_write(tensor: Tensor, op: str, axis: MeshAxis) -> None:
-    _watch(tensor, HiddenWrite(op, quoted_name(tensor, "a tensor"), axis).on_read)
+    if tensor.requires_grad:
+        if not tensor.is_leaf:
+            _watch(tensor, HiddenWrite(op, quoted_name(tensor, "a tensor"), axis).on_read)
+        return
+    found = memory.memory_of(tensor)
+    # Memory has a log if it has aliases, and a write has changed its type.
+    if found is not None and found.log and not (found.holds_gradient or found.parameters):
+        region = memory.region_of(tensor)
+        found.watches[:] = [
+            watch
+            for watch in found.watches
+            if not (watch.region == region and _is_through_alias(watch))
+        ]
+        _watch(tensor, _WriteThroughAlias(op, axis).on_read)
+
+
+def _is_through_alias(watch: memory.Watch) -> bool:
+    return isinstance(getattr(watch.on_read, "__self__", None), _WriteThroughAlias)
 
 
 def hidden_write_behind(node: Any) -> HiddenWrite | None:

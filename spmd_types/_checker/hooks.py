@@ -14,6 +14,7 @@ from .._core.errors import refusal
 from .._core.locations import Site
 from .._core.mesh_axis import axis_label
 from .._core.tensor_type import UNKNOWN, TensorType
+from .._runtime import memory
 from .._runtime.control import is_checking
 from .._runtime.declarations import is_local_hook
 from .._runtime.naming import module_name
@@ -40,6 +41,23 @@ def typed_gradient(grad: Any, typ: TensorType | None) -> Any:
     if not isinstance(grad, Tensor):
         return grad
     return fresh_alias(grad, typ or UNKNOWN, Origin("received as a gradient"))
+
+
+def handed_back(result: Any, given: Sequence[Any], received: Sequence[Any]) -> Any:
+    """`result`, with the gradients that were received in place of their typed aliases.
+
+    Autograd would take an alias for a tensor that nothing else holds, and adopt it as a `.grad`.
+    """
+    if type(result) in (tuple, list):
+        return type(result)(handed_back(item, given, received) for item in result)
+    for alias, grad in zip(given, received, strict=False):
+        if result is alias and type(grad) is Tensor:
+            with DisableTorchFunction():
+                is_intact = memory.same_storage(alias, grad) and (
+                    memory.region_of(alias) == memory.region_of(grad)
+                )
+            return grad if is_intact else result
+    return result
 
 
 def _verify(scope: Scope, hook: Hook, expected: TensorType | None, grad: Any) -> None:
@@ -80,7 +98,7 @@ class ActivationHook:
             given = typed_gradient(grad, self.expected)
             result = self.hook(given)
             _verify(scope, self.hook, self.expected, given if result is None else result)
-        return result
+        return handed_back(result, [given], [grad])
 
 
 class ModuleHooks:
@@ -114,7 +132,7 @@ class ModuleHooks:
                 result = hook(module, *given)
                 for grad, typ in zip(result or given[0], expected[0], strict=False):
                     _verify(scope, hook, typ, grad)
-            return result
+            return handed_back(result, given[0], gradients[0])
 
         return checked_hook
 

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.axis_types import I, P, R
+from .._core.axis_types import P
 from .._core.codes import Code
 from .._core.errors import Conflict
-from .._core.inference import Operand
-from .._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
+from .._core.tensor_type import UNKNOWN, Content, TensorType
 from .._ops import Call, Invocation
 from .._runtime import memory
 from .._runtime.scalar import Scalar, without_scalars
@@ -20,14 +19,15 @@ from .._runtime.scope import Phase, Scope
 from .._runtime.tags import ORIGIN, TYPE, Origin, is_dtensor, origin_of, own_type
 from .._runtime.tracing import Tracing, log_types
 from .._runtime.wrappers import requires_grad
+from .hidden_writes import note_reads, unrecorded_change
 from .keys import Unkeyed, exact_key
 from .memo import remember
 from .pieces import Piece, cut_into_pieces, record_pieces, whole_type
-from .planning import Plan, Question, infer, plan_call
+from .planning import Plan, Question, plan_call
 from .reporting import in_bookkeeping, refuse
 from .routes import route_for, routes
-from .values import notify_watches, on_mesh, settled, tensors_in, undispatched
-from .writes import commit, written_type
+from .values import notify_watches, settled, tensors_in, undispatched
+from .writes import beside_the_rest, broadcast_over_pieces, commit, written_type
 
 _EXCUSED_IN_BOOKKEEPING = (
     Code.MISSING_TYPE,
@@ -171,6 +171,10 @@ class Operation:
     ) -> Plan:
         """The plan for operands of these types. It has been reported if it has a conflict."""
         plan = self._plan_in(self.scope, outputs, types, replaced, before_running)
+        if plan.conflict and self._is_on_bucket(plan.conflict, outputs):
+            self.scope = self.scope.replace(local=True)
+            plan = self._plan_in(self.scope, outputs, types, replaced, before_running)
+            plan = plan._replace(results=tuple(typ.replace(open=True) for typ in plan.results))
         if plan.conflict and plan.conflict.code in _EXCUSED_IN_BOOKKEEPING and in_bookkeeping():
             mesh = self.scope.mesh if plan.conflict.code is Code.MISSING_TYPE else None
             self.scope = self.scope.replace(strict=False, local=True, mesh=mesh)
@@ -185,6 +189,17 @@ class Operation:
             shown = (self.args, self.kwargs)
             refuse(self.scope, plan.conflict, self.invocation.name, operands, shown)
         return plan
+
+    def _is_on_bucket(self, conflict: Conflict, outputs: Sequence[Tensor]) -> bool:
+        """A flat buffer of shards is no piece of a full-size tensor, so the local rules apply."""
+        if conflict.code is Code.MISSING_SPEC:
+            return any(map(memory.holds_gradient, self.values))
+        return (
+            conflict.code is Code.NEEDS_WHOLE_DIM
+            and self.invocation.name in ("flatten", "view", "reshape", "ravel")
+            and all(output.ndim == 1 and not output.requires_grad for output in outputs)
+            and any(memory.holds_gradient(v) or memory.parameter_types(v) for v in self.values)
+        )
 
     def _plan_in(
         self,
@@ -294,8 +309,15 @@ class Operation:
     ) -> TensorType | None:
         takes_gradient = torch.is_grad_enabled() and any(map(requires_grad, self.values))
         try:
-            if takes_gradient and replaces and target._base is not None:
-                self._require_one_gradient(target._base, target, value)
+            if target._base is not None and target.numel() < target._base.numel():
+                others = [v for v in self.values if not (replaces and v is target)]
+                if takes_gradient:
+                    brings_gradient = any(map(requires_grad, others))
+                    value = beside_the_rest(self.scope, target._base, value, brings_gradient)
+                if replaces and before is not None and not self.scope.local:
+                    value = broadcast_over_pieces(before, value, others)
+            if takes_gradient and memory.tracked:
+                memory.begin_history(target)
             return written_type(
                 self.scope,
                 target,
@@ -311,23 +333,11 @@ class Operation:
             refuse(self.scope, conflict, self.invocation.name, [target, *others], shown, others)
             return None if memory.is_parameter(target) else UNKNOWN
 
-    def _require_one_gradient(self, base: Tensor, view: Tensor, value: TensorType) -> None:
-        """A tensor has one gradient, so an I that takes one cannot be written beside a V."""
-        around = settled(base, memory.type_of(base))
-        if around is None or around.content is not Content.DATA or view.numel() >= base.numel():
-            return
-        around = on_mesh(self.scope, around)
-        if not any(I in (kind, around.axes.get(axis)) for axis, kind in value.axes.items()):
-            return
-        pair = [Operand(around, base.requires_grad), Operand(value, True)]
-        joined = infer(self.scope.replace(strict=False), pair, [frozenset({0, 1})])
-        own = own_type(base) or EMPTY
-        swapped = {a: I for a, kind in joined.axes.items() if kind is I and own.axes.get(a) is R}
-        setattr(base, TYPE, own.with_axes(swapped))
-
     def finish(self, result: Any, shortcut: Any = None) -> None:
         """Record the writes, and type the result."""
         outputs, name = tensors_in(result), self.invocation.name
+        if memory.tracked and not self.invocation.op.view and torch.is_grad_enabled():
+            self._note_reads(outputs)
         for target, typ, pieces in self.writes:
             if pieces:
                 record_pieces(target, pieces)
@@ -352,6 +362,13 @@ class Operation:
         if session.watches_ops:
             session.notify(self.scope, "on_op", name, self.values, outputs)
 
+    def _note_reads(self, outputs: Sequence[Tensor]) -> None:
+        targets = [write.target for write in self.writes]
+        read = self.values[1:] if targets and self.invocation.op.overwrites else self.values
+        fresh = [t for t in outputs if not any(t is value for value in self.values)]
+        # A write through a view is recorded in the history of its base.
+        note_reads(read, [*fresh, *(t if t._base is None else t._base for t in targets)])
+
     def _stamp_views(self, outputs: Sequence[Tensor]) -> bool:
         """A view of a tensor whose parts differ reads only its own part, and only when used."""
         base = self.values[0] if self.values else None
@@ -361,7 +378,7 @@ class Operation:
         if not all(memory.same_storage(output, base) for output in outputs):
             return False
         parts = memory.parts_of(base)
-        if parts is None or len({part.type for part in parts}) == 1:
+        if parts is None or (len({p.type for p in parts}) == 1 and not unrecorded_change(base)):
             self._stamp_new(outputs, None)
             for output in outputs:
                 if output is not base:

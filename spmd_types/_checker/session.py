@@ -21,6 +21,7 @@ from .._runtime.scope import OnError, Phase, Scope, Session, current_scope
 from .._runtime.tags import Origin
 from .._runtime.tracing import Tracing, log_types
 from .._runtime.wrappers import requires_grad
+from .hidden_writes import note_reads
 from .memo import remember, table_for
 from .mode import unchecked
 from .observers import Observer
@@ -28,6 +29,7 @@ from .pieces import whole_type
 from .planning import Plan
 from .reporting import in_bookkeeping, refuse
 from .values import is_verified, notify_watches, settled, stamp_result
+from .writes import record
 
 
 class CheckingSession(Session):
@@ -85,10 +87,14 @@ class CheckingSession(Session):
             origin = Origin("summed" if move.op in REDUCTIONS else move.op, None, move.axis)
             if result is x and move.op not in REDUCTIONS and before and before.axes != after.axes:
                 result = x.view_as(x)  # Nothing to do, but `x` must keep its own type.
+            if memory.tracked:
+                note_reads([x], [result])
             if result is not x:
                 stamp_result(result, after, origin)
+                if memory.allows_more(before, after) and memory.same_storage(x, result):
+                    memory.note_retyped(result)
             elif move.op in REDUCTIONS and not memory.is_parameter(x):
-                memory.record_write(x, after, origin)
+                record(x, after, origin)
             if memory.tracked:
                 notify_watches([x], [result])
             self.count(scope, plan)

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from .._core.axis_types import I, P, R, V
 from .._core.codes import Code
 from .._core.errors import Conflict
+from .._core.inference import Operand
 from .._core.mesh_axis import MeshAxis
 from .._core.regions import Region
 from .._core.tensor_type import Content, TensorType
 from .._runtime import memory
-from .._runtime.scope import Phase, Scope
+from .._runtime.scope import Phase, Scope, current_scope
 from .._runtime.tags import Origin, own_type
-from .values import on_mesh
+from .hidden_writes import changes_gradient
+from .planning import infer
+from .values import on_mesh, settled
 
 
 def written_type(
@@ -46,6 +53,40 @@ def written_type(
         raise
     after = _changed_type(scope, target, old, value, replaces, takes_gradient)
     return before if after is old else after
+
+
+def beside_the_rest(
+    scope: Scope, base: Tensor, value: TensorType, brings_gradient: bool
+) -> TensorType:
+    """`value`, as a part of `base`. A tensor has one gradient, so its parts are all R or all I."""
+    around = settled(base, memory.type_of(base))
+    if around is None or around.content is not Content.DATA or value.is_zero:
+        return value
+    around = on_mesh(scope, around)
+    axes = [axis for axis, kind in value.axes.items() if I in (kind, around.axes.get(axis))]
+    if not axes:
+        return value
+    pair = [
+        Operand(TensorType.of({a: t.axes[a] for a in axes if a in t.axes}), takes_gradient)
+        for t, takes_gradient in ((around, base.requires_grad), (value, brings_gradient))
+    ]
+    joined = infer(scope.replace(strict=False), pair, [frozenset({0, 1})])
+    return value.with_axes({a: k for a, k in joined.axes.items() if {k, value.axes[a]} == {R, I}})
+
+
+def broadcast_over_pieces(
+    before: TensorType, value: TensorType, sources: Sequence[Any]
+) -> TensorType:
+    """A part of a sharded tensor stays sharded if what replaces it is broadcast along that dim."""
+    tensors = [source for source in sources if isinstance(source, Tensor)]
+    if before.spec is None or value.content is not Content.DATA:
+        return value
+    spec = list(value.spec or [()] * len(before.spec))
+    for dim, entry in enumerate(before.spec, -len(before.spec)):
+        is_broadcast = all(x.ndim < -dim or x.shape[dim] == 1 for x in tensors)
+        if is_broadcast and not spec[dim] and all(value.axes.get(a) in (R, I) for a in entry):
+            spec[dim], value = entry, value.with_axes(dict.fromkeys(entry, V))
+    return value.replace(spec=tuple(spec)) if any(spec) else value
 
 
 def _changed_type(
@@ -149,4 +190,17 @@ def commit(target: Tensor, after: TensorType | None, what: str | None = None) ->
             memory.pin(target, after)
         return
     changed = what is not None and after is not before and (not before or before.axes != after.axes)
-    memory.record_write(target, after, Origin(what) if what and changed else None)
+    record(target, after, Origin(what) if what and changed else None)
+
+
+def record(target: Tensor, after: TensorType, origin: Origin | None) -> None:
+    """A tensor that is changed behind autograd's back keeps its own type, as its history does."""
+    if (
+        not torch.is_grad_enabled()
+        and target.requires_grad
+        and current_scope().phase is Phase.PROGRAM
+        and changes_gradient(own_type(target), after) is not None
+    ):
+        memory.log_region(target, memory.region_of(target), after)
+    else:
+        memory.record_write(target, after, origin)

@@ -83,6 +83,10 @@ class Write(NamedTuple):
     epoch: int
     blurred: bool = False
     """Whether this stands for several strided writes, somewhere within `region`."""
+    graph: int = 0
+    """The family of views in whose history autograd recorded it, if any."""
+    beneath: Write | None = None
+    """What it replaced in another such family, where autograd takes that to be still there."""
 
 
 class Piece(NamedTuple):

@@ -13,7 +13,8 @@ from typing import Any, Final, NamedTuple
 import torch
 from torch._C import DisableTorchFunction
 
-from .._core.axis_types import I, P, R, V
+from .._core.axis_types import AxisType, I, P, R, V
+from .._core.mesh_axis import MeshAxis
 from .._core.regions import Piece, Region, Write, WriteLog
 from .._core.tensor_type import EMPTY, Content, TensorType
 from .tags import EPOCH, ORIGIN, TYPE, Origin, Transient, own_type
@@ -41,6 +42,15 @@ class Watch(NamedTuple):
     on_read: Callable[[torch.Tensor, list[torch.Tensor]], None]
 
 
+class History(NamedTuple):
+    """What the views of one tensor share once autograd records a write through any of them."""
+
+    since: int
+    """The epoch at which they began to take a gradient, or 0."""
+    kinds: dict[MeshAxis, AxisType]
+    """They have one gradient, so they are all R or all I."""
+
+
 class Memory:
     """What is known of one storage. It lives and dies with the storage's Python object."""
 
@@ -56,6 +66,7 @@ class Memory:
         """The highest version counter that a checked write left behind."""
         self.holds_gradient = False
         self.watches: list[Watch] = []
+        self.histories: dict[int, History] = {}
 
     def track(self) -> None:
         tracked.add(self._address)
@@ -127,6 +138,26 @@ def is_parameter(tensor: Any) -> bool:
         return isinstance(tensor, torch.Tensor) and tensor.requires_grad and is_leaf(tensor)
 
 
+def graph_of(tensor: torch.Tensor) -> int:
+    """Names the views that share a history in autograd; 0 if they take no gradient."""
+    with DisableTorchFunction():
+        base = _base_of(tensor)
+        return base._cdata if base.requires_grad else 0
+
+
+def _base_of(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = unwrapped(tensor)
+    return tensor if tensor._base is None else tensor._base
+
+
+def begin_history(tensor: torch.Tensor) -> None:
+    """A write is about to make `tensor` take a gradient, so earlier ones hid nothing from it."""
+    memory = memory_of(tensor) if is_tracked(tensor) else None
+    with DisableTorchFunction():
+        if memory is not None and not (base := _base_of(tensor)).requires_grad:
+            memory.histories[base._cdata] = History(next(_clock), {})
+
+
 def stamp(tensor: Any, typ: TensorType, origin: Origin | None = None) -> None:
     """Give `tensor` its own type, which supersedes every write so far."""
     setattr(tensor, TYPE, typ)
@@ -141,14 +172,23 @@ def retype(
 ) -> None:
     """Stamp a tensor whose aliases go on being `before`."""
     stamp(tensor, after, origin)
+    if allows_more(before, after):
+        note_retyped(tensor)
+
+
+def allows_more(before: TensorType | None, after: TensorType) -> bool:
+    """Whether a write that keeps a tensor `after` could contradict an alias that is `before`."""
     if before is None or before is after:
-        return
-    if before.is_zero or any(
+        return False
+    return before.is_zero or any(
         t in (R, I) and after.axes.get(a) in (V, P) for a, t in before.axes.items()
-    ):
-        memory = memory_of(tensor, create=True)
-        if memory is not None:
-            memory.retyped = True
+    )
+
+
+def note_retyped(tensor: Any) -> None:
+    memory = memory_of(tensor, create=True)
+    if memory is not None:
+        memory.retyped = True
 
 
 def inherit_epoch(view: torch.Tensor, base: torch.Tensor) -> None:
@@ -196,7 +236,16 @@ def log_region(tensor: torch.Tensor, region: Region, typ: TensorType) -> None:
         if typ.spec is not None and len(typ.spec) != len(region.shape) and is_wrapper(tensor):
             typ = typ.replace(spec=None)  # It knows nothing of the mapped dims.
         memory.log = memory.log or WriteLog()
-        memory.log.record(Write(region, typ, next(_clock)))
+        graph = graph_of(tensor) if torch.is_grad_enabled() else 0
+        earlier = memory.log.read(region, 0) if memory.histories else ()
+        recorded = (w for *_, write in earlier if write for w in (write, write.beneath) if w)
+        beneath = next(
+            (w._replace(beneath=None) for w in recorded if w.graph not in (0, graph)), None
+        )
+        memory.log.record(Write(region, typ, next(_clock), graph=graph, beneath=beneath))
+        if graph:
+            kinds = memory.histories.setdefault(graph, History(0, {})).kinds
+            kinds.update({a: k for a, k in typ.axes.items() if k in (R, I) and not typ.is_zero})
         memory.track()
 
 
@@ -238,10 +287,36 @@ def parts_of(tensor: Any) -> list[Part] | None:
     if all(piece.write is None for piece in pieces):
         return None
     exact = region.dense and all(_is_dense(piece) for piece in pieces)
-    return [
+    parts = [
         Part(lo, hi, own if write is None else _as_seen(write, region, own), exact)
         for lo, hi, write in pieces
     ]
+    if memory.histories and (history := memory.histories.get(graph_of(tensor))):
+        return [part._replace(type=part.type and _in_history(part.type, history)) for part in parts]
+    return parts
+
+
+def _in_history(typ: TensorType, history: History) -> TensorType:
+    swapped = {a: k for a, k in history.kinds.items() if {k, typ.axes.get(a)} == {R, I}}
+    return typ.with_axes(swapped) if swapped else typ
+
+
+def unrecorded_writes(tensor: Any) -> list[tuple[TensorType, TensorType]]:
+    """For each write to `tensor` that its history lacks, the types before and after."""
+    memory = memory_of(tensor) if is_tracked(tensor) else None
+    if memory is None or memory.log is None or not (graph := graph_of(tensor)):
+        return []
+    epoch, history = tensor.__dict__.get(EPOCH), memory.histories.get(graph)
+    since = max(epoch.value if isinstance(epoch, Epoch) else 0, history.since if history else 0)
+    found = []
+    for *_, write in [] if is_parameter(tensor) else memory.log.read(region_of(tensor), since):
+        if write is not None and write.graph != graph:
+            old = write.beneath
+            is_recorded = old is not None and old.graph == graph and old.epoch > since
+            found.append(
+                (old.type if old and is_recorded else own_type(tensor) or EMPTY, write.type)
+            )
+    return found
 
 
 def _is_dense(piece: Piece) -> bool:
@@ -286,6 +361,9 @@ def join(types: list[TensorType | None]) -> tuple[TensorType, list[Any]]:
             continue
         axes[axis] = next(kind for kind in (P, V, R, I) if kind in kinds)
     specs = {typ.spec for typ in filled if typ.sharded}
+    sharded = {axis for typ in filled for axis in typ.sharded}
+    if any(t.axes.get(a) in (R, I) and a not in t.literal for t in filled for a in sharded):
+        specs = set()  # Equal values as long as a piece are no piece of anything.
     joined = TensorType.of(
         axes,
         specs.pop() if len(specs) == 1 else None,

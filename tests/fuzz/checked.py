@@ -25,9 +25,6 @@ def fake_cluster():
     """All programs share one process group, since making one takes longer than a program."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    # A diagnostic searches the heap for a parameter's name. Hide what PyTorch's imports left there.
-    torch.optim.SGD([torch.zeros(1)])
-    gc.freeze()
     try:
         with fake_process_group(0, _MOST_RANKS), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -79,6 +76,9 @@ class CheckedRun:
 
     def drive(self, write):
         """Call `write(self)`, which emits the statements."""
+        # A diagnostic searches the heap for a parameter's name, so keep older objects out of it.
+        gc.collect()
+        gc.freeze()
         strict_mode = "strict" if self.header.strict else "permissive"
         checking = spmd.typecheck(strict_mode, self.header.local, on_error="raise")
         with spmd.set_current_mesh(self.mesh), checking as self.findings:
@@ -112,6 +112,8 @@ class CheckedRun:
         parts = memory.parts_of(x)
         clashes = tuple(memory.join([part.type for part in parts])[1]) if parts else ()
         claim = _claim(memory.type_of(x), tuple(self.axes), clashes, self.header.local)
+        if parts and len({part.type for part in parts}) > 1:
+            claim = claim._replace(is_uniform=False)
         storage = torch._C._storage_id(x)
         return Value(name, claim, tuple(x.shape), x.requires_grad, x.is_contiguous(), storage)
 

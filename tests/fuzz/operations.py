@@ -148,13 +148,14 @@ class OperationWriter(Writer):
         b = self.chance(0.6) and self.pick(lambda v: v.shape == shape and v.storage != a.storage)
         if not b and shape == a.shape and self.chance(0.4):
             b = self._distinct(self.partner(a, "sum"), a)
+        shape = shape[1:] if self.chance(0.1) and index is not None else shape
         b = b or self.fresh(shape, [self.any_kind(len(shape)) for _ in self.mesh], self.chance(0.4))
         if index is not None:
             self.run.emit(f"{a.name}[{index}] = {b.name}")
         elif not (a.requires_grad or b.requires_grad) and self.chance(0.3):
             self.run.emit(f"torch.neg({b.name}, out={a.name})")
         else:
-            self.run.emit(f"{a.name}.copy_({b.name})")
+            self.run.emit(f"{'with torch.no_grad(): ' * self.chance(0.2)}{a.name}.copy_({b.name})")
 
     def write_to_weight(self):
         w = self.rng.choice(self.weights)

@@ -87,9 +87,9 @@ class Oracle:
         wholes = {name: self._whole(name) for name in statement.operands}
         if not self.local:
             # Zeros fit any sharding, and so does a buffer that is about to be overwritten.
-            if not all(whole.any() for whole in wholes.values()):
+            if not all(whole.any() and self.claims[n].is_uniform for n, whole in wholes.items()):
                 return None
-            if _OVERWRITES.search(line) and self.claims[statement.target] != after:
+            if _OVERWRITES.search(line) and self.claims[statement.target][:2] != after[:2]:
                 return None
         names = {**_GLOBALS, **wholes}
         try:

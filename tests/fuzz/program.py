@@ -28,6 +28,8 @@ class Claim(NamedTuple):
     """For each axis R, I, V or P; `?` if it has no type there, or only a part of it is P."""
     spec: tuple[tuple[int, ...], ...] = ()
     """For each dim, the axes that shard it. Empty if none does."""
+    is_uniform: bool = True
+    """False if its parts were written separately, with different types."""
 
     def dim_of(self, axis):
         return next((dim for dim, entry in enumerate(self.spec) if axis in entry), None)

@@ -39,9 +39,9 @@ def _judge(run):
     summary = run.findings.summary
     is_refused = isinstance(error, SpmdTypeError)
     doubts = summary.unverified or (not is_refused and summary.ops_unverified)
-    if doubts or any(found.severity != "error" for found in run.findings.diagnostics):
-        if error is None or is_refused:
-            return Verdict("unverified", program, str(run.findings))
+    doubts = doubts or any(found.severity != "error" for found in run.findings.diagnostics)
+    if doubts and (error is None or is_refused):
+        return Verdict("unverified", program, str(run.findings))
     oracle = Oracle(program)
     for at, claims in enumerate(run.claims):
         try:

@@ -1,0 +1,152 @@
+"""Each kind of fault that the generator has found, and the correct programs that lie nearest."""
+
+import pytest
+import torch
+
+import spmd_types as spmd
+from spmd_types import I, V
+from tests.fuzz.program import Program
+from tests.fuzz.verdicts import try_program
+
+
+def judged(text, mesh=(2,), **options):
+    """The code of the refusal, or the outcome. Statements are separated by lines or semicolons."""
+    lines = tuple(filter(None, map(str.strip, text.replace(";", "\n").splitlines())))
+    verdict = try_program(Program(mesh, lines, **options))
+    return verdict.reason if verdict.outcome == "refused" else verdict.outcome
+
+
+@pytest.mark.parametrize("kind", "RI")
+@pytest.mark.parametrize("write", ["t1[1:] = t2[1:]", "t1.add_(t2)", "t1.copy_(t2)"])
+def test_a_write_to_a_reinterpreted_tensor_reaches_its_source(kind, write):
+    program = f"""
+        t0 = data((4,), {kind}); t2 = data((4,), V)
+        t1 = reinterpret(t0, X, src={kind}, dst=V, expert_mode=True)
+        {write}
+    """
+    assert judged(program) == "accepted"
+    assert judged(program + "t3 = convert(t0, X, src=R, dst=P)") == "SPMD110"
+
+
+def backward_from(name, kind):
+    ending = {
+        "R": "convert(t91, X, src=R, dst=P)",
+        "V": "reinterpret(t91, X, src=V, dst=P)",
+    }.get(kind, "t91 * 2")
+    return f"; t91 = {name}.sum(); t92 = {ending}; backward(t92)"
+
+
+@pytest.mark.parametrize("through", ["t1", "t1[1:]", "t1.clone()", "hooked(t1, X, 'keep')"])
+@pytest.mark.parametrize(
+    ("before", "write", "after"),
+    [
+        ("I", "t1.data.add_(t2)", "V"),
+        ("I", "with torch.no_grad(): t1.copy_(t2)", "V"),
+        ("V", "t3 = t1.detach(); raw_broadcast(t3, X)", "R"),
+        ("V", "t3 = t1.data; raw_all_reduce(t3, X, 'sum'); t3.mul_(2)", "R"),
+        ("V", "t3 = t1.detach(); all_reduce(t3, X, src=V, dst=R, inplace=True)", "R"),
+    ],
+)
+def test_backward_through_a_type_that_changed_behind_autograd(before, write, after, through):
+    program = f"""
+        w0 = param((4,), {before}); t1 = w0.clone(); t2 = data((4,), V)
+        {write}
+        t4 = {through}
+    """
+    assert judged(program + "t5 = t4 * 2") == "accepted"
+    assert judged(program + backward_from("t4", after)) == "SPMD208"
+
+
+def test_an_unrecorded_change_is_measured_from_the_last_recorded_one():
+    program = """
+        w0 = param((4,), I); t1 = torch.zeros(4, dtype=f64); t2 = data((4,), V)
+        t1[:] = w0; t1.data.add_(t2)
+    """
+    assert judged(program + backward_from("t1", "V")) == "SPMD208"
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        # Noise on an R value: its V gradient is still a share.
+        "w0 = param((4,), R); t1 = w0.clone(); t2 = data((4,), V); t1.data.add_(t2)"
+        + backward_from("t1", "V"),
+        # Filled before it took a gradient.
+        "t1 = data((4,), V); t2 = data((2,), R); w0 = param((2,), V); t1[:2] = t2; t1[2:] = w0"
+        + backward_from("t1", "V"),
+        # A loss that is reduced for logging.
+        "w0 = param((4,), V); t1 = w0.sum(); t2 = reinterpret(t1, X, src=V, dst=P)"
+        "; t3 = t2.detach(); raw_all_reduce(t3, X, 'sum'); t4 = t2 / 2; backward(t2)",
+        # A constant in part of an I tensor.
+        "w0 = param((4,), I); t1 = w0.clone(); t2 = torch.ones(2, dtype=f64); t1[:2] = t2"
+        + backward_from("t1", "I"),
+    ],
+)
+def test_writes_that_leave_the_gradient_right(program):
+    assert judged(program) == "accepted"
+
+
+@pytest.mark.parametrize("write", ["t1[:2] = w2", "t1[:2].add_(w2)", "t1[:] = torch.cat([w2, w2])"])
+@pytest.mark.parametrize("reader", ["t0", "t1"])
+@pytest.mark.parametrize(("buffer", "weight"), ["RI", "IR"])
+def test_all_views_take_the_kind_of_the_gradient_written_to_one(buffer, weight, write, reader):
+    program = f"t0 = data((8,), {buffer}); t1 = t0[::2]; w2 = param((2,), {weight}); {write}"
+    assert judged(program + backward_from(reader, weight)) == "accepted"
+    assert judged(program + backward_from(reader, buffer)) in ("SPMD110", "SPMD202")
+
+
+def test_a_constant_beside_an_invariant_part_does_not_make_it_replicated():
+    program = """
+        t1 = torch.zeros(4, dtype=f64); w2 = param((2,), I); t3 = data((2,), R)
+        t1[:2] = w2; t1[2:] = t3
+    """
+    assert judged(program + backward_from("t1", "I")) == "accepted"
+
+
+@pytest.mark.parametrize(
+    ("target", "value", "outcome"),
+    [
+        ("data((2, 4), S(1))", "data((1, 4), R)", "SPMD301"),
+        ("data((2, 4), R)", "data((1, 4), S(1))", "SPMD301"),
+        ("data((2, 4), S(1))", "data((1, 1), R)", "accepted"),
+        ("data((2, 4), S(1))", "data((1, 4), S(1))", "accepted"),
+        ("torch.zeros(2, 4, dtype=f64)", "data((1, 4), S(1))", "accepted"),
+    ],
+)
+def test_a_replicated_part_as_long_as_a_piece_is_no_shard(target, value, outcome):
+    program = f"t0 = {target}; t1 = {value}; t0[:1] = t1; t2 = t0.sum()"
+    assert judged(program, local=False) == outcome
+
+
+class Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+def _with_hook(x):
+    x.register_hook(lambda grad: grad)
+    return x
+
+
+@pytest.mark.parametrize(
+    "passes_on",
+    [
+        spmd.register_local_autograd_function(Identity).apply,
+        _with_hook,
+        lambda x: _with_hook(x + 0),
+    ],
+)
+@pytest.mark.parametrize("kind", [I, V])
+def test_checking_does_not_make_a_gradient_share_memory_with_the_seed(passes_on, kind):
+    axis = spmd.MeshAxis.of(2, 1)
+    w = spmd.assert_type(torch.nn.Parameter(torch.rand(4)), {axis: kind})
+    seed = spmd.assert_type(torch.rand(4), {axis: kind})
+    with spmd.typecheck():
+        passes_on(w).backward(seed)
+    assert torch.equal(w.grad, seed)
+    assert w.grad.data_ptr() != seed.data_ptr()
