@@ -67,8 +67,11 @@ def _flatten(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @handles(torch._C._nn.unflatten_dense_tensors)  # type: ignore[attr-defined]
 def _unflatten(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     views, own = func(*args, **kwargs), own_type(args[0])
-    for view in views:
+    for view, like in zip(views, args[1], strict=True):
         if own is not None:
             setattr(view, TYPE, own.replace(spec=None))
         memory.inherit_epoch(view, args[0])
+        spec = (memory.type_of(like) or UNKNOWN).spec
+        if spec is not None and len(memory.parts_of(view) or ()) <= 1:
+            memory.stamp(view, (memory.type_of(view) or UNKNOWN).replace(spec=spec))
     return views

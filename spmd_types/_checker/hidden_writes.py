@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import torch
 from torch import Tensor
+from torch.distributed import Work
 
 from .._core.axis_types import AxisType, I, P, R, V
 from .._core.codes import Code
@@ -18,6 +20,7 @@ from .._core.tensor_type import Content, TensorType
 from .._runtime import memory
 from .._runtime.naming import quoted_name
 from .._runtime.scope import Scope, current_scope, fail
+from .patching import wraps
 
 _MARK: Final = "spmd_types.hidden_write"
 
@@ -184,6 +187,21 @@ def note_unfinished(work: Any, tensors: Sequence[Tensor], op: str, scope: Scope)
     for tensor in tensors:
         watches += _watch(tensor, on_read)
     _unfinished.setdefault(work, []).extend(watches)
+    _watch_waits()
+
+
+@functools.cache
+def _watch_waits() -> None:
+    """Programs that start no asynchronous collective do not pay for this."""
+
+    def finish(original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
+        note_finished(work)
+        return original(work, *args, **kwargs)
+
+    for kind in (Work, *Work.__subclasses__()):
+        for name in ("wait", "get_future", "is_completed", "block_current_stream", "synchronize"):
+            if name in vars(kind):
+                wraps(kind, name)(finish)
 
 
 def note_finished(work: Any) -> None:

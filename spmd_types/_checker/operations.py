@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from .._core.axis_types import P
 from .._core.codes import Code
@@ -26,7 +27,7 @@ from .pieces import Piece, cut_into_pieces, record_pieces, whole_type
 from .planning import Plan, Question, plan_call
 from .reporting import in_bookkeeping, refuse
 from .routes import route_for, routes
-from .values import notify_watches, settled, tensors_in, undispatched
+from .values import notify_watches, settled, stamp_results, tensors_in, undispatched
 from .writes import beside_the_rest, broadcast_over_pieces, commit, written_type
 
 _EXCUSED_IN_BOOKKEEPING = (
@@ -36,6 +37,9 @@ _EXCUSED_IN_BOOKKEEPING = (
     Code.MISSING_SPEC,
     Code.NO_SHARDING_RULE,
 )
+
+_REWRITE: Final = object()
+"""In the memo, it stands for an in-place op that leaves its receiver's type as it is."""
 
 Types = tuple[TensorType | None, ...]
 
@@ -149,6 +153,8 @@ class Operation:
         self.writes: list[Write] = []
         self.written_plan: Plan | None = None
         self.types: Types = ()
+        self.known: Any = None
+        """What the memo has for this very call, if that is all that there is to do."""
 
     def run(self) -> Any:
         args, kwargs = self.args, self.kwargs
@@ -194,12 +200,15 @@ class Operation:
         """A flat buffer of shards is no piece of a full-size tensor, so the local rules apply."""
         if conflict.code is Code.MISSING_SPEC:
             return any(map(memory.holds_gradient, self.values))
-        return (
-            conflict.code is Code.NEEDS_WHOLE_DIM
-            and self.invocation.name in ("flatten", "view", "reshape", "ravel")
-            and all(output.ndim == 1 and not output.requires_grad for output in outputs)
-            and any(memory.holds_gradient(v) or memory.parameter_types(v) for v in self.values)
-        )
+        if conflict.code is not Code.NEEDS_WHOLE_DIM or not self.invocation.op.view:
+            return False
+        base = self.values[0]
+        if any(output.ndim != 1 or output.requires_grad for output in outputs):
+            return False
+        if base.ndim == 1:  # Its sharding may be that of what was packed into it.
+            return not (own_type(base) or EMPTY).sharded
+        is_state = memory.holds_gradient(base) or bool(memory.parameter_types(base))
+        return is_state and all(output.numel() == base.numel() for output in outputs)
 
     def _plan_in(
         self,
@@ -250,6 +259,9 @@ class Operation:
     def check_writes(self) -> None:
         """Decide what the call's writes will do, so that a refused one does not happen."""
         invocation, kwargs = self.invocation, self.kwargs
+        self.known = self._recall()
+        if self.known is not None:
+            return
         op = invocation.op
         outs = tensors_in(kwargs["out"]) if kwargs.get("out") is not None else []
         targets = outs
@@ -278,6 +290,18 @@ class Operation:
             if before is not None and before.is_zero and op.pointwise:
                 value = value.replace(spec=plan.result(0).spec)
             self.writes.append(Write(target, self._written(target, before, value, False)))
+
+    def _recall(self) -> Any:
+        assert self.scope.memo is not None
+        known = self.scope.memo.get(self.key)
+        if Tracing.enabled or (memory.tracked and any(map(memory.is_tracked, self.values))):
+            return None
+        if known is _REWRITE and type(self.args[0]) is not Parameter:
+            found = memory.memory_of(self.args[0])
+            # Another tensor over the same memory may have a type that the write would break.
+            if found is not None and (found.retyped or found.parameters):
+                return None
+        return known
 
     def _has_inplace_flag(self) -> bool:
         if "inplace" in self.kwargs:
@@ -335,6 +359,14 @@ class Operation:
 
     def finish(self, result: Any, shortcut: Any = None) -> None:
         """Record the writes, and type the result."""
+        session: Any = self.scope.session
+        if self.known is not None:
+            session.findings._ops_checked += 1
+            if self.known is not _REWRITE:
+                stamp_results(result, self.known)
+            elif type(self.args[0]) is not Parameter and memory.memory_of(self.args[0]):
+                memory.note_version(self.args[0])
+            return
         outputs, name = tensors_in(result), self.invocation.name
         if memory.tracked and not self.invocation.op.view and torch.is_grad_enabled():
             self._note_reads(outputs)
@@ -355,7 +387,8 @@ class Operation:
             not self.invocation.op.view or any(o.requires_grad for o in outputs)
         ):
             notify_watches(self.values, outputs)
-        session: Any = self.scope.session
+        if self._is_plain_rewrite():
+            remember(self.scope, self.key, _REWRITE)
         session.count(self.scope, plan)
         if Tracing.enabled and outputs:
             log_types(name, self.types, own_type(outputs[0]))
@@ -402,7 +435,6 @@ class Operation:
                 record_pieces(fresh[0], list(parts))
                 return plans[0]
         self.types = types = self.types or self._read(outs)
-        scope = self.scope
         plan = self.plan(outputs, types)
         if not plan.results:
             return plan
@@ -414,8 +446,15 @@ class Operation:
                     setattr(output, ORIGIN, origin)
                 if plan.result(at).is_zero and not self.invocation.op.view:
                     _vouch_for(output)
-        if shortcut is not None and self.scope is scope and self._is_plain(plan, outs):
-            remember(scope, shortcut, plan.results[0])
+        typ = plan.results[0]
+        if (
+            not (outs or self.writes or P in typ.axes.values())
+            and all(other is typ for other in plan.results)
+            and self._is_plain(plan)
+        ):
+            remember(self.scope, self.key, typ)
+            if shortcut is not None and plan.coarse:
+                remember(self.scope, shortcut, typ)
         return plan
 
     def _origin(self, plan: Plan) -> Origin | None:
@@ -429,17 +468,26 @@ class Operation:
         )
         return origin_of(next(pending, None))
 
-    def _is_plain(self, plan: Plan, outs: Sequence[Tensor]) -> bool:
-        """Whether every call with the same key needs only the same stamp."""
-        typ, session = plan.results[0], self.scope.session
+    def _is_plain_rewrite(self) -> bool:
+        """Whether the call wrote its receiver alone, with the type that it had."""
+        plan, writes = self.written_plan, self.writes
+        return (
+            plan is not None
+            and len(writes) == 1
+            and bool(plan.results and self.args)
+            and writes[0].target is self.args[0]
+            and writes[0].type is plan.results[0] is (self.types and self.types[0])
+            and not (torch.is_grad_enabled() and any(map(requires_grad, self.values)))
+            and self._is_plain(plan)
+        )
+
+    def _is_plain(self, plan: Plan) -> bool:
+        """Whether every call with the same key comes to the same, with nothing to report."""
+        session = self.scope.session
         return (
             plan.verified
-            and not (plan.conflict or plan.gap or outs or self.writes or self.has_scalars)
+            and not (plan.conflict or plan.gap or self.has_scalars or plan.results[0].is_zero)
             and self.is_keyed
-            and (plan.coarse or not self.scope.local)
-            and all(other is typ for other in plan.results)
-            and not typ.is_zero
-            and P not in typ.axes.values()
             and all(
                 found is own_type(value) and not (found and (found.is_zero or found.mixed))
                 for value, found in zip(self.values, self.types, strict=True)

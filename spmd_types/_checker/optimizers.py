@@ -46,7 +46,7 @@ def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
     session_of(scope).notify(scope, "before_step", optimizer)
     # A closure, a hook or a subclass may yet compute or reduce the gradients.
     takes_them_as_they_are = (
-        type(optimizer).__module__.startswith("torch.optim.")
+        type(optimizer).__module__.startswith("torch.optim")
         and not any(map(callable, (*args[1:], *kwargs.values())))
         and not optimizer._optimizer_step_pre_hooks
     )

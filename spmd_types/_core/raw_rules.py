@@ -39,7 +39,7 @@ def raw_result(typ: TensorType, call: RawCall, mesh: Mesh | None, *, strict: boo
             raise missing_type(0, part)
     known = [part for part in parts if part in typ.axes or mesh is None or part in mesh.axes]
     # Other ranks need not hold zeros.
-    typ = typ.firm() if typ.is_zero else typ
+    typ = typ.firm().replace(literal=typ.axes) if typ.is_zero else typ
     return typ.with_axes(dict.fromkeys(known, R if call.kind in _REPLICATING else V))
 
 

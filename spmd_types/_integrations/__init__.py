@@ -10,5 +10,6 @@ INTEGRATIONS = {
     "torch.distributed.tensor._api": "dtensor",
     "torch.nn.parallel.distributed": "ddp",
     "torch.distributed.fsdp._fully_shard._fsdp_state": "fsdp",
+    "torch.distributed.pipelining.schedules": "pipelining",
 }
 """For each library, the module of this package that is loaded once the library has been."""

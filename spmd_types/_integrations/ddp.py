@@ -16,12 +16,17 @@ from torch._C import DisableTorchFunction
 from torch.nn.parallel import DistributedDataParallel
 
 from .._checker import backward, raw_collectives
+from .._checker.function_call import FunctionCall
 from .._checker.functions import as_identity, rule_for
 from .._checker.gradients import current_gradient, gradient_of, stamp_gradient
 from .._checker.mode import unchecked
 from .._checker.patching import wraps
-from .._checker.values import tensors_in
+from .._checker.planning import infer
+from .._checker.reporting import refuse
+from .._checker.values import on_mesh, read, tensors_in
 from .._core.axis_types import R
+from .._core.errors import Conflict
+from .._core.inference import Operand
 from .._core.mesh_axis import MeshAxis
 from .._core.tensor_type import UNKNOWN, TensorType
 from .._runtime import memory
@@ -47,8 +52,20 @@ rule_for("torch.nn.parallel.distributed._DDPSink")(as_identity)
 trust(DistributedDataParallel, "__init__", "__setstate__", "_clear_grad_buffer")
 
 
-def _state(ddp: Any, named: Any) -> list[Tensor]:
-    return [tensor for name, tensor in named if name not in ddp.parameters_to_ignore]
+@rule_for("torch.nn.modules._functions.SyncBatchNorm")
+def _as_batch_norm(call: FunctionCall) -> Any:
+    """It leaves the gradients of its weights to DDP, and its statistics equal on all ranks."""
+    scope, output = call.scope, call.run_unchecked()
+    inputs = tensors_in(call.args[:3])
+    with unchecked(scope):
+        try:
+            operands = [Operand(on_mesh(scope, read(x)), x.requires_grad) for x in inputs]
+            typ = infer(scope, operands, ()).replace(spec=(read(inputs[0]) or UNKNOWN).spec)
+        except Conflict as conflict:
+            refuse(scope, conflict, "SyncBatchNorm", inputs)
+            typ = UNKNOWN
+    memory.stamp(output, typ)
+    return output
 
 
 @wraps(DistributedDataParallel, "_pre_forward")
@@ -75,8 +92,9 @@ def _declare_state(scope: Scope, ddp: Any, inputs: Any) -> None:
     for parameter in parameters:
         require_replicated(scope, parameter, axis, "DistributedDataParallel")
         assume(parameter, axes, R, "replicated by DDP")
-    for buffer in _state(ddp, ddp.module.named_buffers()):
-        assume(buffer, axes, R, "replicated by DDP", loose=True)
+    for name, buffer in ddp.module.named_buffers():
+        if name not in ddp.parameters_to_ignore:
+            assume(buffer, axes, R, "replicated by DDP", loose=True)
 
 
 @wraps(DistributedDataParallel, "_default_broadcast_coalesced")

@@ -7,11 +7,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power_sgd
+from torch.nn.modules._functions import SyncBatchNorm
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 import spmd_types as spmd
 from spmd_types import I, R, V
+from spmd_types._runtime.fake_mesh import fake_process_group
 from spmd_types.testing import fake_mesh, run
 
 
@@ -153,6 +155,35 @@ def test_buffers_are_equal_once_broadcast():
             with contextlib.nullcontext() if sync else model.no_sync():
                 model(batch()).sum().backward()
     assert seen == [R, R, V]
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_without_a_current_mesh(refused, sync):
+    with fake_process_group(0, 2), spmd.typecheck(), refused(None if sync else "SPMD201"):
+        model = DDP(Net())
+        with contextlib.nullcontext() if sync else model.no_sync():
+            model(spmd.assert_type(torch.randn(6, 4), {dist.group.WORLD: V})).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+
+
+def test_parameters_that_ddp_ignores_keep_their_types(refused):
+    with fake_mesh(dp=4), spmd.typecheck():
+        module = spmd.annotate(Net(), {"last.weight": {"dp": V}, "last.bias": {"dp": R}})
+        DDP._set_params_and_buffers_to_ignore_for_model(module, ["last.weight", "last.bias"])
+        DDP(module)(batch()).sum().backward()
+        with refused("SPMD201", "last.bias"):
+            torch.optim.SGD(module.parameters()).step()
+
+
+@pytest.mark.parametrize(("kind", "code"), [(R, None), (I, "SPMD102")])
+def test_sync_batch_norm(monkeypatch, refused, kind, code):
+    # Its kernels need a GPU.
+    monkeypatch.setattr(SyncBatchNorm, "forward", staticmethod(lambda ctx, x, w, *_: x * w))
+    with fake_mesh(dp=4), spmd.typecheck(), refused(code):
+        weight = spmd.assert_type(nn.Parameter(torch.ones(4)), {"dp": kind})
+        statistics = torch.zeros(4), torch.ones(4)
+        output = SyncBatchNorm.apply(batch(), weight, None, *statistics, 0.1, 0.1, None, 4)
+        assert kinds(output) == [V]
 
 
 def _register(model, hook):

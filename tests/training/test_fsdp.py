@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -101,6 +102,27 @@ def test_parameters_can_be_read_after_unshard():
         model = sharded(mesh)
         model.unshard()
         assert kinds(model[2].weight * 2) == [R]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_meta_initialisation_and_state_dicts():
+    with fake_mesh(dp=2) as mesh, spmd.typecheck(on_error="collect") as found:
+        with torch.device("meta"):
+            model = nn.Sequential(Block(), Block())
+        fully_shard([model[0], model[1]], mesh=mesh)
+        fully_shard(model, mesh=mesh).to_empty(device="cpu")
+        for block in model:
+            block.linear.reset_parameters()
+            block.norm.reset_parameters()
+            block.shift.fill_(1)
+        train(model, mesh)
+        optimizer = torch.optim.AdamW(model.parameters())
+        weights, state = get_state_dict(model, optimizer)
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+        train(model, mesh)
+        with torch.no_grad():
+            assert kinds(model(batch(mesh))) == [V]
+    assert not found.diagnostics
 
 
 def sequence_parallel_backward(model, mesh):
