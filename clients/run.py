@@ -58,11 +58,31 @@ MEGATRON = {
         --fault aliased-grad --scope backward
         --fault no-grad-sync --sp --scope step""",
 }
+MEGATRON_GPT = {
+    PASSES: """
+        --check local
+        --sp --check global --dp 2
+        --sp --dp 2 --gated --rope --recompute --fused --microbatches 2 --optimizer distributed
+        --sp --dp 2 --experts 4 --ep 2
+        --sp --dp 2 --experts 4 --ep 4 --etp 1 --check global --optimizer megatron
+        --backend gloo --sp --check off
+        --backend gloo --sp
+        --backend gloo --sp --check global
+        --backend gloo --sp --experts 4 --ep 2 --etp 1 --dispatcher alltoall --check off
+        --backend gloo --sp --experts 4 --ep 2 --etp 1 --dispatcher alltoall""",
+    CAUGHT: """
+        --sp --fault no-norm-sum
+        --sp --fault no-norm-sum --optimizer megatron
+        --sp --fault no-norm-sum --experts 4
+        --sp --fault unmarked-norm
+        --dp 2 --fault no-finalize --optimizer distributed""",
+}
 
 
 def rows():
     for driver, table, variants in (
         ("megatron", MEGATRON, ("", " --no-rules")),
+        ("megatron_gpt", MEGATRON_GPT, ("",)),
         ("torchtitan", TORCHTITAN, ("",)),
     ):
         for variant in variants:
@@ -82,7 +102,7 @@ def main():
         if not all(word in row for word in sys.argv[1:]):
             continue
         driver, *arguments = row.split()
-        script = Path(__file__).with_name(f"{driver}_step.py")
+        script = Path(__file__).with_name(f"{driver}.py" if "_" in driver else f"{driver}_step.py")
         done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
         seen = re.search(r"(?:loss=\S+ grad_norm=\S+|SPMD\d+)", done.stdout + done.stderr)
         seen = seen[0] if seen else ""

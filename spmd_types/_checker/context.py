@@ -17,7 +17,7 @@ from .._runtime.tracebacks import filter_traceback
 from .mode import live_mode, unchecked
 from .observers import Observer
 from .patching import patched
-from .plugins import load_integrations
+from .plugins import load_integrations, with_default_mesh
 from .session import CheckingSession
 
 StrictMode: TypeAlias = Literal["strict", "permissive"]
@@ -90,7 +90,7 @@ class Checking:
                 with unchecked(scope):
                     for observer in added:
                         observer.on_enter()
-                with live_mode():
+                with enter(with_default_mesh(scope)), live_mode():
                     yield scope.session.findings
             except BaseException as raised:
                 error = raised

@@ -76,9 +76,16 @@ def _check_gradient(scope: Scope, parameter: Tensor) -> None:
         found = read(grad) if memory.holds_gradient(grad) else None
     else:
         found = current_gradient(parameter)
-    if found is None or grad is None or found.is_zero:
+    if found is not None and grad is not None:
+        check_update(scope, parameter, relied_on(scope, own_type(holder)), grad, found)
+
+
+def check_update(
+    scope: Scope, parameter: Tensor, typ: TensorType, grad: Tensor, found: TensorType
+) -> None:
+    """Refuse to update a parameter of type `typ` with a gradient of type `found`."""
+    if found.is_zero:
         return
-    typ = relied_on(scope, own_type(holder))
     found = aligned(relied_on(scope, found), typ)
     for axis, kind in typ.axes.items():
         if conflict := _objection(axis, kind, found):

@@ -4,15 +4,26 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Final
 
+from .._core.mesh import Mesh
+from .._runtime.scope import Scope
 from . import patching
 
 _PACKAGE: Final = "spmd_types._integrations"
 _waiting: Final[dict[str, str]] = dict(importlib.import_module(_PACKAGE).INTEGRATIONS)
+
+default_meshes: Final[list[Callable[[], Mesh | None]]] = []
+"""Integrations' ways to find the mesh that their library has set up."""
+
+
+def with_default_mesh(scope: Scope) -> Scope:
+    found = (find() for find in default_meshes if scope.mesh is None)
+    mesh = next(filter(None, found), None)
+    return scope if mesh is None else scope.replace(mesh=mesh)
 
 
 def load_integrations() -> None:

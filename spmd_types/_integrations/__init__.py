@@ -11,5 +11,6 @@ INTEGRATIONS = {
     "torch.nn.parallel.distributed": "ddp",
     "torch.distributed.fsdp._fully_shard._fsdp_state": "fsdp",
     "torch.distributed.pipelining.schedules": "pipelining",
+    "megatron.core": "megatron",
 }
 """For each library, the module of this package that is loaded once the library has been."""

@@ -137,6 +137,9 @@ def _variable_name(tensor: torch.Tensor) -> str | None:
 def _relation(tensor: torch.Tensor, other: torch.Tensor, name: str) -> str | None:
     if _same_memory(tensor, other):
         return name
+    main_grad = getattr(other, "main_grad", None)  # Where Megatron keeps gradients.
+    if isinstance(main_grad, torch.Tensor) and _same_memory(tensor, main_grad):
+        return f"{name}.main_grad"
     grad = other.grad if is_leaf(other) else None
     return f"{name}.grad" if grad is not None and _same_memory(tensor, grad) else None
 

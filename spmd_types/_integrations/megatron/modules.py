@@ -1,0 +1,150 @@
+"""Calls of Megatron's modules: typing their state, and choosing the mesh and mode they run in."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Final
+
+from torch import Tensor, nn
+
+from ..._checker.mode import unchecked
+from ..._checker.patching import Undo, register, wraps
+from ..._checker.values import tensors_in
+from ..._core.axis_types import R
+from ..._core.tensor_type import Spec
+from ..._runtime import memory
+from ..._runtime.axes import axis_of_group
+from ..._runtime.control import is_checking
+from ..._runtime.scope import Scope, current_scope, enter
+from ..data_parallel import Original, assume
+from .lookup import find
+from .meshes import current_axes
+from .state import declare_batch, declare_state
+
+_LanguageModule: Final = find("models.common.language_module.language_module:LanguageModule")
+_RotaryEmbedding: Final = find("models.common.embeddings.rotary_pos_embedding:RotaryEmbedding")
+_MoELayer: Final = find("transformer.moe.moe_layer:MoELayer")
+
+_seen: Final[weakref.WeakValueDictionary[int, nn.Module]] = weakref.WeakValueDictionary()
+"""The modules whose state has been typed since checking began, by address."""
+
+
+@register
+def _forget_modules_afterwards() -> Undo:
+    return _seen.clear
+
+
+@wraps(nn.Module, "_call_impl")
+def _call_module(original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    scope = current_scope()
+    if scope.mesh is None or not is_checking(scope):
+        return original(module, *args, **kwargs)
+    if id(module) not in _seen or isinstance(module, _LanguageModule):
+        with unchecked(scope):
+            _declare(scope, module, (args, kwargs))
+    result = original(module, *args, **kwargs)
+    if isinstance(module, _RotaryEmbedding):  # It may have cached them before checking began.
+        with unchecked(scope):
+            for angles in tensors_in(result):
+                assume(angles, scope.mesh_axes, R, "taken to be replicated", loose=True)
+    return result
+
+
+def _declare(scope: Scope, module: nn.Module, inputs: Any) -> None:
+    axes = current_axes()
+    if axes is None or scope.mesh is None:
+        return
+    if id(module) not in _seen:
+        _seen.update({id(part): part for part in module.modules()})
+        if any(map(_is_megatrons, module.modules())):
+            declare_state(module, axes, scope.mesh)
+    if isinstance(module, _LanguageModule):
+        for tensor in tensors_in(inputs):
+            if not tensor.is_floating_point():
+                declare_batch(tensor, axes, scope.mesh)
+
+
+def _is_megatrons(module: nn.Module) -> bool:
+    return any(cls.__module__.startswith("megatron.") for cls in type(module).__mro__)
+
+
+def _on_expert_mesh(original: Original, *args: Any, **kwargs: Any) -> Any:
+    scope, axes = current_scope(), current_axes()
+    if scope.session is None or scope.mesh is None or axes is None:
+        return original(*args, **kwargs)
+    with enter(scope.replace(mesh=axes.expert_mesh(scope.mesh), local=True)):
+        return original(*args, **kwargs)
+
+
+def _on_dense_mesh(original: Original, *args: Any, **kwargs: Any) -> Any:
+    scope, axes = current_scope(), current_axes()
+    if scope.mesh is None or axes is None or "etp" not in scope.mesh.names:
+        return original(*args, **kwargs)
+    with enter(scope.replace(mesh=axes.dense_mesh())):
+        return original(*args, **kwargs)
+
+
+for _name in ("dispatch", "routed_experts_compute", "combine"):
+    wraps(_MoELayer, _name)(_on_expert_mesh)
+for _name in (
+    "MoEAllGatherTokenDispatcher",
+    "MoEAlltoAllTokenDispatcher",
+    "MoEFlexTokenDispatcher",
+):
+    wraps(find(f"transformer.moe.token_dispatcher:{_name}"), "dispatch_preprocess")(_on_expert_mesh)
+# A dispatcher calls these, to overlap the shared expert with its own communication.
+for _name in ("pre_forward_comm", "linear_fc1_forward_and_act"):
+    wraps(find("transformer.moe.shared_experts:SharedExpertMLP"), _name)(_on_dense_mesh)
+
+
+def _local_region(
+    original: Original, module: Any, args: Any, kwargs: Any, sharding: Any = lambda spec: spec
+) -> Any:
+    """Run code that has no global meaning. `sharding` maps its input's spec to its output's."""
+    scope = current_scope()
+    if scope.local or not is_checking(scope):
+        return original(module, *args, **kwargs)
+    with unchecked(scope):
+        first = tensors_in((args, kwargs))[0]
+        typ = memory.type_of(first)
+        spec = sharding((typ and typ.spec) or ((),) * first.ndim)
+    with enter(scope.replace(local=True)):
+        result = original(module, *args, **kwargs)
+    output = result[0] if isinstance(result, tuple) else result
+    with unchecked(scope):
+        typ = memory.type_of(output)
+        if isinstance(output, Tensor) and typ is not None and len(spec) == output.ndim:
+            memory.stamp(output, typ.replace(spec=spec))
+    return result
+
+
+@wraps(find("tensor_parallel.layers:VocabParallelEmbedding"), "forward")
+def _embed(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The lookup subtracts an offset that depends on the rank."""
+
+    def sharding(ids: Spec) -> Spec:
+        if not module.reduce_scatter_embeddings:
+            return (*ids, ())
+        return ((*ids[1], axis_of_group(module.tp_group)), ids[0], *ids[2:], ())
+
+    return _local_region(original, module, args, kwargs, sharding)
+
+
+@wraps(find("transformer.dot_product_attention:DotProductAttention"), "forward")
+def _attend(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It folds the heads, which are sharded, into the batch."""
+    return _local_region(original, module, args, kwargs, lambda query: query[:3])
+
+
+@wraps(find("transformer.mlp:MLP"), "forward")
+def _feed_forward(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A gated unit cuts each rank's shard in two."""
+    if module.config.gated_linear_unit:
+        return _local_region(original, module, args, kwargs)
+    return original(module, *args, **kwargs)
+
+
+@wraps(_MoELayer, "forward")
+def _route(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Where a token goes depends on its values."""
+    return _local_region(original, module, args, kwargs)
