@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Final
 
 import torch
@@ -101,6 +102,18 @@ def _depth() -> int | None:
     return None
 
 
+def pop_mode() -> bool:
+    """Take the mode off the stack, if it is on top."""
+    size = _len_torch_function_stack()
+    if size and _get_function_stack_at(size - 1) is MODE:
+        _pop_torch_function_stack()
+        return True
+    return False
+
+
+push_mode: Final = functools.partial(_push_on_torch_function_stack, MODE)
+
+
 class live_mode:
     """Have the mode on the stack for a block."""
 
@@ -109,7 +122,7 @@ class live_mode:
     def __enter__(self) -> None:
         self._pushed = _depth() is None
         if self._pushed:
-            _push_on_torch_function_stack(MODE)
+            push_mode()
 
     def __exit__(self, *exception: object) -> None:
         if self._pushed and (depth := _depth()) is not None:
@@ -132,16 +145,9 @@ class unchecked:
     def __enter__(self) -> None:
         scope: Any = self._scope
         self._outer, thread.scope = thread.scope, scope.when_paused()
-        size = _len_torch_function_stack()
-        self._popped = (
-            size > 0
-            and _get_function_stack_at(size - 1) is MODE
-            and not (self._observed and scope.session.observers)
-        )
-        if self._popped:
-            _pop_torch_function_stack()
+        self._popped = not (self._observed and scope.session.observers) and pop_mode()
 
     def __exit__(self, *exception: object) -> None:
         if self._popped:
-            _push_on_torch_function_stack(MODE)
+            push_mode()
         thread.scope = self._outer

@@ -28,7 +28,7 @@ from .planning import Plan, Question, plan_call
 from .reporting import in_bookkeeping, refuse
 from .routes import route_for, routes
 from .values import notify_watches, settled, stamp_results, tensors_in, undispatched
-from .writes import beside_the_rest, broadcast_over_pieces, commit, written_type
+from .writes import as_part_of_shard, beside_the_rest, commit, written_type
 
 _EXCUSED_IN_BOOKKEEPING = (
     Code.MISSING_TYPE,
@@ -139,6 +139,8 @@ class Operation:
         kwargs: dict[str, Any],
     ) -> None:
         self.scope, self.invocation, self.func = scope, invocation, func
+        self.memo = scope.memo
+        """The caller's, though `scope` may yet be relaxed for this one call."""
         self.args, self.kwargs = args, kwargs
         found: list[Any] = []
         self.key = exact_key(func, args, kwargs, found)
@@ -339,7 +341,7 @@ class Operation:
                     brings_gradient = any(map(requires_grad, others))
                     value = beside_the_rest(self.scope, target._base, value, brings_gradient)
                 if replaces and before is not None and not self.scope.local:
-                    value = broadcast_over_pieces(before, value, others)
+                    value = as_part_of_shard(target._base, before, value, others)
             if takes_gradient and memory.tracked:
                 memory.begin_history(target)
             return written_type(
@@ -488,6 +490,7 @@ class Operation:
             plan.verified
             and not (plan.conflict or plan.gap or self.has_scalars or plan.results[0].is_zero)
             and self.is_keyed
+            and self.scope.memo is self.memo
             and all(
                 found is own_type(value) and not (found and (found.is_zero or found.mixed))
                 for value, found in zip(self.values, self.types, strict=True)

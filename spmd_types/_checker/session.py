@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active as _in_transform
 
 from .._core.diagnostics import Diagnostic
 from .._core.dims import require_specs
@@ -15,21 +16,23 @@ from .._core.findings import Findings
 from .._core.mesh_axis import MeshAxis
 from .._core.moves import Move, apply_move
 from .._core.tensor_type import UNKNOWN, TensorType
-from .._core.transitions import REDUCTIONS
+from .._core.transitions import REDUCTIONS, is_identity
 from .._runtime import memory
 from .._runtime.scope import OnError, Phase, Scope, Session, current_scope
-from .._runtime.tags import Origin
+from .._runtime.tags import ORIGIN, TYPE, Origin
 from .._runtime.tracing import Tracing, log_types
 from .._runtime.wrappers import requires_grad
 from .hidden_writes import note_reads
 from .memo import remember, table_for
-from .mode import unchecked
+from .mode import pop_mode, push_mode, unchecked
 from .observers import Observer
 from .pieces import whole_type
 from .planning import Plan
 from .reporting import in_bookkeeping, refuse
 from .values import is_verified, notify_watches, settled, stamp_result
 from .writes import record
+
+_VERBS = dict.fromkeys(REDUCTIONS, "summed")
 
 
 class CheckingSession(Session):
@@ -70,6 +73,32 @@ class CheckingSession(Session):
                 self.unverified(plan.gap)
 
     def move(self, scope: Scope, x: Tensor, move: Move, run: Callable[[], Tensor]) -> Tensor:
+        memo = scope.memo
+        if memo is None or self.observers or Tracing.enabled or not pop_mode():
+            return self._check_move(scope, x, move, run, None)
+        try:
+            typ = getattr(x, TYPE, None)
+            shortcut = (typ, move, x.ndim, x.requires_grad and torch.is_grad_enabled())
+            after = memo.get(shortcut)
+            if after is None or (memory.tracked and memory.is_tracked(x)) or _in_transform():
+                return self._check_move(scope, x, move, run, shortcut)
+            result = run()
+            origin = Origin(_VERBS.get(move.op, move.op), None, move.axis)
+            if result is x:
+                record(x, after, origin)
+            elif type(result) is Tensor:
+                vars(result).update({TYPE: after, ORIGIN: origin})
+            else:
+                stamp_result(result, after, origin)
+            self.findings._ops_checked += 1
+            return result
+        finally:
+            push_mode()
+
+    def _check_move(
+        self, scope: Scope, x: Tensor, move: Move, run: Callable[[], Tensor], shortcut: Any
+    ) -> Tensor:
+        """If a stamp is all that it takes, the next such call will find that at `shortcut`."""
         with unchecked(scope, observed=True):
             if scope.memo is None:
                 return run()
@@ -84,7 +113,7 @@ class CheckingSession(Session):
                 refuse(scope, plan.conflict, move.op, [x])
             self.notify(scope, "before_move", move, x)
             result, after = run(), plan.results[0]
-            origin = Origin("summed" if move.op in REDUCTIONS else move.op, None, move.axis)
+            origin = Origin(_VERBS.get(move.op, move.op), None, move.axis)
             if result is x and move.op not in REDUCTIONS and before and before.axes != after.axes:
                 result = x.view_as(x)  # Nothing to do, but `x` must keep its own type.
             if memory.tracked:
@@ -98,6 +127,14 @@ class CheckingSession(Session):
             if memory.tracked:
                 notify_watches([x], [result])
             self.count(scope, plan)
+            if (
+                shortcut is not None
+                and plan.verified
+                and before is shortcut[0]
+                and not (is_identity(move.op, move.src, move.dst) or _in_transform())
+                and not (memory.allows_more(before, after) or after.is_zero or scope.follows)
+            ):
+                remember(scope, shortcut, after)
             if Tracing.enabled:
                 log_types(move.op, [before], after)
             self.notify(scope, "after_move", move, x, result)

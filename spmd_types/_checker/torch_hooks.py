@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch._C import DisableTorchFunction
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.optim import optimizer as optimizer_module
@@ -24,7 +23,6 @@ from .backward import IMPLICIT, run_backward
 from .bound_apply import expect_forward
 from .function_backward import restore_saved, run_function_backward
 from .functions import apply_function, is_checked
-from .hidden_writes import note_finished
 from .hooks import check_module_hooks
 from .patching import Undo, register, replace, wraps
 from .tensor_methods import parameter_type
@@ -154,17 +152,6 @@ def _copy_parameter(original: _Original, parameter: Any, memo: Any) -> Any:
     if typ is not None and current_scope().session is not None:
         memory.stamp(copied, typ, origin_of(parameter))
     return copied
-
-
-def _finish(original: _Original, work: Any, *args: Any, **kwargs: Any) -> Any:
-    note_finished(work)
-    return original(work, *args, **kwargs)
-
-
-for _work in (dist.Work, *dist.Work.__subclasses__()):
-    for _name in ("wait", "get_future", "is_completed", "block_current_stream", "synchronize"):
-        if _name in vars(_work):
-            wraps(_work, _name)(_finish)
 
 
 @register

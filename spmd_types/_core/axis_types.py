@@ -19,6 +19,8 @@ class PerMeshAxisLocalSpmdType(enum.Enum):
     P = "P"
     """Partial: the value meant is the sum over ranks, which has not been taken yet."""
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and these key the memo.
+
     def __repr__(self) -> str:
         return self.name
 
