@@ -14,7 +14,7 @@ from .._core.errors import Conflict
 from .._core.inference import Operand
 from .._core.mesh_axis import MeshAxis
 from .._core.regions import Region
-from .._core.tensor_type import Content, TensorType
+from .._core.tensor_type import EMPTY, Content, TensorType
 from .._runtime import memory
 from .._runtime.scope import Phase, Scope, current_scope
 from .._runtime.tags import Origin, own_type
@@ -41,6 +41,9 @@ def written_type(
         return value.firm() if before is None else _parameter_type(scope, before, value)
     if parameters := memory.parameter_types(target, region):
         kept = [_parameter_type(scope, typ, value, same_dims=False) is typ for typ in parameters]
+        if before is not None and before.content is Content.DATA:
+            for axis in before.sharded:  # The alias has dims of its own.
+                _require_same_shard(before, value, axis)
         if all(kept):
             return None
     if before is None or before is value:
@@ -74,13 +77,23 @@ def beside_the_rest(
     return value.with_axes({a: k for a, k in joined.axes.items() if {k, value.axes[a]} == {R, I}})
 
 
-def broadcast_over_pieces(
-    before: TensorType, value: TensorType, sources: Sequence[Any]
+def as_part_of_shard(
+    base: Tensor, before: TensorType, value: TensorType, sources: Sequence[Any]
 ) -> TensorType:
-    """A part of a sharded tensor stays sharded if what replaces it is broadcast along that dim."""
+    """What replaces a part of a sharded tensor is sharded alike, or broadcast along that dim."""
     tensors = [source for source in sources if isinstance(source, Tensor)]
     if before.spec is None or value.content is not Content.DATA:
         return value
+    for axis in (own_type(base) or EMPTY).sharded:
+        if axis in before.sharded and value.sharded.get(axis, -1) not in (-1, before.sharded[axis]):
+            raise Conflict(
+                Code.SHARDINGS_DISAGREE,
+                f"`{{op}}` writes a value that is {value.label(axis)} on `{{axis}}` into {{0}}, "
+                f"a part of a tensor, where it is {before.label(axis)}",
+                axis,
+                [0],
+                help='shard them alike with redistribute(x, "{axis}", src=..., dst=...)',
+            )
     spec = list(value.spec or [()] * len(before.spec))
     for dim, entry in enumerate(before.spec, -len(before.spec)):
         is_broadcast = all(x.ndim < -dim or x.shape[dim] == 1 for x in tensors)
@@ -148,7 +161,7 @@ def _parameter_type(
     for axis, was in typ.axes.items():
         now = value.axes.get(axis)
         if now is None or (now is not P and was is V) or {was, now} <= {R, I} or was is now:
-            if same_dims and typ.sharded.get(axis, -1) != value.sharded.get(axis, -1):
+            if same_dims:
                 _require_same_shard(typ, value, axis)
         elif axis in typ.loose or own.content is not Content.DATA:
             settled[axis] = now
@@ -158,7 +171,16 @@ def _parameter_type(
 
 
 def _require_same_shard(typ: TensorType, value: TensorType, axis: MeshAxis) -> None:
-    if axis in typ.sharded and axis in value.sharded:
+    if (
+        typ.spec is None
+        or value.spec is None
+        or not (axis in typ.sharded and axis in value.sharded)
+    ):
+        return
+    dim, both = typ.sharded[axis], typ.sharded.keys() & value.sharded.keys()
+    if dim != value.sharded[axis] or (
+        [a for a in typ.spec[dim] if a in both] != [a for a in value.spec[dim] if a in both]
+    ):
         raise _overwritten(typ, value, axis)
 
 

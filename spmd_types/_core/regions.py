@@ -85,7 +85,7 @@ class Write(NamedTuple):
     """Whether this stands for several strided writes, somewhere within `region`."""
     graph: int = 0
     """The family of views in whose history autograd recorded it, if any."""
-    beneath: Write | None = None
+    beneath: tuple[Write, ...] = ()
     """What it replaced in another such family, where autograd takes that to be still there."""
 
 

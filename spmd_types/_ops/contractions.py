@@ -58,6 +58,8 @@ def _contract(
     positions = [at for name in names for at, o in enumerate(call.operands) if o.param == name]
     for at, tensor, term in zip(positions, factors, terms, strict=True):
         labels = aligned(tensor.shape, [sizes[label] for label in term], term)
+        if call.op.name != "einsum":  # Only that broadcasts the dims that it sums over.
+            labels = [new if old in output else old for old, new in zip(term, labels, strict=True)]
         inputs[at] = stretch_expanded(labels, tensor)
     return dims._replace(inputs=inputs)
 

@@ -21,6 +21,7 @@ from .tags import EPOCH, ORIGIN, TYPE, Origin, Transient, own_type
 from .wrappers import is_wrapper, unwrapped
 
 _ATTRIBUTE: Final = "_spmd_memory"
+_MOST_WRITES_BENEATH: Final = 32
 _clock = itertools.count(1)
 _storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 
@@ -238,10 +239,12 @@ def log_region(tensor: torch.Tensor, region: Region, typ: TensorType) -> None:
         memory.log = memory.log or WriteLog()
         graph = graph_of(tensor) if torch.is_grad_enabled() else 0
         earlier = memory.log.read(region, 0) if memory.histories else ()
-        recorded = (w for *_, write in earlier if write for w in (write, write.beneath) if w)
-        beneath = next(
-            (w._replace(beneath=None) for w in recorded if w.graph not in (0, graph)), None
-        )
+        replaced = {w.epoch: w for *_, old in earlier if old for w in (old, *old.beneath)}
+        beneath = tuple(
+            w._replace(beneath=())
+            for w in replaced.values()
+            if w.graph not in (0, graph) and w.region.overlaps(region)
+        )[-_MOST_WRITES_BENEATH:]
         memory.log.record(Write(region, typ, next(_clock), graph=graph, beneath=beneath))
         if graph:
             kinds = memory.histories.setdefault(graph, History(0, {})).kinds
@@ -311,11 +314,10 @@ def unrecorded_writes(tensor: Any) -> list[tuple[TensorType, TensorType]]:
     found = []
     for *_, write in [] if is_parameter(tensor) else memory.log.read(region_of(tensor), since):
         if write is not None and write.graph != graph:
-            old = write.beneath
-            is_recorded = old is not None and old.graph == graph and old.epoch > since
-            found.append(
-                (old.type if old and is_recorded else own_type(tensor) or EMPTY, write.type)
-            )
+            recorded = [old for old in write.beneath if old.graph == graph and old.epoch > since]
+            found += [(old.type, write.type) for old in recorded]
+            if not any(old.region.contains(write.region) for old in recorded):
+                found.append((own_type(tensor) or EMPTY, write.type))
     return found
 
 
@@ -341,7 +343,12 @@ def _as_seen(write: Write, region: Region, own: TensorType | None) -> TensorType
         dims = [dim for dim, extent in enumerate(extents) if spec and extent == size * stride]
         if entry and dims:
             spec[max(dims, key=lambda dim: region.shape[dim])] = entry
-    return typ.replace(spec=tuple(spec) if any(spec) else own and own.spec)
+    if any(spec) or own is None:
+        return typ.replace(spec=tuple(spec) if any(spec) else None)
+    # If the write spans a dim that is sharded here, it was sharded along some other dim.
+    spans = {n * stride for n, stride in zip(write.region.shape, write.region.strides, strict=True)}
+    spanned = [dim for dim in own.sharded.values() if dim < len(spec) and extents[dim] in spans]
+    return typ.replace(spec=tuple(spec) if spanned and typ.sharded else own.spec)
 
 
 def join(types: list[TensorType | None]) -> tuple[TensorType, list[Any]]:
@@ -360,7 +367,7 @@ def join(types: list[TensorType | None]) -> tuple[TensorType, list[Any]]:
         elif V not in kinds and any(typ.is_unknown_on(axis) for typ in filled):
             continue
         axes[axis] = next(kind for kind in (P, V, R, I) if kind in kinds)
-    specs = {typ.spec for typ in filled if typ.sharded}
+    specs = {typ.spec for typ in filled if typ.spec and V in typ.axes.values()}
     sharded = {axis for typ in filled for axis in typ.sharded}
     if any(t.axes.get(a) in (R, I) and a not in t.literal for t in filled for a in sharded):
         specs = set()  # Equal values as long as a piece are no piece of anything.

@@ -77,19 +77,25 @@ class Oracle:
         after = claims.get(statement.target) or self.claims.get(statement.target)
         if not before or ".grad" in line or not all(map(self._has_whole, (*before, after))):
             return None
+        if is_joint and self.local:
+            return None
         if not any("P" in claim.kinds or claim.spec for claim in (*before, after)):
             return None
+        wholes = {name: self._whole(name) for name in statement.operands}
+        # Zeros fit any sharding, and parts that were written separately may each have their own.
+        if not self.local and not all(
+            whole.any() and self.claims[name].is_uniform for name, whole in wholes.items()
+        ):
+            return None
         if is_joint:
-            is_comparable = not self.local and (_KEEP_MEANING.search(line) or _SUMS.search(line))
+            is_comparable = _KEEP_MEANING.search(line) or _SUMS.search(line)
             # Literals may be summed, to count the ranks.
             is_count = _SUMS.search(line) and before[0].kinds.count("P") <= after.kinds.count("P")
-            return self._whole(statement.operands[0]) if is_comparable and not is_count else None
-        wholes = {name: self._whole(name) for name in statement.operands}
-        if not self.local:
-            # Zeros fit any sharding, and so does a buffer that is about to be overwritten.
-            if not all(whole.any() and self.claims[n].is_uniform for n, whole in wholes.items()):
+            return wholes[statement.operands[0]] if is_comparable and not is_count else None
+        if not self.local:  # A write may give its target another sharding.
+            if not statement.is_assignment and self.claims[statement.target][:2] != after[:2]:
                 return None
-            if _OVERWRITES.search(line) and self.claims[statement.target][:2] != after[:2]:
+            if _OVERWRITES.search(line) and len({claim.kinds for claim in before}) > 1:
                 return None
         names = {**_GLOBALS, **wholes}
         try:

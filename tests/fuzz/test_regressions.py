@@ -57,6 +57,14 @@ def test_backward_through_a_type_that_changed_behind_autograd(before, write, aft
     assert judged(program + backward_from("t4", after)) == "SPMD208"
 
 
+def test_an_unrecorded_change_is_measured_from_every_part():
+    program = """
+        w0 = param((4,), V); t1 = w0.clone(); t2 = data((2,), R); t3 = data((4,), R)
+        t1[:2] = t2; t1.data.copy_(t3)
+    """
+    assert judged(program + backward_from("t1", "R")) == "SPMD208"
+
+
 def test_an_unrecorded_change_is_measured_from_the_last_recorded_one():
     program = """
         w0 = param((4,), I); t1 = torch.zeros(4, dtype=f64); t2 = data((4,), V)
@@ -108,6 +116,7 @@ def test_a_constant_beside_an_invariant_part_does_not_make_it_replicated():
     [
         ("data((2, 4), S(1))", "data((1, 4), R)", "SPMD301"),
         ("data((2, 4), R)", "data((1, 4), S(1))", "SPMD301"),
+        ("data((2, 4), S(1))", "data((1, 4), S(0))", "SPMD303"),
         ("data((2, 4), S(1))", "data((1, 1), R)", "accepted"),
         ("data((2, 4), S(1))", "data((1, 4), S(1))", "accepted"),
         ("torch.zeros(2, 4, dtype=f64)", "data((1, 4), S(1))", "accepted"),
@@ -115,6 +124,29 @@ def test_a_constant_beside_an_invariant_part_does_not_make_it_replicated():
 )
 def test_a_replicated_part_as_long_as_a_piece_is_no_shard(target, value, outcome):
     program = f"t0 = {target}; t1 = {value}; t0[:1] = t1; t2 = t0.sum()"
+    assert judged(program, local=False) == outcome
+
+
+@pytest.mark.parametrize("alias", ["w0", "w0.data", "w0.detach().t().t()"])
+@pytest.mark.parametrize(
+    ("value", "outcome"),
+    [
+        ("data((4, 4), S(0), S(0))", "accepted"),
+        ("data((4, 4), S(0), S(1))", "SPMD107"),
+        ("convert(data((8, 4), R, S(0)), X, src=R, dst=S(0))", "SPMD107"),
+    ],
+)
+def test_a_parameter_keeps_its_sharding_through_any_alias(alias, value, outcome):
+    program = (
+        f"w0 = param((4, 4), S(0), S(0)); t1 = {value}; with torch.no_grad(): {alias}.copy_(t1)"
+    )
+    assert judged(program, (2, 2), local=False) == outcome
+
+
+@pytest.mark.parametrize(("left", "outcome"), [("R", "SPMD303"), ("S(1)", "accepted")])
+@pytest.mark.parametrize("product", ["t0 @ t1", "F.linear(t0, t1.t())"])
+def test_a_contracted_dim_of_size_one_is_not_a_broadcast(left, product, outcome):
+    program = f"t0 = data((4, 1), {left}); t1 = data((1, 4), S(0)); t2 = {product}"
     assert judged(program, local=False) == outcome
 
 
