@@ -25,6 +25,8 @@ from .._core.mesh_axis import flatten_axes
 from .._runtime.current_mesh import to_mesh
 from .._runtime.scope import Scope, current_scope, enter
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_INTERCEPTORS = tuple(os.path.join(_PACKAGE, name, "") for name in ("_abstract", "_checker"))
 _MESH_MAKERS = ("__init__", "_unflatten", "from_group")
 
 
@@ -106,7 +108,20 @@ def _own_traceback(error: BaseException) -> str:
     entry = error.__traceback__
     while entry and entry.tb_frame.f_globals.get("__name__") in (__name__, "runpy", "pkgutil"):
         entry = entry.tb_next
-    return "".join(traceback.format_exception(type(error), error, entry)).rstrip()
+    shown = traceback.TracebackException(type(error), error, entry)
+    frames = list(shown.stack)
+    # The last one stays, in case the fault is ours.
+    kept = [frame for frame in frames[:-1] if not _only_passes_on(frame)] + frames[-1:]
+    if len(kept) > 1 and "func(" in (kept[-1].line or "") and _only_passes_on(kept[-1]):
+        kept.pop()
+    shown.stack = traceback.StackSummary.from_list(kept)
+    return "".join(shown.format()).rstrip()
+
+
+def _only_passes_on(frame: traceback.FrameSummary) -> bool:
+    return frame.filename.startswith(_INTERCEPTORS) or "handle_torch_function" in (
+        frame.name + (frame.line or "")
+    )
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ class Piece:
     """One rank's part of a tensor, with its type in the names of the mesh."""
 
     value: torch.Tensor
-    types: dict[str, AxisType]
+    types: Mapping[str, AxisType]
     """The axes on which it is R, I or P."""
     shards: dict[str, int]
     """The dim that an axis shards. Axes that share a dim come outermost first."""

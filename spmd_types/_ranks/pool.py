@@ -217,7 +217,8 @@ class RankPool:
             raise outcome.exception(task)
         with self._lock:
             self._running = None
-        if task.abandoned or not all(reply.reusable for reply in outcome):
+        in_step = len({reply.audited_blocks for reply in outcome}) == 1
+        if task.abandoned or not in_step or not all(reply.reusable for reply in outcome):
             self._end_job()
         return [loads(reply.value) for reply in outcome]
 

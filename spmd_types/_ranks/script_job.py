@@ -14,6 +14,8 @@ from multiprocessing.connection import wait
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from .._abstract.script import Script, ScriptRun, run_script
 from .._core.errors import SpmdTypeError
@@ -126,8 +128,8 @@ def launched_world_size() -> int | None:
 
 def run_as_rank(assignment: Assignment, report: Callable[[Results], int]) -> int:
     """Be a rank of a launched job. One rank calls `report`, and all return its exit status."""
-    store, rank, world_size = next(dist.rendezvous("env://"))
-    meeting = dist.PrefixStore("spmd_types.run", store)
+    store, rank, world_size = next(rendezvous("env://"))
+    meeting = PrefixStore("spmd_types.run", store)
     stdout = os.dup(1)
 
     def conclude(result: RankResult) -> int:
@@ -142,11 +144,11 @@ def run_as_rank(assignment: Assignment, report: Callable[[Results], int]) -> int
 
 
 def _conclude(
-    store: dist.Store, rank: int, size: int, result: RankResult, report: Callable[[Results], int]
+    store: Store, rank: int, size: int, result: RankResult, report: Callable[[Results], int]
 ) -> int:
     """A launcher ends every rank when one exits with an error, so none may before the report."""
     try:
-        store.set(f"result/{rank}", pickle.dumps(result))
+        store.set(f"result/{rank}", pickle.dumps(result))  # type: ignore[arg-type]
         store.add("results", 1)
         store.add("failures", not result.run.finished)
         poll(lambda: store.add("results", 0) == size or store.add("failures", 0) > 0, math.inf)
@@ -164,7 +166,7 @@ def _conclude(
         return report({rank: result})
 
 
-def _results(store: dist.Store, size: int) -> Iterator[tuple[int, RankResult]]:
+def _results(store: Store, size: int) -> Iterator[tuple[int, RankResult]]:
     for rank in range(size):
         if store.check([f"result/{rank}"]):
             yield rank, pickle.loads(store.get(f"result/{rank}"))

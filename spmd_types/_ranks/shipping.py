@@ -16,7 +16,7 @@ import threading
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 
 from .._runtime import control, declarations
 
@@ -81,8 +81,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.sequels += _declarations_of(value)
         elif isinstance(value, ModuleType):
             # cloudpickle refuses subclasses, such as `torch.ops` and `torch.backends.cudnn`.
-            if type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
-                return importlib.import_module, (value.__name__,)
+            name = value.__name__
+            if type(value) is not ModuleType and sys.modules.get(name) is value:
+                return importlib.import_module, (name,)
             self._consider(value)
         return super().reducer_override(value)
 

@@ -17,11 +17,20 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from .._runtime.current_mesh import set_current_mesh
 from .failures import lost_a_peer
 from .fork_server import Channel, Surroundings, redirect_output
+from .lockstep import Lockstep
 from .shipping import dumps, loads
 from .watchdog import ECHO, last_words
 
 DEVICE_TYPES = {"gloo": "cpu", "nccl": "cuda"}
-SLOW_IMPORTS = ("numpy.random", "torch._dynamo", "torch.distributed.tensor", "pytest")
+SLOW_IMPORTS = (
+    "numpy.random",
+    "torch._dynamo",
+    "torch.distributed.tensor",
+    "torch.fx.experimental.symbolic_shapes",
+    "pytest",
+    "spmd_types.checker",
+    "spmd_types._ranks.audit",
+)
 """Safe to import before a fork, and worth it once they are seen to be used."""
 
 # Each group holds threads and sockets, so ranks that have made this many are replaced.
@@ -45,6 +54,7 @@ class Started:
 class Returned:
     value: bytes
     reusable: bool
+    audited_blocks: int
     imported: list[str]
 
 
@@ -99,9 +109,10 @@ def _answer(
         value = dumps(result)
     except Exception as error:
         raise TypeError(f"the result of `fn` cannot be pickled: {error}") from error
+    reusable = groups <= _groups() and len(_groups()) <= _MOST_GROUPS and not Lockstep.is_broken
     # A mode left behind, such as a default device, would change the next call.
-    reusable = groups <= _groups() and len(_groups()) <= _MOST_GROUPS
-    return Returned(value, reusable and not torch._C._len_torch_function_stack(), slow_imports())
+    reusable = reusable and not torch._C._len_torch_function_stack()
+    return Returned(value, reusable, Lockstep.blocks, slow_imports())
 
 
 def seed_generators(seed: int) -> None:

@@ -277,6 +277,24 @@ def test_a_rank_that_is_stuck_in_ddps_reducer_is_ended():
     assert source.endswith(".backward()")
 
 
+def test_a_pool_is_fit_for_use_after_an_audit_that_left_its_ranks_out_of_step():
+    def dangle(mesh):
+        if dist.get_rank() == 0:
+            dist.all_reduce(ones(mesh, 5), async_op=True)
+
+    def enter_alone(mesh):
+        with spmd.typecheck(audit=dist.get_rank() == 0):
+            pass
+
+    def total(mesh):
+        return spmd.all_reduce(ones(mesh, 2), "tp", dst=R).tolist()
+
+    assert audited(dangle, mesh=TP)[0].code == "SPMD603"
+    assert audited(total, mesh=TP) == [[2, 2]] * 2
+    run(enter_alone, mesh=TP)
+    assert audited(total, mesh=TP) == [[2, 2]] * 2
+
+
 def test_nothing_is_left_behind_in_pytorch_or_in_the_store():
     def step(mesh):
         store, wait, counts = (

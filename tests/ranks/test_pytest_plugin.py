@@ -56,12 +56,12 @@ def test_the_fixture_is_the_markers_mesh(spmd_mesh):
     assert spmd_mesh.mesh_dim_names == ("dp", "tp")
     assert tuple(spmd_mesh.get_coordinate()) == (1, 1)
     with pytest.raises(spmd.SpmdTypeError):
-        spmd.assert_type(torch.ones(2), spmd.P).exp()
+        spmd.assert_type(torch.randn(2), spmd.P).exp()
 
 
 @pytest.mark.spmd(tp=2, local=False)
 def test_the_marker_passes_options_to_the_checker():
-    x = spmd.assert_type(torch.ones(2, 2), {"tp": spmd.S(1)})
+    x = spmd.assert_type(torch.randn(2, 2), {"tp": spmd.S(1)})
     assert spmd.get_axis_local_type(x.sum(), "tp") is spmd.P
 
 

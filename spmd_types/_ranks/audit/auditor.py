@@ -16,9 +16,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ..._core.errors import SpmdTypeError, error_for
 from ..._runtime.scope import current_scope
 from ..failures import format_ranks, lost_a_peer
+from ..lockstep import Lockstep
 from ..watchdog import ECHO
 from . import diagnosis
-from .board import Board, block_numbers, poll
+from .board import Board, poll
 from .diagnosis import Failure
 from .ledger import Ledger
 from .link import Link
@@ -41,7 +42,8 @@ class Auditor:
         assert session is not None
         self.settings, self._session = settings, session
         self.traffic = Traffic(self.link, self._written, self._called, session.unverified)
-        self._block, self._thread = next(block_numbers), threading.get_ident()
+        Lockstep.blocks += 1
+        self._block, self._thread = Lockstep.blocks, threading.get_ident()
         self._joined: tuple[Link, Values] | None = None
         self._leader: int | None = None
         self._followers: set[int] = set()

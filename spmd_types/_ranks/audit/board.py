@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
-import itertools
 import json
 import os
 import time
@@ -16,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from ..._core.diagnostics import Diagnostic
 from ..._core.locations import Location
@@ -26,9 +26,8 @@ _PREFIX = "spmd_types.audit.1"
 _SHORTEST_NAP, _LONGEST_NAP = 0.0001, 0.05
 _SECONDS_TO_HEAR = 2.0
 
-_connections: weakref.WeakKeyDictionary[Any, dist.Store] = weakref.WeakKeyDictionary()
+_connections: weakref.WeakKeyDictionary[Any, Store] = weakref.WeakKeyDictionary()
 _last_boards: list[Board] = []
-block_numbers = itertools.count(1)
 
 
 class Board:
@@ -41,9 +40,9 @@ class Board:
         self._original = dist.distributed_c10d._get_default_store()
         world = dist.group.WORLD
         if world not in _connections:
-            _connections[world] = self._original.clone()
-        self._statuses = dist.PrefixStore(f"{_PREFIX}/status", _connections[world])
-        self.store = dist.PrefixStore(f"{_PREFIX}/{block}", _connections[world])
+            _connections[world] = self._original.clone()  # type: ignore[attr-defined]
+        self._statuses = PrefixStore(f"{_PREFIX}/status", _connections[world])
+        self.store = PrefixStore(f"{_PREFIX}/{block}", _connections[world])
         _last_boards[:] = [self]
 
     def first(self, key: str, value: Any) -> Any:
@@ -106,7 +105,7 @@ def encode(diagnostic: Diagnostic) -> dict[str, Any]:
 
 def decode(fields: dict[str, Any]) -> Diagnostic:
     where = fields["location"] and Location(**fields["location"])
-    return Diagnostic(**fields | {"location": where, "notes": tuple(fields["notes"])})
+    return dataclasses.replace(Diagnostic(**fields), location=where, notes=tuple(fields["notes"]))
 
 
 @atexit.register

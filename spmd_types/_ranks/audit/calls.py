@@ -43,7 +43,7 @@ OPS: Final = {
     "recv_": Row("recv", "tensors", "tensors", by_shape=False),
     "recv_any_source_": Row("recv", "tensors", "tensors", by_shape=False),
 }
-_REDUCTIONS: Final = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCTIONS: Final = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _MOST_SHOWN = 3
 _BALANCE_BITS = 32
 

@@ -90,9 +90,9 @@ def _unobserved() -> Iterator[None]:
     """Hidden from every mode: selective checkpointing, for one, counts the ops that it sees."""
     with (
         torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),  # type: ignore[attr-defined]
+        torch._C._DisableTorchDispatch(),
         torch._C._DisableFuncTorch(),
-        torch._C._DisableAutocast(),  # type: ignore[attr-defined]
+        torch._C._DisableAutocast(),
     ):
         yield
 

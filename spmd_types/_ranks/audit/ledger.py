@@ -116,7 +116,9 @@ class Ledger:
         differing: dict[Any, tuple[str, list[tuple[Reading, list[int]]]]] = {}
         for sample, typ in page:
             index = seen[sample.key] = seen.get(sample.key, -1) + 1
-            found = [each[sample.key][index] for each in pages] if sample.key in shared else [None]
+            found: list[Any] = (
+                [each[sample.key][index] for each in pages] if sample.key in shared else [None]
+            )
             if None not in found and len(groups := self._group([Reading(*f) for f in found])) > 1:
                 differing[sample] = typ, groups
         faults = [sample for sample in differing if not sample.is_evidence]

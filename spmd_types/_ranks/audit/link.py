@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ..._core.errors import SpmdTypeError, error_for
 from .. import watchdog
+from ..lockstep import Lockstep
 from . import diagnosis
 from .board import Board, decode, encode
 from .diagnosis import Failure
@@ -62,6 +63,13 @@ class Link:
     def close(self) -> None:
         self._closed.set()
         self._watcher.join()
+        Lockstep.is_broken |= any(map(self._is_unmatched, self.matcher.oldest_pending()))
+
+    def _is_unmatched(self, slot: Slot) -> bool:
+        try:
+            return not self.matcher.refresh(slot)
+        except dist.DistError:
+            return True
 
     def _publish(self) -> Status:
         with self._publishing:

@@ -47,7 +47,10 @@ class AuditObserver(Observer):
                 self._block = block.pop_all()
 
     def on_exit(self, error: BaseException | None) -> None:
-        self._block.__exit__(error and type(error), error, error and error.__traceback__)
+        if error is None:
+            self._block.close()
+        else:
+            self._block.__exit__(type(error), error, error.__traceback__)
 
     def on_declare(self, tensor: Tensor, before: TensorType | None) -> None:
         if self._auditor and (values := self._auditor.values()):

@@ -20,6 +20,16 @@ _SILENT_SECONDS = 10.0
 _locations: dict[tuple[int, int], tuple[CodeType, Location]] = {}
 
 
+@functools.cache
+def _this_machine() -> str | None:
+    """Equal between processes that see each other's ids."""
+    with contextlib.suppress(OSError):
+        if os.readlink("/proc/self") == str(os.getpid()):
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+    return None
+
+
 @dataclass
 class Status:
     """Its fields are in JSON's types."""
@@ -39,7 +49,7 @@ class Status:
     strayed: dict[str, list[Any]] = field(default_factory=dict)
     """For each channel, the first call that it came to from another line than another rank."""
     pid: int = field(default_factory=os.getpid)
-    machine: str | None = field(default_factory=lambda: _this_machine())
+    machine: str | None = field(default_factory=_this_machine)
     sent: float = field(default_factory=time.time)
 
     def has_left(self, block: int) -> bool:
@@ -60,8 +70,10 @@ class Status:
     def doing(self, block: int) -> str:
         """Words that follow "rank 3: "."""
         place = f" at {', called from '.join(self.stack)}" if self.stack else ""
-        if self.has_left(block):
-            return self.ending if self.block == block and self.ending else "left the audited block"
+        if self.block > block:
+            return "has gone on to a later audited block"
+        if self.block == block and self.ending:
+            return self.ending
         if self.is_gone():
             return f"its process has ended; it was last seen{place or ' earlier'}"
         if self.block < block:
@@ -75,16 +87,6 @@ class Status:
 
 def describe_call(call: dict[str, Any]) -> str:
     return f"{call['text']} at {Location(**call['location'])}" if call["location"] else call["text"]
-
-
-@functools.cache
-def _this_machine() -> str | None:
-    """Equal between processes that see each other's ids."""
-    with contextlib.suppress(OSError):
-        if os.readlink("/proc/self") == str(os.getpid()):
-            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-            return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
-    return None
 
 
 def user_frames(thread: int) -> list[FrameType]:

@@ -59,14 +59,6 @@ class Network:
             stand_in = getattr(self, f"_{name}_objects")
             instead_of(distributed_c10d, f"{name}_object_list", dist)(stand_in)
 
-    def name_lanes(self) -> None:
-        """Axes get their names after their groups are made."""
-        for lane in self.lanes.values():
-            if lane.calls and not lane.is_transfer:
-                lane.axis = axis_name(list(lane.ranks))
-                shown = f"`{lane.axis}`" if lane.axis else format_ranks(lane.ranks)
-                lane.label = f"over {shown if len(shown) < 60 else f'{len(lane.ranks)} ranks'}"
-
     def _key_of(self, group: Any) -> Any:
         """The same on all of its ranks."""
         group = group or dist.group.WORLD
@@ -86,10 +78,14 @@ class Network:
 
     def _record(self, key: Any, signature: str, text: str) -> Any:
         """Returns what names this call on every rank."""
-        calls, site = self.lanes[key].calls, Site.here()
+        lane, site = self.lanes[key], Site.here()
+        if not lane.label:  # An axis gets its name after its group is made.
+            lane.axis = axis_name(list(lane.ranks))
+            few = format_ranks(lane.ranks) if len(lane.ranks) <= 8 else f"{len(lane.ranks)} ranks"
+            lane.label = f"over `{lane.axis}`" if lane.axis else f"over {few}"
         location = self._locate(site.code, site.offset) if site else None
-        calls.append(Issued(signature, text, location, bool(self.missed)))
-        return key, len(calls), signature
+        lane.calls.append(Issued(signature, text, location, bool(self.missed)))
+        return key, len(lane.calls), signature
 
     def _share(self, call: Any, value: Any) -> None:
         if call not in self._known and self._room > 0:

@@ -49,7 +49,6 @@ def replay(order: Order, show: Callable[[str], None]) -> Replay:
         observers=(*recorders.values(), steps),
     )
     sys.settrace(None)
-    network.name_lanes()
     return Replay(
         order.rank,
         run.diagnostics,
@@ -59,6 +58,7 @@ def replay(order: Order, show: Callable[[str], None]) -> Replay:
         stopped=steps.has_stopped,
         steps=steps.done,
         saw_types=steps.saw_types,
+        saw_wrapper=steps.saw_wrapper,
         depends_on_rank=reads_rank.is_set() or any(x.is_transfer for x in network.lanes.values()),
         groups=network.groups,
         lanes=network.lanes,

@@ -69,6 +69,7 @@ class Replay:
     stopped: bool = False
     steps: int = 0
     saw_types: bool = False
+    saw_wrapper: bool = False
     depends_on_rank: bool = False
     groups: Sequence[Sequence[int]] = ()
     lanes: Mapping[Any, Lane] = field(default_factory=dict)

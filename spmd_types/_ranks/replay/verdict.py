@@ -102,7 +102,7 @@ def _mismatch(
 
 
 def _nothing_checked(setup: Setup, replays: Sequence[Replay]) -> list[Diagnostic]:
-    if any(each.saw_types and each.summary.ops_checked for each in replays):
+    if any(each.saw_wrapper or (each.saw_types and each.summary.ops_checked) for each in replays):
         return []
     if setup.world_size == 1:
         why, advice = "with one rank, no axis has a type", "give a --world-size above 1"
