@@ -10,7 +10,7 @@ from typing import Any, Final
 
 import torch
 
-from .replacing import tell_program
+from .replacing import instead_of, tell_program
 
 _MEMORY: Final = 80 << 30
 _PROPERTIES: Final = types.SimpleNamespace(
@@ -21,6 +21,12 @@ _PROPERTIES: Final = types.SimpleNamespace(
     multi_processor_count=132,
     warp_size=32,
     uuid="00000000-0000-0000-0000-000000000000",
+)
+_HIDDEN_FROM_TORCH: Final = (
+    "is_available",
+    "is_initialized",
+    "device_count",
+    "current_accelerator",
 )
 _WITHOUT_EFFECT: Final = """
     init synchronize empty_cache ipc_collect set_stream set_sync_debug_mode
@@ -41,6 +47,11 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 def _always(answer: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: answer
+
+
+def _replace(module: Any, name: str, answer: Callable[..., Any]) -> None:
+    """Dynamo wants a function of its own behind each name."""
+    instead_of(module, name)(lambda original, *args, **kwargs: answer(*args, **kwargs))
 
 
 class Event:
@@ -96,12 +107,15 @@ def install(devices: int) -> None:
     }
     for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator):
         for name, answer in answers.items():
-            tell_program(module, name, answer)
+            if name in _HIDDEN_FROM_TORCH:
+                tell_program(module, name, answer)
+            else:
+                _replace(module, name, answer)
     tell_program(torch.cuda.nccl, "version", _always((2, 27, 0)))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
-        setattr(torch.cuda.nvtx, name, _always(0))
+        _replace(torch.cuda.nvtx, name, _always(0))
     for name in ("start", "stop"):
-        setattr(torch.cuda.profiler, name, _nothing)
+        _replace(torch.cuda.profiler, name, _nothing)
     for context in (torch.cuda.device, torch.accelerator.device_index):
         for name in ("__init__", "__enter__", "__exit__"):
             setattr(context, name, _nothing)

@@ -23,7 +23,9 @@ class Steps(Observer):
         self.done = 0
         self.has_stopped = False
         self.saw_types = False
-        """Whether the script, DDP or FSDP stated a type. Constants alone do not count."""
+        """Whether the script stated a type. Constants alone do not count."""
+        self.saw_wrapper = False
+        """Whether DDP or FSDP ran, under which gradients are checked with no annotation."""
         self._limit, self._show = limit, show
         self._counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
@@ -60,7 +62,8 @@ class Steps(Observer):
             self._at("forward")
 
     def on_exit(self, error: BaseException | None) -> None:
-        self.saw_types |= bool(session_of(current_scope()).reduced_axes)
+        axes = session_of(current_scope()).reduced_axes
+        self.saw_wrapper = any(axis.size() > 1 for axis in axes)
 
     def _stop(self) -> None:
         self.has_stopped = True

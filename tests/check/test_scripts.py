@@ -238,3 +238,21 @@ def test_values_are_placeholders_unless_real(check):
     assert ran.status == 2 and "AssertionError" in ran.err and "--real" in ran.err
     assert "placeholder" in ran.summary["unverified"][0]["reason"]
     check(NCCL, TYPED, script, options=["--real"]).assert_clean()
+
+
+def test_flex_attention_and_custom_ops(check):
+    script = """
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+        @torch.library.custom_op("mine::double", mutates_args=())
+        def double(x: torch.Tensor) -> torch.Tensor:
+            return x * 2
+
+        q = spmd.assert_type(torch.randn(1, 2, 1024, 16, device="cuda", requires_grad=True), V)
+        assert double(q.detach()).shape == q.shape
+        mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 1024, 1024, device="cuda")
+        out = torch.compile(flex_attention)(q, q, q, block_mask=mask)
+        spmd.assert_type(out.sum(), P).backward()
+        assert q.grad.shape == q.shape
+    """
+    check(NCCL, TYPED, script, options=("--ranks", 0)).assert_clean()
