@@ -101,10 +101,9 @@ class FunctionCall:
     def _note_aliases(self, outputs: Sequence[Tensor]) -> None:
         for tensor, before in zip(self.inputs, self.input_types, strict=True):
             for output in outputs:
-                if output is tensor and memory.is_tracked(output):
-                    # Autograd has now recorded what the body wrote.
-                    if (typ := memory.type_of(output)) is not None and not memory.is_leaf(output):
-                        memory.record_write(output, typ)
+                is_dirty = output is tensor and memory.is_tracked(output)
+                if is_dirty and not memory.is_leaf(output) and (typ := memory.type_of(output)):
+                    memory.record_write(output, typ)  # Autograd has now recorded the body's write.
                 is_looser = memory.allows_more(before, own_type(output) or UNKNOWN)
                 if is_looser and memory.same_storage(tensor, output):
                     memory.note_retyped(output)

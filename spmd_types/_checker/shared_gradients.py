@@ -63,15 +63,19 @@ def _unshared() -> Holders:
 def is_shared(holders: Holders | None, node: Any, backward: BackwardPass) -> bool:
     if holders is None or all(a <= b for a, b in zip(holders, _unshared(), strict=True)):
         return False
-    nodes, seen = [node], {node}
-    for reached in nodes:
+    nodes, seen = [(node, False)], {(node, False)}
+    for reached, is_joined in nodes:
         for consumer in backward.consumers_of(reached):
             is_custom, name = isinstance(consumer, BackwardCFunction), consumer.name()
             branches = sum(following is not None for following, _ in consumer.next_functions)
             if branches > 1 and _FORKS.fullmatch(name):
                 return True
+            # A sum sends back an expanded tensor, so the terms that were stacked get one slice.
+            if is_joined and name.startswith("SumBackward"):
+                return True
             passes_on = is_custom or _FORKS.fullmatch(name) or _PASSES_ON.fullmatch(name)
-            if passes_on and consumer not in seen:
-                seen.add(consumer)
-                nodes.append(consumer)
+            step = consumer, is_joined or (branches > 1 and name.startswith(("Stack", "Cat")))
+            if passes_on and step not in seen:
+                seen.add(step)
+                nodes.append(step)
     return False

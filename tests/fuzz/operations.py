@@ -2,6 +2,7 @@
 
 import math
 
+from tests.fuzz.program import AXES
 from tests.fuzz.writer import Writer, kinds_of
 
 _LINEAR = ("-{}", "{} * 0.5", "{} / 3", "{}.clone()", "{}.contiguous()", "{} + 0", "{} * 0")
@@ -92,6 +93,25 @@ class OperationWriter(Writer):
         if (dim := self.free_dim(a)) is not None and math.prod(a.shape) < 50:
             self.assign(f"torch.cat([{a.name}, {self.partner(a, 'sum').name}], {dim})")
 
+    def indexed(self):
+        """Ops that read or write some rows, chosen by a list, a tensor or a mask."""
+        a = self.pick() if self.chance(0.5) else self.writable()
+        dim, form = self.free_dim(a), self.rng.random()
+        if dim is None:
+            return
+        rows, shape = f"{':, ' * dim}[0]", (*a.shape[:dim], 1, *a.shape[dim + 1 :])
+        is_writable = a.storage not in self.saved | {weight.storage for weight in self.weights}
+        if form < 0.2 or not is_writable:
+            self.assign(f"{a.name}[{':, ' * dim}[-1, 0]]")
+        elif form < 0.4:
+            mask, fill = self.partner(a, "same", gradless=True), int(self.slip())
+            self.assign(f"{a.name}.masked_fill({mask.name} > 0, {fill})")
+        else:
+            b = self._distinct(self.partner(a, "sum", shape), a)
+            added = f"{a.name}.index_add_({dim}, torch.tensor([0]), {b.name})"
+            self.run.emit(added if form < 0.7 else f"{a.name}[{rows}] = {b.name}")
+            self.saved |= {b.storage} if a.requires_grad or b.requires_grad else set()
+
     def index_into(self, a):
         """A basic index, and the shape that it gives."""
         dim = self.free_dim(a)
@@ -111,6 +131,8 @@ class OperationWriter(Writer):
             views += [f"{a.name}.transpose(0, -1)", f"{a.name}.flatten()"]
         if 0 < len(a.shape) < 3 and a.shape[0] % 2 == 0:
             views.append(f"{a.name}.unflatten(0, (-1, 2))")
+        if a.shape and self.chance(0.1) and (dim := self.free_dim(a)) is not None:
+            views = [f"{a.name}.narrow({dim}, 0, 1)"]
         return self.assign(self.rng.choice(views))
 
     def writable(self):
@@ -156,6 +178,17 @@ class OperationWriter(Writer):
             self.run.emit(f"torch.neg({b.name}, out={a.name})")
         else:
             self.run.emit(f"{'with torch.no_grad(): ' * self.chance(0.2)}{a.name}.copy_({b.name})")
+
+    def recomputation(self):
+        if a := self.pick(lambda value: value.requires_grad and self.is_whole(value)):
+            b = self.partner(a, "other")
+            self.assign(f"recomputed({a.name}, {b.name}, {self.chance(0.3)})", saves=[a, b])
+
+    def declaration(self):
+        learned = {weight.storage for weight in self.weights}
+        a = self.pick(lambda value: "V" in value.claim.kinds and value.storage not in learned)
+        if a and self.local:
+            self.run.emit(f"declare_share({a.name}, {AXES[a.claim.kinds.index('V')]})")
 
     def write_to_weight(self):
         w = self.rng.choice(self.weights)

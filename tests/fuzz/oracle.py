@@ -13,7 +13,7 @@ from tests.fuzz.simulation import FUNCTIONS, Counterexample, World, close
 
 _KEEP_MEANING = re.compile(r"= (all_gather|all_to_all|convert|redistribute|custom|hooked)\(")
 _SUMS = re.compile(r"= (all_reduce|reduce_scatter)\((?!.*(avg|src=V))")
-_OVERWRITES = re.compile(r"copy_|out=|\] = ")
+_OVERWRITES = re.compile(r"copy_|out=|(?<!\])\] = ")
 _GLOBALS = {"torch": torch, "F": torch.nn.functional, "f64": torch.float64}
 
 

@@ -134,6 +134,12 @@ class World:
             b = self._step(b, sums, keep, total)
         return [x * y for x, y in zip(a, b, strict=True)]
 
+    def recomputed(self, a, b, reentrant):
+        return [x.sin() * y for x, y in zip(a, b, strict=True)]
+
+    def declare_share(self, x, groups):
+        """It changes only what the checker claims."""
+
     def hooked(self, x, groups, hook):
         return self._step(x, groups, _copy, _copy if hook == "keep" else total)
 

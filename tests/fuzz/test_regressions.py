@@ -150,6 +150,24 @@ def test_a_contracted_dim_of_size_one_is_not_a_broadcast(left, product, outcome)
     assert judged(program, local=False) == outcome
 
 
+@pytest.mark.parametrize(
+    ("total", "outcome"),
+    [
+        ("t0 + t1", "SPMD207"),
+        ("torch.stack([t0, t1]).sum(0)", "SPMD207"),
+        ("torch.cat([t0[None], t1[None]]).sum(0)", "SPMD207"),
+        ("torch.stack([t0, t1]).sin().sum(0)", "accepted"),
+    ],
+)
+def test_reducing_a_gradient_in_place_while_another_term_holds_it(total, outcome):
+    program = f"""
+        w8 = param((4,), V); t0 = w8 * 2
+        t1 = custom(t0, X, src=P, dst=R, backward='sum_in_place')
+        t2 = {total}; t3 = t2.sin()
+    """
+    assert judged(program + backward_from("t3", "V")) == outcome
+
+
 class Identity(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

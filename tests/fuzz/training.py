@@ -22,6 +22,9 @@ _FORWARD = {
     "function": 3,
     "local_function": 1,
     "hook": 1,
+    "indexed": 2,
+    "recomputation": 0.5,
+    "declaration": 0.5,
 }
 _UPDATES = ("sgd", "foreach", "alias", "alias", "assign", "assign", "no_grad", "no_grad")
 

@@ -4,6 +4,7 @@ import functools
 
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import spmd_types as spmd
 from spmd_types import I, P, R, S, V
@@ -128,6 +129,11 @@ class Product(torch.autograd.Function):
         return grad * b if needs_a else None, for_b, None
 
 
+def recomputed(a, b, reentrant):
+    options = {"use_reentrant": reentrant, "preserve_rng_state": False}
+    return checkpoint(lambda a, b: a.sin() * b, a, b, **options)
+
+
 def hooked(x, group, hook):
     x = x.clone()
     x.register_hook(lambda grad: _KERNELS[hook](grad, group, None))
@@ -178,11 +184,12 @@ NAMES = {
     "V": V,
     "P": P,
     "S": S,
-    **{f.__name__: f for f in (data, param, custom, hooked, raw_all_reduce)},
+    **{f.__name__: f for f in (data, param, custom, recomputed, hooked, raw_all_reduce)},
     **{f.__name__: f for f in (on_gradient, after_accumulating, clear, update)},
     **{name: getattr(spmd, name) for name in ("all_reduce", "all_gather", "reduce_scatter")},
     **{name: getattr(spmd, name) for name in ("all_to_all", "convert", "reinterpret")},
     "redistribute": spmd.redistribute,
+    "declare_share": lambda x, group: spmd.assert_type(x, {group: P}),
     "product": lambda a, b, sums=None: Product.apply(a, b, sums),
     "backward": lambda root, seed=None: root.backward(None if seed is None else seed.clone()),
     "raw_broadcast": lambda x, group: dist.broadcast(x, 0, group),
