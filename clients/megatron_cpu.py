@@ -37,11 +37,16 @@ def accumulate_weight_gradient(inputs, grad_output, main_grad):
         main_grad.add_(grad_output.t() @ inputs)
 
 
+def as_if_moved(value, as_numpy=False, record_stream=False):
+    """Megatron turns split sizes into arrays only when it moves them off the GPU."""
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value
+
+
 @contextlib.contextmanager
 def on_cpu():
     from megatron.core.tensor_parallel import layers, random
     from megatron.core.transformer import torch_norm
-    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
     stream = mock.Mock(name="stream")
     kernels = types.SimpleNamespace(
@@ -58,6 +63,7 @@ def on_cpu():
         (torch_norm.WrappedTorchNorm, "__new__", lambda cls, *a, **k: layer_norm(*a, **k)),
         (layers, "fused_weight_gradient_mlp_cuda", kernels),
         (layers, "_grad_accum_fusion_available", True),
+        (token_dispatcher, "maybe_move_tensor_to_cpu", as_if_moved),
         (moe_utils, "te_general_gemm", None),  # Without Transformer Engine it is left undefined.
     ]
     with contextlib.ExitStack() as stack:

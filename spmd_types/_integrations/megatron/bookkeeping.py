@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
+
+import torch.distributed as dist
 
 from ..._checker.patching import wraps
 from ..._core.tensor_type import Content, TensorType
 from ..._runtime import memory
+from ..._runtime.control import is_checking
 from ..._runtime.scope import current_scope
+from ..._runtime.tags import clear_tags
 from ..data_parallel import Original, carry_types, run_unchecked, trust
 from .lookup import find
+from .meshes import current_axes
+from .state import declare_batch
+
+_finalize: Final = find("distributed.finalize_model_grads")
 
 trust(find("transformer.moe.router"), "save_to_aux_losses_tracker")
 trust(find("transformer.moe.moe_utils"), "reduce_aux_losses_tracker_across_ranks")
@@ -49,3 +58,16 @@ def _fork(original: Original, *args: Any, **kwargs: Any) -> Iterator[None]:
         yield
     finally:
         run_unchecked(stack.close)
+
+
+@wraps(dist, "broadcast")
+def _broadcast(original: Original, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """The last pipeline stage tells the others its count of tokens. Stages are on no mesh."""
+    scope, caller = current_scope(), sys._getframe(2).f_globals
+    if scope.mesh is None or caller is not vars(_finalize) or kwargs["group"].size() == 1:
+        return original(tensor, *args, **kwargs)
+    result = run_unchecked(original, tensor, *args, **kwargs)
+    if is_checking(scope) and (axes := current_axes()):
+        clear_tags(tensor)
+        run_unchecked(declare_batch, tensor, axes, scope.mesh)
+    return result

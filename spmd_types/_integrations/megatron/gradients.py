@@ -234,3 +234,6 @@ for _name in ("FP32Optimizer", "MixedPrecisionOptimizer", "ChainedOptimizer"):
     wraps(_optimizer, "step")(_step)
     wraps(_optimizer, "prepare_grads")(_step)
     wraps(_optimizer, "step_with_ready_grads")(_keeping_types)
+for _name in ("get_grad_norm_fp32", "clip_grad_by_total_norm_fp32", "count_zeros_fp32"):
+    wraps(find("optimizer.optimizer"), _name)(_keeping_types)
+trust(find("optimizer.optimizer:MegatronOptimizer"), "get_main_grads_for_grad_norm")

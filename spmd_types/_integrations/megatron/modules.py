@@ -19,7 +19,7 @@ from ..._runtime.scope import Scope, current_scope, enter
 from ..data_parallel import Original, assume
 from .lookup import find
 from .meshes import current_axes
-from .state import declare_batch, declare_state
+from .state import declare_batch, declare_stage_input, declare_state
 
 _LanguageModule: Final = find("models.common.language_module.language_module:LanguageModule")
 _RotaryEmbedding: Final = find("models.common.embeddings.rotary_pos_embedding:RotaryEmbedding")
@@ -62,6 +62,8 @@ def _declare(scope: Scope, module: nn.Module, inputs: Any) -> None:
         for tensor in tensors_in(inputs):
             if not tensor.is_floating_point():
                 declare_batch(tensor, axes, scope.mesh)
+        for tensor in tensors_in(getattr(getattr(module, "decoder", None), "input_tensor", None)):
+            declare_stage_input(tensor, axes, scope.mesh, module.config.sequence_parallel)
 
 
 def _is_megatrons(module: nn.Module) -> bool:
@@ -134,6 +136,13 @@ def _embed(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any
 def _attend(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """It folds the heads, which are sharded, into the batch."""
     return _local_region(original, module, args, kwargs, lambda query: query[:3])
+
+
+@wraps(find("transformer.attention:Attention"), "forward")
+@wraps(find("transformer.multi_latent_attention:MultiLatentAttention"), "forward")
+def _project_and_attend(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A rank may hold one query group, or pick its part of one."""
+    return _local_region(original, module, args, kwargs)
 
 
 @wraps(find("transformer.mlp:MLP"), "forward")

@@ -52,6 +52,12 @@ def declare_batch(tensor: Tensor, axes: Axes, mesh: Mesh) -> None:
         assume(tensor, [axis], R if axis <= axes.tp else V, "given to a Megatron model")
 
 
+def declare_stage_input(tensor: Tensor, axes: Axes, mesh: Mesh, sequence_parallel: bool) -> None:
+    """The hidden states that the previous pipeline stage has sent."""
+    kinds = {axes.dp: V, axes.cp: V, axes.tp: V if sequence_parallel else I}
+    _declare(tensor, mesh, kinds, axes.tp, 0 if sequence_parallel else None)
+
+
 def _expert_modules(root: nn.Module) -> Iterator[nn.Module]:
     for module in root.modules():
         if isinstance(module, _MoELayer) and module.experts is not None:
