@@ -208,7 +208,7 @@ class Operation:
         if any(output.ndim != 1 or output.requires_grad for output in outputs):
             return False
         if base.ndim == 1:  # Its sharding may be that of what was packed into it.
-            return not (own_type(base) or EMPTY).sharded
+            return not (own_type(base) or UNKNOWN).sharded
         is_state = memory.holds_gradient(base) or bool(memory.parameter_types(base))
         return is_state and all(output.numel() == base.numel() for output in outputs)
 

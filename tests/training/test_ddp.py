@@ -170,7 +170,8 @@ def test_parameters_that_ddp_ignores_keep_their_types(refused):
     with fake_mesh(dp=4), spmd.typecheck():
         module = spmd.annotate(Net(), {"last.weight": {"dp": V}, "last.bias": {"dp": R}})
         DDP._set_params_and_buffers_to_ignore_for_model(module, ["last.weight", "last.bias"])
-        DDP(module)(batch()).sum().backward()
+        model = DDP(module)
+        model(batch()).sum().backward()
         with refused("SPMD201", "last.bias"):
             torch.optim.SGD(module.parameters()).step()
 

@@ -8,6 +8,7 @@ from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.tensor import debug
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
@@ -163,6 +164,8 @@ def test_a_handwritten_update_of_the_shards_is_checked(mesh, refused):
 @pytest.mark.skipif(not TORCH_READS_TYPES, reason="FSDP reads types from torch 2.14 on")
 @pytest.mark.parametrize("again", [False, True])
 def test_torch_sums_the_other_axes_itself(mesh, refused, again):
+    debug._clear_sharding_prop_cache()  # It would hand back an equal mesh from another test.
+
     def reduce(grad):
         return spmd.all_reduce(grad, "tp", dst=R)
 
