@@ -4,6 +4,8 @@
 """
 
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -34,7 +36,9 @@ def runnable_blocks(page):
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "__manual__"}
+    # Dynamo imports the module that a function says it is from.
+    monkeypatch.setitem(sys.modules, "__manual__", types.ModuleType("__manual__"))
+    namespace = vars(sys.modules["__manual__"])
     for code, block in runnable_blocks(page):
         if code:
             with pytest.raises(spmd.SpmdTypeError) as caught:

@@ -90,7 +90,8 @@ def fresh_alias(tensor: Tensor, typ: TensorType, origin: Origin | None = None) -
     if is_dtensor(tensor):
         return tensor
     with torch._C.DisableTorchFunction(), undispatched():
-        if not tensor.requires_grad:
+        # What `is_grads_batched` makes cannot be detached.
+        if not (tensor.requires_grad or torch._C._functorch.is_legacy_batchedtensor(tensor)):
             alias = tensor.detach()
         else:
             with torch.enable_grad():

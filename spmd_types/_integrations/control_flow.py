@@ -62,7 +62,8 @@ def _copied(values: Sequence[Any]) -> list[Any]:
 
 def _iterate(start: Sequence[Any], step: Callable[..., Any]) -> list[Any]:
     """What `step` returns for `start`, then for that, and so on until the types repeat."""
-    results, seen, state = [], set(), list(start)
+    results: list[Any] = []
+    seen, state = set(), list(start)
     for _ in range(_MOST_ITERATIONS):
         key = tuple((read(x), requires_grad(x)) for x in state)
         if key in seen:

@@ -76,8 +76,12 @@ class MappedDim(Observer):
         self.item_types = [t and without_dim(t, d) for t, (_, d) in zip(types, inputs, strict=True)]
         self.entry = self._shared_entry(inputs, types)
         """The global axes that shard the mapped dim."""
-        varying = {a for typ in types if typ for a, kind in typ.axes.items() if kind is V}
-        self.item_axes = {*self.entry, *(axis for axis in varying if not scope.is_global(axis))}
+        self.item_axes = {*self.entry} | {
+            axis
+            for typ in filter(None, types)
+            for axis, kind in typ.axes.items()
+            if kind is V and (not scope.is_global(axis) or (typ.open and axis not in typ.sharded))
+        }
         """The axes whose ranks may hold different items."""
         self.watches_ops = bool(self.entry)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import random
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,12 +15,14 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .._checker.backward import BackwardPass
 from .._checker.function_backward import CONTRACT
 from .._checker.mode import live_mode
 from .._checker.observers import Collective, Observer
+from .._checker.routes import route_for, routes
 from .._checker.session import session_of
 from .._checker.values import tensors_in
 from .._core.locations import Site
@@ -29,6 +30,7 @@ from .._core.mesh_axis import MeshAxis
 from .._core.moves import Move
 from .._core.tensor_type import TensorType
 from .._core.transitions import TRANSITIONS, letter
+from .._ops import Call
 from .._runtime import memory
 from .._runtime.axes import axis_of_group
 from .._runtime.scope import Phase, Scope, current_scope, enter
@@ -36,7 +38,6 @@ from .._runtime.wrappers import requires_grad, unwrapped
 from .mapped_dims import MappedDim, observed_by
 
 _LOCAL_MOVES = ("convert", "reinterpret")
-_WRITES = re.compile(r"\w*[^_]_|__setitem__|__i(?!nvert|nt|ndex|ter)\w+__")
 
 
 class Exchange(NamedTuple):
@@ -75,11 +76,6 @@ class Effects(Observer):
         self.exchanges.append(Exchange(name, axis, Site.here()))
 
     def on_op(self, name: str, operands: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-        if _WRITES.fullmatch(name):
-            for target in tensors_in(operands[:1]):
-                target = target if target._base is None else target._base
-                if not isinstance(unwrapped(target), FakeTensor):
-                    self.written[id(target)] = target
         self.on_function(object, operands, tuple(outputs))
 
     def on_function(self, cls: type, args: Sequence[Any], result: Any) -> None:
@@ -87,6 +83,29 @@ class Effects(Observer):
         nodes = [x.grad_fn for x in outputs if isinstance(x, FakeTensor) and x.grad_fn]
         if nodes and isinstance(nodes[0], torch.autograd.function.BackwardCFunction):
             self.nodes.append((nodes[0], outputs))
+
+
+class _Writes(TorchFunctionMode):
+    """Sees writes to real tensors. It is below the checker's mode, which has checked them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        invocation = (routes.get(func) or route_for(func)).invocation
+        targets = tensors_in((args[:1] if invocation.inplace else (), kwargs.get("out")))
+        if invocation.op.writes:
+            targets += Call(invocation.op, args, kwargs).written()
+        for target in targets:
+            base = target if target._base is None else target._base
+            if not isinstance(unwrapped(base), FakeTensor):
+                self._note(base, tensors_in((args, kwargs)))
+        return func(*args, **kwargs)
+
+    def _note(self, target: Tensor, operands: Sequence[Tensor]) -> None:
+        if torch.is_grad_enabled() and any(map(requires_grad, operands)):
+            raise RuntimeError("a rehearsal must not change the history of a real tensor")
+        for observer in session_of(current_scope()).observers:
+            if isinstance(observer, Effects):
+                observer.written[id(target)] = target
 
 
 def is_rehearsing(scope: Scope) -> bool:
@@ -116,6 +135,10 @@ def _faking() -> Iterator[None]:
         stack.enter_context(
             active or FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
         )
+        # Autocast would keep the fake casts of real weights, and use them afterwards.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        stack.enter_context(_Writes())
         # Activation checkpointing counts the tensors that are saved.
         if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, _vmap_internals
 from torch._C import DisableTorchFunction
 from torch._functorch import apis, eager_transforms
 from torch.utils import _pytree as pytree
@@ -16,9 +16,9 @@ from .._checker.mode import mode_is_live, unchecked
 from .._checker.patching import wraps
 from .._checker.routes import handles
 from .._checker.session import session_of
-from .._checker.values import keep_pinned, read
+from .._checker.values import keep_pinned, read, tensors_in
 from .._core.axis_types import I, P, R, V
-from .._core.tensor_type import TensorType
+from .._core.tensor_type import UNKNOWN, TensorType
 from .._runtime import memory
 from .._runtime.control import is_checking
 from .._runtime.scope import Scope, current_scope, enter
@@ -26,7 +26,7 @@ from .._runtime.tags import origin_of, own_type
 from .._runtime.tracebacks import api_boundary
 from . import transformed_functions  # noqa: F401
 from .joins import joined_type
-from .mapped_dims import MappedDim, observed_by
+from .mapped_dims import MappedDim, observed_by, with_dim, without_dim
 
 _Original = Callable[..., Any]
 
@@ -141,8 +141,65 @@ def _backward_per_item(original: _Original, engine: Any, *args: Any, **kwargs: A
         grads = original(engine, *args, **kwargs)
     for grad in grads or ():
         if (typ := own_type(grad)) is not None:
-            memory.stamp(grad, typ.with_axes({a: V for a in axes if typ.known(a) is P}))
+            typ = typ.with_axes({a: V for a in axes if typ.known(a) is P})
+            is_placed = not any(map(scope.is_global, axes))
+            memory.stamp(grad, typ if is_placed else typ.replace(spec=None, open=True))
     return grads
+
+
+@wraps(eager_transforms, "_chunked_standard_basis_for_")
+def _basis(original: _Original, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+    """A Jacobian is taken along this rank's elements, which are not another rank's."""
+    scope, chunks = current_scope(), original(tensors, *args, **kwargs)
+    if not _is_typing(scope):
+        return chunks
+    with DisableTorchFunction():
+        types = [read(tensor) or UNKNOWN for tensor in tensors]
+    varying = {axis: V for typ in types for axis in typ.axes if typ.known(axis) is V}
+    if not varying:
+        return chunks
+    if is_sharded := any(map(scope.is_global, varying)):
+        session_of(scope).unverified("the sharding of a Jacobian is unknown")
+
+    def varied(chunk: Sequence[Tensor]) -> Sequence[Tensor]:
+        for vectors, typ in zip(chunk, types, strict=True):
+            axes = {axis: V if typ.known(axis) is V else R for axis in typ.axes}
+            memory.stamp(vectors, TensorType.of(axes, open=is_sharded))
+        return chunk
+
+    return map(varied, chunks)
+
+
+@wraps(_vmap_internals, "_vmap")
+@wraps(torch.autograd.functional, "_vmap")
+def _older_vmap(original: _Original, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """What `is_grads_batched` and `vectorize` use, always along dim 0."""
+    scope = current_scope()
+    if scope.memo is None or not is_checking(scope) or any(args) or "in_dims" in kwargs:
+        return original(func, *args, **kwargs)
+
+    def mapped(*inputs: Any) -> Any:
+        types: list[TensorType | None] = []
+
+        def body(*items: Any) -> Any:
+            with DisableTorchFunction():
+                for x, item in zip(tensors_in(inputs), tensors_in(items), strict=True):
+                    _carry(x, item, (typ := read(x)) and without_dim(typ, 0))
+            with enter(scope):
+                result = func(*items)
+            with DisableTorchFunction():
+                types[:] = [
+                    (t := own_type(y)) and with_dim(t, y.ndim, 0) for y in tensors_in(result)
+                ]
+            return result
+
+        with enter(scope.when_paused()):
+            result = original(body, *args, **kwargs)(*inputs)
+        for output, typ in zip(tensors_in(result), types, strict=True):
+            memory.stamp(output, typ or UNKNOWN)
+        return result
+
+    return mapped
 
 
 @handles(torch._make_dual)

@@ -308,3 +308,21 @@ def branch_with_a_collective(mesh):
 
 def test_real_ranks_are_refused_before_they_hang():
     run(branch_with_a_collective, mesh={"tp": 2})
+
+
+def test_autocast_keeps_nothing_from_a_rehearsal(local, typed):
+    x, w = typed(2, 3), typed(3, 3, grad=True)
+    with torch.autocast("cpu"):
+        inside = torch.cond(torch.tensor(True), lambda: x @ w, lambda: x @ w * 2)
+        after = x @ w
+    assert type(after) is torch.Tensor
+    assert torch.equal(inside, after)
+
+
+def test_a_refused_write_leaves_the_graph_alone(local, typed):
+    h = typed(3, grad=True) * 1
+    node = h.grad_fn
+    with pytest.raises(RuntimeError) as caught:
+        torch.cond(torch.tensor(True), lambda: h.mul_(2) * 2, lambda: h * 2)
+    assert type(caught.value).__module__ == "torch._dynamo.exc"
+    assert h.grad_fn is node

@@ -123,3 +123,25 @@ def test_functionalize(local, typed, types, refused):
     assert types(func.functionalize(lambda x: x.clone().mul_(2))(typed(3, dp=V))) == "V R"
     with refused("SPMD103"):
         func.functionalize(torch.exp)(typed(3, dp=P))
+
+
+def test_each_rank_has_its_own_jacobian(sharded, typed, types):
+    x, w = typed(2, 3, dp=S(0), tp=I), typed(3, tp=I)
+    found = func.jacrev(lambda w: x @ w)(w)
+    assert types(found) == "V I"
+    assert types(func.jacrev(torch.sin)(x)) == types(func.jacfwd(torch.sin)(x)) == "V I"
+    assert any("Jacobian" in gap.reason for gap in sharded.summary.unverified)
+    with spmd.no_typecheck():
+        torch.testing.assert_close(found, x)
+
+
+def test_batched_seeds(local, typed, types, refused):
+    x = typed(3, dp=V, grad=True)
+    (grads,) = torch.autograd.grad(x.sin(), x, typed(2, 3, dp=V, tp=P), is_grads_batched=True)
+    assert types(grads) == "V P"
+    with refused("SPMD203"):
+        torch.autograd.grad(x.sin(), x, typed(2, 3, dp=V), is_grads_batched=True)
+    x = typed(3, dp=V, tp=I)
+    for mode in ("reverse-mode", "forward-mode"):
+        found = torch.autograd.functional.jacobian(torch.sin, x, vectorize=True, strategy=mode)
+        assert types(found) == "V I"
