@@ -16,6 +16,7 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/spmd-types lint examples
+	$(BIN)/spmd-types check
 
 docs: $(VENV)/installed
 	$(BIN)/mkdocs build --strict --quiet

@@ -1,0 +1,14 @@
+site_name: spmd_types
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - Learn: [tutorial.md, concepts.md, guarantees.md]
+  - Commands: [ci.md, lint.md, check.md, ranks.md, profiles.md, report.md]
+  - Guides: [megatron.md, torchtitan.md, data-parallel.md, transforms.md, migration.md]
+  - Reference: [api.md, collectives.md, functions.md, operations.md, diagnostics.md]
+  - Inside: [architecture.md, soundness.md, figures.md]
