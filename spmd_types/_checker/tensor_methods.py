@@ -15,13 +15,15 @@ from .._runtime import memory
 from .._runtime.scope import Phase, Scope
 from .._runtime.tags import EPOCH, ORIGIN, TYPE, is_dtensor, origin_of, own_type
 from . import gradients
+from .hidden_writes import changes_gradient
 from .hooks import ActivationHook
 from .operations import Operation, as_ordinary_op, operate
+from .pieces import whole_type
 from .reporting import refuse
 from .routes import handles, never_check
 from .session import session_of
 from .values import keep_pinned, notify_watches, on_mesh, read, undispatched
-from .writes import written_type
+from .writes import record, written_type
 
 _Tensor: Any = Tensor
 _SLICE = lookup(Tensor.__getitem__)._replace(name="__setitem__")
@@ -104,12 +106,29 @@ def _set_data(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
             refuse(scope, conflict, "assigning .data", [tensor, data], others=[data])
             after = before
     func(tensor, data)
-    if after is not None or before is not None:
+    has_history = memory.graph_of(tensor) and not memory.is_parameter(tensor)
+    if has_history and after and changes_gradient(before, after) is not None:
+        with torch.no_grad():  # Autograd goes on with the history of the old values.
+            record(tensor, after, None)
+    elif after is not None or before is not None:
         memory.stamp(tensor, after or UNKNOWN)
         if memory.is_parameter(tensor):
             memory.stamp(tensor, (after or UNKNOWN).firm())
             memory.pin(tensor, (after or UNKNOWN).firm())
     return None
+
+
+@handles(Tensor.requires_grad_, _Tensor.requires_grad.__set__)
+def _require_grad(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
+    """A leaf that takes a gradient is read by its own type, so bring that up to date."""
+    tensor = args[0]
+    wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+    is_stale = wanted and not tensor.requires_grad and memory.parts_of(tensor) is not None
+    typ = whole_type(scope, "requires_grad_", tensor) if is_stale else None
+    result = func(*args, **kwargs)
+    if typ is not None:
+        memory.stamp(tensor, typ)
+    return result
 
 
 def parameter_type(data: Tensor) -> TensorType | None:

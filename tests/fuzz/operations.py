@@ -141,6 +141,11 @@ class OperationWriter(Writer):
         a = self.pick(lambda v: v.storage not in self.saved and v.storage not in learned)
         if a is None or self.chance(0.15):
             a = self.assign(f"{self.pick().name}.clone()")
+        axis = self.rng.randrange(len(self.mesh))
+        if (src := a.claim.kinds[axis]) in "RI" and self.chance(0.15):
+            dst = self.rng.choice(("VVP" if self.local else "P") + "RI".replace(src, ""))
+            types = f"src={src}, dst={dst}, expert_mode=True"
+            a = self.assign(f"reinterpret({a.name}, {AXES[axis]}, {types})")
         return self.view(a) if self.chance(0.4) else a
 
     def write(self):
@@ -192,7 +197,7 @@ class OperationWriter(Writer):
 
     def write_to_weight(self):
         w = self.rng.choice(self.weights)
-        kinds = [self.any_kind(len(w.shape)) if self.slip() else kind for kind in kinds_of(w)]
+        kinds = [self.any_kind(len(w.shape)) if self.chance(0.2) else k for k in kinds_of(w)]
         b = self.fresh(w.shape, kinds, learned=False)
         alias = self.rng.choice(("{}.data", "{}.detach()", "{}.detach()[...]", "{}"))
         call = f"{alias.format(w.name)}.{self.rng.choice(('add_', 'copy_', 'mul_'))}({b.name})"

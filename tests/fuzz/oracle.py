@@ -31,8 +31,8 @@ class Oracle:
     def run(self, line, claims):
         """Run one statement. `claims` are those that it made or may have changed."""
         # With `detach`, autograd notices if a value that it saved is overwritten.
-        statement = parse(line.replace(".data", ".detach()"))
-        is_joint = not FUNCTIONS.isdisjoint(statement.code.co_names)
+        statement = parse(re.sub(r"\.data\b(?! =)", ".detach()", line))
+        is_joint = not FUNCTIONS.isdisjoint(statement.calls)
         expected = self._meant(line, statement, is_joint, claims)
         if is_joint:
             self._run_together(statement)
@@ -49,7 +49,7 @@ class Oracle:
     def _run_together(self, statement):
         names = self.together
         names.update({name: self.values(name) for name in statement.operands})
-        if "backward" in statement.code.co_names:
+        if "backward" in statement.calls:
             copies = self._copies(*statement.operands)
             names["backward"] = lambda *args: self.world.backward(*args, copies=copies)
         exec(statement.code, names)

@@ -41,6 +41,8 @@ class Statement(NamedTuple):
     """The tensor that it makes or writes."""
     operands: tuple[str, ...]
     is_assignment: bool
+    calls: frozenset[str]
+    """The plain functions that it calls."""
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -50,7 +52,8 @@ def parse(line):
     out = re.search(r"out=(\w+)", line)
     target = out[1] if out else next(iter(names), None)
     operands = tuple(dict.fromkeys(names[is_assignment:]))
-    return Statement(compile(line, "<program>", "exec"), target, operands, is_assignment)
+    calls = frozenset(re.findall(r"(?<![.\w])(\w+)\(", line))
+    return Statement(compile(line, "<program>", "exec"), target, operands, is_assignment, calls)
 
 
 @functools.cache

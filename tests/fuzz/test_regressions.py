@@ -57,6 +57,18 @@ def test_backward_through_a_type_that_changed_behind_autograd(before, write, aft
     assert judged(program + backward_from("t4", after)) == "SPMD208"
 
 
+@pytest.mark.parametrize(("value", "outcome"), [("V", "SPMD208"), ("I", "accepted")])
+def test_assigning_data_is_a_change_behind_autograd(value, outcome):
+    program = f"w0 = param((4,), I); t1 = w0.clone(); t2 = data((4,), {value}); t1.data = t2"
+    assert judged(program + backward_from("t1", value)) == outcome
+
+
+@pytest.mark.parametrize("request_", ["t0.requires_grad_()", "t0.requires_grad = True"])
+def test_a_new_leaf_keeps_what_was_written_through_its_views(request_):
+    program = f"t0 = data((4,), R); t1 = data((2,), V); t0[:2] = t1; {request_}; t2 = t0 * 2"
+    assert judged(program + "; t3 = convert(t2, X, src=R, dst=P)") == "SPMD110"
+
+
 def test_an_unrecorded_change_is_measured_from_every_part():
     program = """
         w0 = param((4,), V); t1 = w0.clone(); t2 = data((2,), R); t3 = data((4,), R)
