@@ -4,7 +4,8 @@
 
 Each case is a fresh process, in which the first step is timed with cold caches: building the
 model, forward, backward, the gradients' all-reduce and AdamW. Imports and the mesh are not. Times
-are CPU time. FakeTensorMode runs on the same fake group, with no type checking.
+are CPU time. FakeTensorMode runs on the same fake group: with the checker (`fake`), and without
+(`bare`).
 """
 
 import argparse
@@ -48,9 +49,11 @@ def run_case(kind, layers, world_size):
     import torch._dynamo  # noqa: F401  As `check` does, before the clock starts.
     from torch._subclasses.fake_tensor import FakeTensorMode
 
+    import spmd_types as spmd
     from spmd_types._runtime.fake_mesh import fake_process_group
 
-    with fake_process_group(0, world_size):
+    checking = spmd.typecheck() if kind == "fake" else contextlib.nullcontext()
+    with fake_process_group(0, world_size), checking:
         return timed_step(layers, world_size, FakeTensorMode())
 
 
@@ -75,10 +78,10 @@ def main():
     if args.case:
         return run_case(args.case[0], *map(int, args.case[1:]))
     print("       layers   ranks  seconds  peak MB")
-    fake, full = (measure(kind, args.layers, 16384) for kind in ("fake", "check"))
+    fake, bare, full = (measure(kind, args.layers, 16384) for kind in ("fake", "bare", "check"))
     small = measure("check", args.layers, 16)
     half, double = (measure("check", n, 16384) for n in (args.layers // 2, args.layers * 2))
-    print(f"{fake / full:.1f} times as fast as FakeTensorMode")
+    print(f"{fake / full:.1f} times as fast as FakeTensorMode ({bare / full:.1f} if unchecked)")
     print(f"1024 times the ranks: {full / small:.2f} times the time")
     slopes = (full - half) / (args.layers - args.layers // 2), (double - full) / args.layers
     print("each further layer: {:.1f} ms, then {:.1f} ms".format(*(1000 * s for s in slopes)))

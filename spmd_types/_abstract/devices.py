@@ -9,12 +9,20 @@ from typing import Any, Final
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
+from torch._C import (
+    DisableTorchFunction,
+    _len_torch_function_stack,
+    _pop_torch_function_stack,
+    _push_on_torch_function_stack,
+)
+from torch.nn.attention import flex_attention
+from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import DataLoader
 
+from .._runtime.axes import Backend
 from .hollow import CPU, is_hollow, placeholder
 from .kernels import PLACEHOLDER_READ, NoDevices
 from .replacing import instead_of, unverified
@@ -62,10 +70,18 @@ def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         return func(tensor, *args, **kwargs)
 
 
+def _attend(func: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
+    """Flex attention has no backward on the CPU. Plain attention has the same shapes."""
+    output = scaled_dot_product_attention(query, key, value, enable_gqa=True)
+    statistics = output.sum(-1, dtype=torch.float32)
+    return output, statistics, statistics.detach()
+
+
 _SPECIAL: Final[dict[Any, Any]] = {
     Tensor.to: _to,
     torch._C._nn._parse_to: _parse_to,
     Tensor.type: _convert,
+    torch.ops.higher_order.flex_attention: _attend,
     **dict.fromkeys((Tensor.cuda, Tensor.pin_memory), _stay),
     **dict.fromkeys((Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__), _read),
 }
@@ -102,10 +118,10 @@ class _Engine:
 @contextlib.contextmanager
 def _beneath_other_modes() -> Iterator[None]:
     def restack(modes: list[Any]) -> None:
-        for _ in range(torch._C._len_torch_function_stack()):
-            torch._C._pop_torch_function_stack()
+        for _ in range(_len_torch_function_stack()):
+            _pop_torch_function_stack()
         for mode in modes:
-            torch._C._push_on_torch_function_stack(mode)
+            _push_on_torch_function_stack(mode)
 
     before = _get_current_function_mode_stack()
     restack(before if _ON_CPU in before else [_ON_CPU, *before])
@@ -119,7 +135,7 @@ def install(kernels: NoDevices) -> None:
     """Put the modes on this thread and on every later one, for good."""
 
     def push_modes() -> None:
-        torch._C._push_on_torch_function_stack(_ON_CPU)
+        _push_on_torch_function_stack(_ON_CPU)
         torch._C._push_on_torch_dispatch_stack(kernels)
 
     @instead_of(threading.Thread, "_bootstrap_inner")
@@ -129,7 +145,7 @@ def install(kernels: NoDevices) -> None:
             original(thread)
         finally:
             torch._C._pop_torch_dispatch_stack(None)
-            torch._C._pop_torch_function_stack()
+            _pop_torch_function_stack()
 
     @instead_of(DataLoader, "_get_iterator")
     def load_here(original: Any, loader: Any) -> Any:
@@ -145,6 +161,7 @@ def install(kernels: NoDevices) -> None:
         pass
 
     _map_device_arguments()
+    Backend.own_dispatch_modes = 1
     torch.autograd.Variable._execution_engine = _Engine(torch.autograd.Variable._execution_engine)  # type: ignore[assignment]
     push_modes()
 
@@ -191,6 +208,8 @@ def _map_device_arguments() -> None:
         original(self, module, None, None, *rest[2:], **named)
 
     instead_of(Tensor, "record_stream")(lambda *_: None)
+    for name in ("_validate_device", "_warn_once"):
+        instead_of(flex_attention, name)(lambda *_, **__: None)
 
     @instead_of(torch.serialization, "default_restore_location")
     def restore(original: Any, storage: Any, location: str) -> Any:

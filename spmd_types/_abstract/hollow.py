@@ -56,7 +56,8 @@ def hollow_storage(size: int) -> torch.UntypedStorage:
 
 def hollow(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
     """`size` is that of the storage, in bytes."""
-    return torch.empty(0, dtype=dtype).set_(hollow_storage(size), 0, shape, strides)
+    tensor = torch.empty(0, dtype=dtype, device=CPU)
+    return tensor.set_(hollow_storage(size), 0, shape, strides)
 
 
 def is_hollow(tensor: Tensor) -> bool:

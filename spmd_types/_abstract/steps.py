@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from .._checker.observers import Observer
 from .._checker.session import session_of
-from .._runtime.scope import current_scope
+from .._core.diagnostics import Diagnostic
+from .._runtime.scope import Session, current_scope
 from .replacing import instead_of
 from .script import StopScript
 
@@ -28,8 +29,11 @@ class Steps(Observer):
         """Whether DDP or FSDP ran, under which gradients are checked with no annotation."""
         self._limit, self._show = limit, show
         self._counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._outermost: Session | None = None
 
     def on_enter(self) -> None:
+        self._outermost = current_scope().session
+
         @instead_of(Optimizer, "__init__")
         def make(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             original(optimizer, *args, **kwargs)
@@ -44,6 +48,12 @@ class Steps(Observer):
 
     def before_move(self, move: Any, x: torch.Tensor) -> None:
         self.saw_types = True
+
+    def on_finding(self, diagnostic: Diagnostic) -> None:
+        # A block that collects or raises hands its findings to the script. Nobody gets a warning.
+        session = session_of(current_scope())
+        if session.on_error == "warn" and self._outermost is not None:
+            self._outermost.findings._add(diagnostic)
 
     def before_backward(self, roots: Sequence[Any]) -> None:
         self._at("backward")

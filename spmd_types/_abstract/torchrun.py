@@ -65,10 +65,14 @@ def _fake_groups(own_rank: int, size: int) -> None:
         init_method: Any = None,
         timeout: Any = None,
         world_size: int = -1,
+        rank: int = -1,
         *_: Any,
         **__: Any,
     ) -> None:
         nonlocal asked
+        if backend == "fake" and world_size > 0:  # The script has chosen its own pretence.
+            original(backend, rank=rank, world_size=world_size, store=HashStore())
+            return
         if world_size not in (-1, size):
             raise ValueError(f"the script asks for {world_size} ranks, but --world-size is {size}")
         asked = backend or asked

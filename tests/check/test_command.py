@@ -48,6 +48,12 @@ def test_the_scripts_own_block_is_strict(check):
     assert check(MESH, "with spmd.typecheck(): x + torch.randn(8)").codes == ["SPMD101"]
 
 
+@pytest.mark.parametrize(("on_error", "codes"), [("warn", ["SPMD001"]), ("collect", [])])
+def test_a_block_keeps_its_findings_only_if_it_collects_them(check, on_error, codes):
+    script = f"with spmd.typecheck(on_error={on_error!r}): spmd.assert_type(x, R)"
+    assert check(MESH, script).codes == codes
+
+
 @pytest.mark.parametrize(("options", "seen"), [((), "a0 b0 a1 b1"), (("--steps", 1), "a0 b0")])
 def test_it_stops_once_every_optimizer_has_made_its_steps(check, options, seen):
     assert check(MESH, TRAINING, options=options).assert_clean().err.split() == seen.split()

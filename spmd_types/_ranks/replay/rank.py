@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import random
 import sys
@@ -38,8 +39,10 @@ def replay(order: Order, show: Callable[[str], None]) -> Replay:
     hollow.install()
     torch.compiler.set_stance("force_eager")
     _seed()
+    gc.freeze()  # Collections would otherwise walk, and so copy, all that the server imported.
     devices.install(NoDevices(network.communicate, setup.real))
-    steps, lines = Steps(setup.steps, show), coverage.watch_lines()
+    steps = Steps(setup.steps, show)
+    lines = coverage.watch_lines(None if setup.is_module else setup.target)
     recorders = {name: make() for name, make in setup.recorders.items()}
     run = run_script(
         Script(setup.target, setup.args, setup.is_module),

@@ -30,7 +30,9 @@ def can_defer(x: torch.Tensor) -> bool:
 def _is_direct(x: torch.Tensor, defer: bool) -> bool:
     if Backend.dist is not dist:
         return True
-    if defer or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if defer or torch.compiler.is_compiling():
+        return False
+    if torch._C._len_torch_dispatch_stack() > Backend.own_dispatch_modes:
         return False
     return type(x) in _PLAIN and not x.is_meta
 
