@@ -78,7 +78,7 @@ def make_config(args, **overrides):
     return TransformerConfig(**options | overrides)
 
 
-def make_model(args, config):
+def make_model(args, config, **stage):
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -91,6 +91,7 @@ def make_model(args, config):
         max_sequence_length=SEQ,
         position_embedding_type="rope" if args.rope else "learned_absolute",
         share_embeddings_and_output_weights=True,
+        **stage,
     ).to(config.params_dtype)
     if args.fault == "unmarked-norm":
         model.decoder.final_layernorm.weight.sequence_parallel = False
@@ -164,8 +165,9 @@ def build(args, **overrides):
                 checking.close()
             finalize(args, model)
             update()
-        gradients = [parameter.main_grad.flatten() for parameter in model.parameters()]
-        return {"loss": loss.item(), "grad_norm": torch.cat(gradients).norm().item()}
+        with torch._C.DisableTorchFunction():  # This rank's own numbers, whatever their types.
+            gradients = [parameter.main_grad.flatten() for parameter in model.parameters()]
+            return {"loss": loss.item(), "grad_norm": torch.cat(gradients).norm().item()}
 
     step.model = model
     return step

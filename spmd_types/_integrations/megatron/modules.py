@@ -14,7 +14,7 @@ from ..._core.axis_types import R
 from ..._core.tensor_type import Spec
 from ..._runtime import memory
 from ..._runtime.axes import axis_of_group
-from ..._runtime.control import is_checking
+from ..._runtime.control import is_checking, local
 from ..._runtime.scope import Scope, current_scope, enter
 from ..data_parallel import Original, assume
 from .lookup import find
@@ -157,3 +157,10 @@ def _feed_forward(original: Original, module: Any, /, *args: Any, **kwargs: Any)
 def _route(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Where a token goes depends on its values."""
     return _local_region(original, module, args, kwargs)
+
+
+@wraps(find("distributed.finalize_model_grads"), "_update_router_expert_bias")
+@wraps(find("distributed.finalize_model_grads"), "reset_model_temporary_tensors")
+def _with_token_counts(original: Original, *args: Any, **kwargs: Any) -> Any:
+    with local():
+        return original(*args, **kwargs)
