@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any, Final
 
 import torch
+from torch.nn.functional import batch_norm
 
-from .replacing import instead_of, tell_program
+from .replacing import instead_of, tell_program, unverified
 
 _MEMORY: Final = 80 << 30
 _PROPERTIES: Final = types.SimpleNamespace(
@@ -120,3 +121,19 @@ def install(devices: int) -> None:
         for name in ("__init__", "__enter__", "__exit__"):
             setattr(context, name, _nothing)
     vars(torch.cuda).update(Event=Event, Stream=Stream)
+    for name in [name for name in vars(torch.cuda) if name.endswith("Tensor")]:
+        setattr(torch.cuda, name, getattr(torch, name))
+    _allow_sync_batch_norm()
+
+
+def _allow_sync_batch_norm() -> None:
+    """Its kernels exist only for GPUs."""
+    ddp = torch.nn.parallel.DistributedDataParallel
+    _replace(ddp, "_passing_sync_batchnorm_handle", _nothing)
+
+    @instead_of(torch.nn.SyncBatchNorm, "forward")
+    def normalise(original: Any, norm: Any, input: torch.Tensor) -> Any:
+        if not norm.training:
+            return original(norm, input)
+        unverified("SyncBatchNorm does not exchange its statistics here")
+        return batch_norm(input, None, None, norm.weight, norm.bias, training=True, eps=norm.eps)

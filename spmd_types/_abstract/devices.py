@@ -47,10 +47,11 @@ def _parse_to(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _convert(func: Any, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(dtype, str) or getattr(dtype, "is_cuda", False):
-        name = dtype if isinstance(dtype, str) else f"torch.{dtype.__name__}"
-        dtype = name.replace(".cuda.", ".")
-    return func(tensor, dtype, *args, **kwargs)
+    return func(tensor, _without_cuda(dtype), *args, **kwargs)
+
+
+def _without_cuda(kind: Any) -> Any:
+    return kind.replace(".cuda.", ".") if isinstance(kind, str) else kind
 
 
 def _stay(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -217,8 +218,7 @@ def _map_device_arguments() -> None:
 
     @instead_of(torch, "set_default_tensor_type")
     def default_type(original: Any, kind: Any) -> None:
-        name = kind if isinstance(kind, str) else f"torch.{kind.__name__}"
-        original(name.replace(".cuda.", "."))
+        original(_without_cuda(kind))
 
     generator = torch.Generator
 

@@ -141,10 +141,9 @@ def _following_meshes(outermost: Scope) -> Iterator[None]:
         if world is dist.group.WORLD and followed and _fineness(mesh) <= _fineness(followed):
             return
         world = dist.group.WORLD
-        # Changed in place, because the mesh must outlast the block in which it was made.
         for scope in (current_scope(), outermost):
             if scope.session is not None and scope.mesh is followed:
-                scope.mesh, scope.memo = mesh, scope.replace(mesh=mesh).memo
+                scope.adopt_mesh(mesh)
 
     def watched(make: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(make)

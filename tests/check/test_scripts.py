@@ -256,3 +256,19 @@ def test_flex_attention_and_custom_ops(check):
         assert q.grad.shape == q.shape
     """
     check(NCCL, TYPED, script, options=("--ranks", 0)).assert_clean()
+
+
+def test_sharded_optimizer_accumulation_and_sync_batch_norm(check):
+    script = """
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        net = nn.Sequential(nn.Linear(80, 80), nn.SyncBatchNorm(80), nn.Linear(80, 80)).cuda()
+        model = nn.parallel.DistributedDataParallel(net, [local_rank])
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        while True:
+            with model.no_sync():
+                model(torch.cuda.FloatTensor(4, 80).normal_()).sum().backward()
+            model(torch.randn(4, 80).cuda()).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    assert check(NCCL, script).assert_clean().summary["runs"][0]["steps"] == 2

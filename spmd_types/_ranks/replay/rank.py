@@ -16,9 +16,12 @@ from ..._abstract import checkpoints, coverage, cuda, devices, hollow, torchrun
 from ..._abstract.kernels import NoDevices
 from ..._abstract.script import Script, run_script
 from ..._abstract.steps import Steps
+from ..._checker.plugins import load_integrations
 from ..fork_server import Channel
 from .network import Network
 from .records import Order, Replay
+
+load_integrations()  # Once, in the server that forks the ranks.
 
 
 def serve(channel: Channel) -> None:
