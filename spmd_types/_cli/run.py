@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import sys
 from typing import TYPE_CHECKING
 
+from .._profiles.files import load_to_extend
+from .._profiles.profile import join
 from .._report.escaping import printable_lines
+from . import profile
 from .finish import add_report_arguments, finish, settings
 from .usage import EXIT_FAILED, UsageError
 
@@ -24,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tolerance", type=float, metavar="X", help="how far replicas may differ (default: 0)")
     add("--every", type=int, metavar="N", help="compare values in every Nth step (default: 1)")
     add("--timeout", type=float, metavar="SECONDS", help="the wait for a rank (default: 300)")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--record", metavar="FILE", help="infer types, and add them to this profile")
+    either("--profile", metavar="FILE", help="apply the types that --record found")
     add_report_arguments(parser)
     add("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
     add("script", metavar="SCRIPT", help="the script, as torchrun would take it")
@@ -34,6 +41,9 @@ def main(options: argparse.Namespace) -> int:
     settings(options)
     if not options.is_module and not os.path.isfile(options.script):
         raise UsageError(f"there is no script {options.script}")
+    if options.record is not None:
+        with profile.as_usage_errors():
+            options.recorded = load_to_extend(options.record)
     # These load torch, which the other commands and `--help` do without.
     from .._ranks import launcher, script_job
 
@@ -51,6 +61,7 @@ def main(options: argparse.Namespace) -> int:
 
 def _assignment(options: argparse.Namespace) -> Assignment:
     from .._abstract.script import Script
+    from .._profiles.recorder import Recorder
     from .._ranks.audit import Audit
     from .._ranks.script_job import Assignment
 
@@ -60,10 +71,15 @@ def _assignment(options: argparse.Namespace) -> Assignment:
     except ValueError as error:
         raise UsageError("--" + str(error).replace("`", "")) from None
     script = Script(options.script, tuple(options.args), options.is_module)
-    return Assignment(script, not options.global_, options.strict, audit, options.format == "text")
+    recorders = profile.applying(options.profile)
+    if options.record is not None:
+        recorders = {"trace": functools.partial(Recorder, exact=not audit.tolerance)}
+    is_text = options.format == "text"
+    return Assignment(script, not options.global_, options.strict, audit, is_text, recorders)
 
 
 def _report(results: Results, world_size: int, options: argparse.Namespace) -> int:
+    from .._profiles.inference import infer
     from .._ranks import merging
 
     failures = merging.merged_failures(results)
@@ -71,7 +87,20 @@ def _report(results: Results, world_size: int, options: argparse.Namespace) -> i
         print(printable_lines(failure), end="\n\n", file=sys.stderr, flush=True)
     diagnostics = merging.merged_diagnostics(results, world_size)
     summary = merging.merged_summary(results, world_size)
+    is_whole = len(results) == world_size and all(each.run.finished for each in results.values())
+    inferred = None
+    if options.record is not None and is_whole:
+        traces = {rank: (each.recordings or {})["trace"] for rank, each in results.items()}
+        inferred = infer(traces, options.tolerance or 0.0)
+        diagnostics += inferred.diagnostics
+        diagnostics += profile.conflicts(join([options.recorded, inferred.profile]))
     status = finish(diagnostics, summary, options, failed=bool(failures))
     sys.stdout.flush()
+    if inferred is not None and not status:
+        profile.save(options.record, inferred.profile)
+        for remark in inferred.remarks:
+            profile.tell(f"note: {remark}")
+    elif options.record is not None:
+        profile.tell(f"nothing was added to {options.record}, since the run did not pass")
     # A suppression hides the error that stopped a rank, but not that it stopped.
-    return status or (0 if all(each.run.finished for each in results.values()) else EXIT_FAILED)
+    return status or (0 if is_whole else EXIT_FAILED)

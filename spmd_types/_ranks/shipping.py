@@ -88,12 +88,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
     def _consider(self, module: ModuleType | None) -> None:
-        file = getattr(getattr(module, "__spec__", None), "origin", None)
-        if module is None or not isinstance(file, str) or not file.endswith(".py"):
+        spec = getattr(module, "__spec__", None)
+        # One with no spec was made at run time: by an extension, or by a notebook or a test.
+        file = "" if spec is None else spec.origin
+        if module is None or file is None or (file and not file.endswith(".py")):
             return
         name = module.__name__
         if (
-            sys.modules.get(name) is not module
+            name == "__main__"
+            or sys.modules.get(name) is not module
             or name in cloudpickle.list_registry_pickle_by_value()
         ):
             return
@@ -113,7 +116,8 @@ def _is_importable(name: str, file: str, path: tuple[str, ...]) -> bool:
         if spec is not None:
             homes = spec.submodule_search_locations or [spec.origin or ""]
             real = os.path.join(os.path.realpath(file), "")
-            return any(real.startswith(os.path.join(os.path.realpath(home), "")) for home in homes)
+            inside = (real.startswith(os.path.join(os.path.realpath(home), "")) for home in homes)
+            return not file or any(inside)
     return False
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import os
 import sys
+import types
 
 import pytest
 import torch
@@ -96,6 +97,13 @@ def test_a_module_is_imported_only_if_it_has_an_import_path(on_path, tmp_path, m
     if on_path:
         monkeypatch.syspath_prepend(tmp_path)
     assert (run(module.imported_in, mesh=TP)[0] != os.getpid()) == on_path
+
+
+def test_a_module_that_was_made_at_run_time_travels_by_value(monkeypatch):
+    module = types.ModuleType("made_up")
+    exec("def double(mesh, n): return 2 * n", vars(module))
+    monkeypatch.setitem(sys.modules, "made_up", module)
+    assert run(module.double, 3, mesh=TP) == [6, 6]
 
 
 def test_warm_ranks_follow_the_callers_environment_and_output(tmp_path, monkeypatch, capfd):
