@@ -14,11 +14,12 @@ from .._core.axis_types import R, V
 from .._core.codes import Code
 from .._core.errors import Conflict
 from .._core.inference import missing_type
+from .._core.mesh_axis import MeshAxis
 from .._core.tensor_type import UNKNOWN, TensorType
 from .._runtime import memory
 from .._runtime.control import is_checking
 from .._runtime.scope import Phase, Scope, current_scope, enter
-from .._runtime.tags import Origin, is_dtensor, own_type
+from .._runtime.tags import Origin, Transient, is_dtensor, own_type
 from .._runtime.wrappers import is_wrapper
 from . import gradients
 from .gradients import Pending, accumulated, after_hook, current_gradient, gradient_type, misfits
@@ -32,6 +33,7 @@ from .values import fresh_alias, notify_watches, on_mesh, read, relied_on
 IMPLICIT: Final = "_spmd_implicit_seed"
 """Set on the ones that PyTorch makes for a loss that was given no gradient."""
 
+_WRAPPED: Final = "_spmd_wrapped"
 _AccumulateGrad: Final = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
@@ -242,12 +244,32 @@ def _check_loss(scope: Scope, loss: Tensor, typ: TensorType | None) -> bool:
         typ = on_mesh(scope, typ or UNKNOWN)
     typ = relied_on(scope, typ)
     for axis, kind in typ.axes.items():
-        if kind is R or (kind is V and not any(axis <= a for a in session_of(scope).reduced_axes)):
+        if kind is R or (kind is V and not _is_reduced_by_wrapper(scope, loss, axis)):
             raise _bad_loss(typ, axis)
     missing = [axis for axis in scope.mesh_axes if axis not in typ.axes]
     if missing and scope.strict and not (typ.open or scope.follows):
         raise missing_type(0, missing[0])
     return not missing and not (typ.open and not typ.axes)
+
+
+class _Wrapped(Transient):
+    __slots__ = ("axis",)
+
+    def __init__(self, axis: MeshAxis) -> None:
+        self.axis = axis
+
+
+def note_wrapped(parameter: Tensor, axis: MeshAxis) -> None:
+    """Remember, for a backward in a later block, that DDP or FSDP reduces this gradient."""
+    parameter.__dict__[_WRAPPED] = _Wrapped(axis)
+
+
+def _is_reduced_by_wrapper(scope: Scope, loss: Tensor, axis: MeshAxis) -> bool:
+    if any(axis <= reduced for reduced in session_of(scope).reduced_axes):
+        return True
+    variables = (getattr(node, "variable", None) for node in BackwardPass([loss]).nodes)
+    notes = (getattr(variable, _WRAPPED, None) for variable in variables)
+    return any(isinstance(note, _Wrapped) and axis <= note.axis for note in notes)
 
 
 def _bad_loss(typ: TensorType, axis: Any) -> Conflict:

@@ -59,12 +59,12 @@ def _cat(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return _pack(scope, func, args, kwargs, flattens=False)
 
 
-@handles(torch._C._nn.flatten_dense_tensors)  # type: ignore[attr-defined]
+@handles(torch._C._nn.flatten_dense_tensors)
 def _flatten(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return _pack(scope, func, args, kwargs, flattens=True)
 
 
-@handles(torch._C._nn.unflatten_dense_tensors)  # type: ignore[attr-defined]
+@handles(torch._C._nn.unflatten_dense_tensors)
 def _unflatten(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     views, own = func(*args, **kwargs), own_type(args[0])
     for view, like in zip(views, args[1], strict=True):

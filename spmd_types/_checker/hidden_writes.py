@@ -45,7 +45,7 @@ class HiddenWrite:
     def on_read(self, operand: Tensor, results: list[Tensor]) -> None:
         for result in results:
             if operand.requires_grad and result.grad_fn is not None:
-                result.grad_fn.metadata[_MARK] = self
+                result.grad_fn.metadata[_MARK] = self  # type: ignore[index]
 
     def refuse(self, scope: Scope) -> None:
         error = refusal(

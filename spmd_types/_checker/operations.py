@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from .._core.axis_types import P
 from .._core.codes import Code
 from .._core.errors import Conflict
-from .._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
+from .._core.tensor_type import UNKNOWN, Content, TensorType
 from .._ops import Call, Invocation
 from .._runtime import memory
 from .._runtime.scalar import Scalar, without_scalars

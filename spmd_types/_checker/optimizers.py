@@ -66,7 +66,7 @@ def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None
 def _check_gradient(scope: Scope, parameter: Tensor) -> None:
     held = getattr(parameter, HELD_BACK, None)
     if isinstance(held, HeldBack) and (waiting := held.axis()) and waiting.size() > 1:
-        refuse(scope, _held_back(waiting), "the optimizer", [parameter])
+        refuse(scope, _held_back(waiting), "optimizer.step", [parameter])
         return
     holder: Any = parameter
     grad: Any = gradient_of(parameter)
@@ -89,7 +89,7 @@ def check_update(
     found = aligned(relied_on(scope, found), typ)
     for axis, kind in typ.axes.items():
         if conflict := _objection(axis, kind, found):
-            refuse(scope, conflict, "the optimizer", [parameter, grad], others=[grad])
+            refuse(scope, conflict, "optimizer.step", [parameter, grad], others=[grad])
             stamp_gradient(grad, UNKNOWN)
             return
 

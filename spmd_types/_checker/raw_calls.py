@@ -99,6 +99,7 @@ _FRONTS = tuple(
     f"torch.distributed.{name}"
     for name in ("distributed_c10d", "c10d_logger", "_functional_collectives", "nn.functional")
 )
+_LIBRARIES = ("torch.distributed", "torch.nn.parallel")
 _REDUCE_OPS = (dist.ReduceOp, dist.ReduceOp.RedOpType)
 _builtins: dict[Any, tuple[str, ...]] = {}
 """The parameters of the functions that stand for PyTorch's builtins."""
@@ -156,6 +157,14 @@ def _parameters(func: Any) -> tuple[str, ...]:
     return tuple(argument.name for argument in getattr(func, "default", func)._schema.arguments)
 
 
+def reduction_of(arguments: dict[str, Any]) -> str:
+    op: Any = arguments.get("reduce_op", arguments.get("op"))
+    if isinstance(op, torch.ScriptObject):
+        op = dist.ReduceOp.RedOpType(op.op())  # type: ignore[attr-defined]
+    kind = getattr(op, "op", op)
+    return "sum" if kind is None else str(getattr(kind, "name", kind)).lower()
+
+
 class Issued(NamedTuple):
     """A call, with its arguments sorted out."""
 
@@ -169,11 +178,7 @@ class Issued(NamedTuple):
     @property
     def reduction(self) -> str:
         """Such as `sum`."""
-        op: Any = self.arguments.get("reduce_op", self.arguments.get("op"))
-        if isinstance(op, torch.ScriptObject):
-            op = dist.ReduceOp.RedOpType(op.op())  # type: ignore[attr-defined]
-        kind = getattr(op, "op", op)
-        return "sum" if kind is None else str(getattr(kind, "name", kind)).lower()
+        return reduction_of(self.arguments)
 
     @property
     def is_coalesced(self) -> bool:
@@ -202,7 +207,7 @@ def parse(func: Any, args: Any, kwargs: dict[str, Any]) -> Issued | None:
         arguments["group_src"] = arguments.pop("src", None)
     group = arguments.get("group_name", arguments.get("process_group", arguments.get("group")))
     if isinstance(group, str):
-        group = c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        group = c10d._resolve_process_group(group)  # type: ignore[arg-type, attr-defined]
     elif isinstance(group, torch.ScriptObject):
         group = dist.ProcessGroup.unbox(group)
     group = c10d.GroupMember.WORLD if group is None else group
@@ -231,7 +236,7 @@ def is_pytorchs_own() -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and is_library(frame) and frame.f_code.co_name != "_call_impl":
         module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
-        if "object" in name or (module.startswith("torch.distributed") and module not in _FRONTS):
+        if "object" in name or (module.startswith(_LIBRARIES) and module not in _FRONTS):
             return True
         frame = frame.f_back
     return False

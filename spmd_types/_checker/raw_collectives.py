@@ -90,7 +90,7 @@ def _checked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for at, check in enumerate(checks):
         check.finish(returned[at : at + 1])
     is_running = isinstance(result, dist.Work) and not call.is_coalesced
-    if is_running and call.targets and scope.phase is not Phase.FORWARD:
+    if is_running and call.targets and scope.phase is not Phase.FORWARD and not is_pytorchs_own():
         note_unfinished(result, call.targets, call.name, scope)
     return result
 

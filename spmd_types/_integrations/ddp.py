@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import DisableTorchFunction
+from torch._C._distributed_c10d import GradBucket, Reducer, _register_comm_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .._checker import backward, raw_collectives
@@ -75,6 +76,8 @@ def _before_forward(original: Original, ddp: Any, /, *inputs: Any, **kwargs: Any
         return original(ddp, *inputs, **kwargs)
     if _armed.get(ddp) is not scope.session.findings:  # A backward may have run between blocks.
         _armed[ddp] = None
+    if ddp._delay_all_reduce_all_params:  # It has no reducer, and always reduces.
+        _armed[ddp] = scope.session.findings
     if is_checking(scope):
         with unchecked(scope):
             _declare_state(scope, ddp, (inputs, kwargs))
@@ -85,13 +88,18 @@ def _before_forward(original: Original, ddp: Any, /, *inputs: Any, **kwargs: Any
     return moved
 
 
+def _parameters_of(ddp: Any) -> list[Tensor]:
+    return [*ddp._module_parameters, *ddp._delay_all_reduce_params]
+
+
 def _declare_state(scope: Scope, ddp: Any, inputs: Any) -> None:
     axis = axis_of_group(ddp.process_group)
-    parameters = [*ddp._module_parameters, *ddp._delay_all_reduce_params]
+    parameters = _parameters_of(ddp)
     axes = claim_axes(scope, axis, (parameters, inputs))
     for parameter in parameters:
         require_replicated(scope, parameter, axis, "DistributedDataParallel")
         assume(parameter, axes, R, "replicated by DDP")
+        backward.note_wrapped(parameter, axis)
     for name, buffer in ddp.module.named_buffers():
         if name not in ddp.parameters_to_ignore:
             assume(buffer, axes, R, "replicated by DDP", loose=True)
@@ -126,10 +134,10 @@ def _let_run_on_fake_group(ddp: Any) -> None:
     if dist.get_backend(group) == "fake" and getattr(ddp, "_comm_hooks", None) == []:
         ddp._comm_hooks.append((average, group))
         with contextlib.suppress(RuntimeError):  # It has a built-in hook.
-            dist._register_comm_hook(ddp.reducer, group, average)
+            _register_comm_hook(ddp.reducer, group, average)
 
 
-@wraps(dist.Reducer, "prepare_for_backward")
+@wraps(Reducer, "prepare_for_backward")
 def _arm(original: Original, reducer: Any, *args: Any) -> None:
     original(reducer, *args)
     session = current_scope().session
@@ -147,8 +155,8 @@ def _hand_to_hook(original: Original, bucket: Any) -> Any:
     return result
 
 
-wraps(dist.GradBucket, "buffer")(_hand_to_hook)
-wraps(dist.GradBucket, "gradients")(_hand_to_hook)
+wraps(GradBucket, "buffer")(_hand_to_hook)
+wraps(GradBucket, "gradients")(_hand_to_hook)
 
 
 def _bucket_of_running_hook() -> Any:
@@ -158,7 +166,7 @@ def _bucket_of_running_hook() -> Any:
         code = frame.f_code
         if "bucket" in code.co_varnames[: code.co_argcount]:
             bucket = frame.f_locals.get("bucket")
-            if isinstance(bucket, dist.GradBucket):
+            if isinstance(bucket, GradBucket):
                 return bucket
         frame = frame.f_back
     return None
@@ -168,8 +176,8 @@ class _Reduction:
     """What one wrapper does to its gradients in one backward pass."""
 
     def __init__(self, ddp: Any) -> None:
-        self.ddp = ddp
-        self.parameters = [p for p in ddp._module_parameters if p.requires_grad]
+        self.ddp, self.has_hook = ddp, bool(getattr(ddp, "_comm_hooks", None))
+        self.parameters = [p for p in _parameters_of(ddp) if p.requires_grad]
         self.taken: dict[int, TensorType | None] = {}
         """The type of each gradient as the reducer took it, by the address of its parameter."""
         self.hook_axes: dict[int, set[MeshAxis]] = {}
@@ -185,20 +193,22 @@ class _Reduction:
 
     def finish(self) -> None:
         try:
-            self.ddp.reducer._check_reducer_finalized()
+            if hasattr(self.ddp, "reducer"):
+                self.ddp.reducer._check_reducer_finalized()
         except RuntimeError:  # It still waits for the gradient of some parameter.
             return
         _armed[self.ddp] = None
         axis = axis_of_group(self.ddp.process_group)
-        has_hook = bool(self.ddp._comm_hooks)
-        origin = Origin("left by a comm hook" if has_hook else "averaged by DDP")
+        delayed = set(map(id, self.ddp._delay_all_reduce_params))
+        origin = Origin("left by a comm hook" if self.has_hook else "averaged by DDP")
         for parameter in self.parameters:
             grad = gradient_of(parameter)
             if grad is not None:
                 # The reducer also fills the gradients that only other ranks computed.
                 unused = (memory.type_of(grad) or UNKNOWN).firm().certain()
                 typ = self.taken.get(id(parameter), unused) or UNKNOWN
-                axes = self.hook_axes.get(id(parameter), ()) if has_hook else [axis]
+                by_hook = self.has_hook and id(parameter) not in delayed
+                axes = self.hook_axes.get(id(parameter), ()) if by_hook else [axis]
                 stamp_gradient(grad, reduced(typ, axes), origin)
 
 
@@ -211,7 +221,7 @@ def _reducing(scope: Scope) -> Iterator[None]:
                 for parameter in reduction.parameters:
                     handle = parameter.register_post_accumulate_grad_hook(reduction.take)
                     stack.callback(handle.remove)
-                if reduction.ddp._comm_hooks:
+                if reduction.has_hook:
                     raw_collectives.on_issue.append(reduction.on_collective)
                     stack.callback(raw_collectives.on_issue.remove, reduction.on_collective)
         yield

@@ -36,7 +36,7 @@ def local_type(dtensor: Any, grad_placements: Sequence[Any] | None = None) -> Te
             continue
         try:
             typ = dtensor_placement_to_spmd_type(
-                placement, grad_placements and grad_placements[dim]
+                placement, grad_placements[dim] if grad_placements else None
             )
             axes[axis] = to_local_type(typ)
         except ValueError:
@@ -102,5 +102,5 @@ def _to_local_without_grad(original: Callable[..., Any], dtensor: Any, **kwargs:
         typ = _handed_out(scope, dtensor, kwargs.get("grad_placements"))
         alias = fresh_alias(local.detach(), typ, Origin("taken from a DTensor"))
     if getattr(local, "_is_param", False):
-        alias._is_param = True  # type: ignore[attr-defined]
+        alias._is_param = True
     return alias

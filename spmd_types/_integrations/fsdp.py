@@ -16,6 +16,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.nn.utils import clip_grad
 
+from .._checker.backward import note_wrapped
 from .._checker.functions import as_identity, rule_for
 from .._checker.gradients import current_gradient, gradient_of, stamp_gradient
 from .._checker.mode import unchecked
@@ -159,6 +160,7 @@ def _type_parameters(group: Any, inputs: Any) -> None:
             if not _is_typed_by_torch(fsdp_param):
                 assume(whole, axes, R, "gathered by FSDP")
                 _type_shard(fsdp_param, own_type(whole))
+            note_wrapped(whole, axis)
             setattr(fsdp_param.sharded_param, HELD_BACK, _Unreduced(group, fsdp_param))
 
 

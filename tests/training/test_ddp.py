@@ -139,6 +139,32 @@ def test_a_group_that_spans_a_sharded_axis_is_refused(mesh, refused):
         DDP(module)(batch(tp=R))
 
 
+def test_forward_and_backward_in_different_blocks():
+    with fake_mesh(dp=4):
+        model = DDP(Net())
+        with spmd.typecheck():
+            loss = model(batch()).sum()
+        with spmd.typecheck():
+            loss.backward()
+            assert kinds(model.module.last.weight.grad) == [R]
+
+
+@pytest.mark.parametrize("count", [2, 6])
+def test_delayed_all_reduce(count):
+    with fake_mesh(dp=4), spmd.typecheck(on_error="collect") as found:
+        module = Net()
+        delayed = list(module.named_parameters())[:count]
+        model = DDP(
+            module, delay_all_reduce_named_params=delayed, param_to_hook_all_reduce=delayed[0][1]
+        )
+        for _ in range(2):
+            model(batch()).sum().backward()
+            assert kinds(module.first.weight.grad) == [R]
+            torch.optim.SGD(module.parameters()).step()
+            module.zero_grad()
+    assert not found.diagnostics
+
+
 def test_summing_again_is_refused(refused):
     with fake_mesh(dp=4), spmd.typecheck(), refused("SPMD111"):
         model = DDP(Net())

@@ -177,6 +177,25 @@ def test_the_table(mesh, refused, name):
             assert counter.events == ["before", "after"]
 
 
+def _compare_with_values(mesh, names):
+    group, outcomes = mesh.get_group("tp"), {}
+    torch.manual_seed(dist.get_rank())
+    for name in names:
+        with spmd.set_current_mesh(mesh), spmd.typecheck():
+            result = CALLS[name][1](typed(V), group) * 1
+        dist.all_gather(copies := [torch.empty(result.shape) for _ in range(2)], result, group)
+        outcomes[name] = (kinds(result)[-1] is R, torch.equal(*copies))
+    return outcomes
+
+
+def test_results_are_equal_on_real_ranks_just_when_they_are_r():
+    # Left out: what gloo lacks, and calls that only their root may make as they are written here.
+    left_out = ("avg", "wait", "gather", "scatter", "all_to_all", "permute")
+    names = [name for name in CALLS if name.split(".")[-1].split()[-1] not in left_out]
+    for outcomes in run(_compare_with_values, names, mesh={"dp": 2, "tp": 2}):
+        assert {name for name, (is_r, equal) in outcomes.items() if is_r != equal} == set()
+
+
 def test_patches_are_undone(mesh):
     before = dict(vars(dist.ProcessGroup))
     with spmd.typecheck():
