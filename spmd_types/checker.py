@@ -24,6 +24,7 @@ def typecheck(
     on_error: OnError | None = None,
     backward: bool | None = None,
     audit: Any = None,
+    profile: Any = None,
 ) -> Checking: ...
 @overload
 def typecheck(function: _F, /) -> _F: ...
@@ -34,6 +35,7 @@ def typecheck(  # type: ignore[misc]
     on_error: OnError | None = None,
     backward: bool | None = None,
     audit: Any = None,
+    profile: Any = None,
 ) -> Any:
     """Check a block or a function: its forward, its backward and its updates.
 
@@ -47,14 +49,21 @@ def typecheck(  # type: ignore[misc]
             object that has the block's `diagnostics`, `errors` and `summary`.
         backward: False leaves backward unchecked, and gradients unknown.
         audit: on real ranks, also compare values and match collectives across them.
+        profile: a file from `spmd-types run --record`, or its parsed JSON, which gives types to
+            what has no annotation. `strict_mode` is then "permissive" by default.
     """
     if callable(strict_mode):
         return Checking()(strict_mode)
 
     def observers() -> list[Observer]:
-        if not audit:
-            return []
-        # The audit needs the launcher's dependencies, which the checker does not.
-        return [importlib.import_module("spmd_types._ranks.audit").observer_for(audit)]
+        # Loaded on demand: the audit needs the launcher's dependencies.
+        found = []
+        if audit:
+            found.append(importlib.import_module("spmd_types._ranks.audit").observer_for(audit))
+        if profile is not None:
+            found.append(importlib.import_module("spmd_types._profiles").applier_for(profile))
+        return found
 
+    if profile is not None and strict_mode is None:
+        strict_mode = "permissive"
     return Checking(strict_mode, local, on_error=on_error, backward=backward, observers=observers)

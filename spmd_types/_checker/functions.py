@@ -102,10 +102,15 @@ def _rule(call: FunctionCall) -> Rule | None:
         return _by_typecheck_forward
     if cls in local_functions:
         return as_local
-    return shipped or (by_following if call.scope.follows else _undeclared)
+    if shipped or call.scope.follows:
+        return shipped or by_following
+    rule: Rule = _undeclared
+    for observer in session_of(call.scope).observers:
+        rule = observer.rule_for_undeclared(rule)
+    return rule
 
 
-def _give_up(call: FunctionCall) -> None:
+def give_up(call: FunctionCall) -> None:
     for output in tensors_in(call.result):
         if not call.has_input(output):
             memory.stamp(output, UNKNOWN)
@@ -124,7 +129,7 @@ def by_hook(call: FunctionCall, declarer: Any = None) -> Any:
             apply_hook(declarer or call.cls, call.args, call.result, call.scope.phase)
     except SpmdTypeError as error:
         fail(call.scope, error)
-        _give_up(call)
+        give_up(call)
     else:
         call.sign()
     return call.result
@@ -151,7 +156,7 @@ def _by_typecheck_forward(call: FunctionCall) -> Any:
         ran = call.inner or call
         if ran is call:
             call.run_forward()
-        _give_up(ran)
+        give_up(ran)
         return ran.result
     if call.inner is not None:
         call.inner.sign()
@@ -180,16 +185,16 @@ def _by_decomposition(call: FunctionCall) -> Any:
             f"{len(models)} value(s) in {structure}, against {len(outputs)} in {real_structure}"
         ]
         fail(call.scope, refusal(Code.BAD_DECLARATION, message, notes=notes))
-        _give_up(call)
+        give_up(call)
         return call.result
     for output, model in zip(outputs, models, strict=True):
         if isinstance(output, Tensor):
-            _stamp_output(call, output, memory.type_of(model) or UNKNOWN)
+            stamp_output(call, output, memory.type_of(model) or UNKNOWN)
     call.sign()
     return call.result
 
 
-def _stamp_output(call: FunctionCall, output: Tensor, typ: TensorType) -> None:
+def stamp_output(call: FunctionCall, output: Tensor, typ: TensorType) -> None:
     origin = Origin(f"returned by `{call.cls.__name__}`")
     if call.has_input(output):
         memory.record_write(output, typ, origin)
@@ -211,10 +216,10 @@ def as_local(call: FunctionCall) -> Any:
             types = _local_types(call, outputs, followed)
         except Conflict as conflict:
             refuse(scope, conflict, call.cls.__name__, call.inputs, (call.args, call.kwargs))
-            _give_up(call)
+            give_up(call)
             return call.result
         for output, typ in zip(outputs, types, strict=True):
-            _stamp_output(call, output, typ)
+            stamp_output(call, output, typ)
     call.sign()
     return call.result
 
@@ -308,5 +313,5 @@ def _undeclared(call: FunctionCall) -> Any:
         )
         fail(scope, error)
     session_of(scope).unverified(f"the autograd Function `{name}` has no declared type")
-    _give_up(call)
+    give_up(call)
     return call.result

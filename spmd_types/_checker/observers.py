@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +54,10 @@ class Observer:
 
     def on_function(self, cls: type, args: Sequence[Any], result: Any) -> None:
         """An autograd Function has been applied, and its outputs have their types."""
+
+    def rule_for_undeclared(self, otherwise: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """What types a `FunctionCall` that has no declaration. It runs with checking on."""
+        return otherwise
 
     def before_backward(self, roots: Sequence[Any]) -> None: ...
 

@@ -22,6 +22,7 @@ from .._report.escaping import printable, printable_lines
 from .._report.formats import counted
 from .config import Config
 from .finish import add_report_arguments, finish, settings
+from .profile import applying
 from .usage import EXIT_FAILED, UsageError, suggestion
 
 DEFAULT_STEPS: Final = 2
@@ -84,6 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--real", action="store_true", help="compute values, on the CPU")
     add("--steps", type=int, metavar="N", help="stop after N optimizer steps (default: 2)")
     add("--ranks", metavar="LIST", help="the ranks to replay, such as 0,8-11, or `all`")
+    add("--profile", metavar="FILE", help="apply the types that `run --record` found")
     add("--name", action="append", help="run only this configuration; may be repeated")
     add_report_arguments(parser)
     add("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
@@ -140,6 +142,7 @@ def _configured(options: argparse.Namespace, config: Config) -> dict[str | None,
             strict=each.strict,
             real=each.real,
             ranks=each.ranks,
+            recorders=applying(each.profile and str(config.root / each.profile)),
         )
         for each in config.check
         if each.name in (options.name or names)
@@ -167,6 +170,7 @@ def _with_options(setup: Setup, options: argparse.Namespace) -> Setup:
         strict=setup.strict or options.strict,
         real=setup.real or options.real,
         ranks=ranks,
+        recorders={**setup.recorders, **applying(options.profile)},
     )
 
 

@@ -32,6 +32,7 @@ class CheckConfig:
     real: bool = False
     steps: int | None = None
     ranks: tuple[int, ...] | None = None
+    profile: str | None = None
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,7 @@ _CHECK_KEYS: Final[Mapping[str, _Reader]] = {
     "real": _flag,
     "steps": _count,
     "ranks": _list_of(_rank),
+    "profile": _text,
 }
 _TOP_KEYS: Final[Mapping[str, _Reader]] = {
     "paths": _list_of(_text),

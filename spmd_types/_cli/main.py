@@ -20,7 +20,7 @@ from .._report.escaping import printable
 from .._report.formats import tool_version
 from .usage import EXIT_FAILED, UsageError
 
-COMMANDS: Final[tuple[str, ...]] = ("lint", "check", "run", "explain")
+COMMANDS: Final[tuple[str, ...]] = ("lint", "check", "run", "profile", "explain")
 
 
 class _PrintVersion(argparse.Action):

@@ -74,6 +74,12 @@ class Code(enum.Enum):
     # Commands.
     NOTHING_CHECKED = 701, "a run checked nothing that has a type"
 
+    # Profiles.
+    REPLICAS_DRIFT = 702, "a parameter's copies start equal and drift apart while it is recorded"
+    STALE_FUNCTION = 703, "an autograd Function has changed since it was recorded", "warning"
+    NOT_IN_PROFILE = 704, "a profile lacks a parameter, a Function or an axis", "warning"
+    PROFILE_CONFLICT = 705, "a profile has conflicting observations", "warning"
+
     def __init__(self, number: int, title: str, severity: Severity = "error") -> None:
         self.id = f"SPMD{number:03}"
         self.title = title

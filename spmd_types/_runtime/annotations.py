@@ -32,7 +32,7 @@ from .specs import (
     resolve_declaration,
     resolve_types,
 )
-from .tags import Origin, is_dtensor
+from .tags import PROFILED, Origin, is_dtensor, origin_of
 from .tracebacks import api_boundary
 from .tracing import Tracing, log_types
 
@@ -127,7 +127,7 @@ def declare(tensor: Any, declared: TensorType) -> None:
     cover(tensor)
     before, error = memory.type_of(tensor), None
     try:
-        after = refine(before or EMPTY, declared)
+        after = refine(open_to(tensor, before, declared), declared)
     except Conflict as conflict:
         error = blame(conflict, "assert_type", tensor)
         after = refine((before or EMPTY).without_axes(declared.axes).replace(spec=None), declared)
@@ -136,6 +136,14 @@ def declare(tensor: Any, declared: TensorType) -> None:
     relabel(tensor, before, after, "declared")
     if Tracing.enabled:
         log_types("assert_type", [before], after)
+
+
+def open_to(tensor: Any, typ: TensorType | None, declared: TensorType) -> TensorType:
+    """The part of the tensor's type `typ` that a declaration has to agree with."""
+    origin = origin_of(tensor)
+    if typ is not None and origin is not None and origin.what == PROFILED:
+        return typ.replace(loose={*typ.loose, *declared.axes})
+    return typ or EMPTY
 
 
 def blame(conflict: Conflict, op: str, tensor: Any) -> SpmdTypeError:

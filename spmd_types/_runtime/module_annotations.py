@@ -12,7 +12,7 @@ import torch
 from .._core.assertions import refine
 from .._core.errors import Conflict, SpmdTypeError, error_for
 from .._core.tensor_type import EMPTY, TensorType
-from .annotations import declare
+from .annotations import declare, open_to
 from .memory import type_of
 from .naming import tabulate
 from .scope import current_scope, fail
@@ -105,7 +105,7 @@ def _override(earlier: TensorType, later: TensorType) -> TensorType:
 
 def _fits(name: str, tensor: torch.Tensor, declared: TensorType) -> bool:
     try:
-        refine(type_of(tensor) or EMPTY, declared)
+        refine(open_to(tensor, type_of(tensor), declared), declared)
     except Conflict as conflict:
         found = conflict.diagnostic("annotate", [f"`{name}`"], tabulate([(name, tensor)]))
     else:

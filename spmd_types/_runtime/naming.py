@@ -28,7 +28,7 @@ def name_of(tensor: Any, *, search_heap: bool = False) -> str | None:
     if not isinstance(tensor, torch.Tensor):
         return None
     with DisableTorchFunction():
-        name = _name_in_modules(tensor, [*_running_modules(), *_known_roots])
+        name = _name_in_modules(tensor, [*running_modules(), *_known_roots])
         if name is None and (search_heap or is_parameter(tensor)):
             name = _name_in_modules(tensor, _all_root_modules())
         return name or _variable_name(tensor)
@@ -36,7 +36,7 @@ def name_of(tensor: Any, *, search_heap: bool = False) -> str | None:
 
 def module_name(module: torch.nn.Module | None = None) -> str | None:
     """The qualified name of `module`, by default the innermost one that is running."""
-    running = _running_modules()
+    running = running_modules()
     module = module if module is not None else running[-1] if running else None
     for root in running:
         for name, candidate in root.named_modules():
@@ -83,7 +83,7 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _running_modules() -> list[torch.nn.Module]:
+def running_modules() -> list[torch.nn.Module]:
     """The modules whose methods are on the stack, outermost first."""
     selves = (f.f_locals.get("self") for f in _frames() if f.f_code.co_varnames[:1] == ("self",))
     modules: dict[int, Any] = {id(self): self for self in selves if _is_module(self)}

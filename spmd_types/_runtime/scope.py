@@ -136,6 +136,10 @@ class Scope:
             get("backward", self.backward),
         )
 
+    def adopt_mesh(self, mesh: Mesh) -> None:
+        """Change the mesh in place, so that it outlasts the block in which it was found."""
+        self.mesh, self.memo, self._paused = mesh, self.replace(mesh=mesh).memo, None
+
     def when_paused(self) -> Scope:
         if self._paused is None and not self.paused:
             self._paused = self.replace(paused=True)

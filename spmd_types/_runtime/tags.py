@@ -16,6 +16,8 @@ from .._core.tensor_type import TensorType
 TYPE: Final = "_spmd_type"
 ORIGIN: Final = "_spmd_origin"
 EPOCH: Final = "_spmd_epoch"
+PROFILED: Final = "typed by the profile"
+"""The origin of a type that any annotation may replace."""
 
 # What `torch.load` accepts by default, with or without this package. We read it as no tag.
 _NO_TAG: Final = (torch.Size, ((),))

@@ -1,0 +1,190 @@
+"""A profile as the annotations that would replace it."""
+
+from __future__ import annotations
+
+import json
+import keyword
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Final
+
+from .profile import (
+    EQUAL,
+    IN_BACKWARD,
+    IN_FORWARD,
+    RESULT,
+    WORLD,
+    Profile,
+    Tree,
+    Words,
+    anywhere,
+    joined,
+    only,
+)
+
+_CLASS_OF_LAYER: Final = re.compile(r"(?<=[\d*]):[^.]*")
+_UNNAMED_GROUP: Final = re.compile(r"group_\d+|rest")
+
+
+def as_source(profile: Profile) -> Iterator[str]:
+    """Its lines. Names from the file appear only in strings, in comments, or as identifiers."""
+    yield "import torch"
+    yield "import torch.distributed as dist"
+    yield ""
+    yield "import spmd_types as spmd"
+    yield "from spmd_types import I, P, R, V"
+    if any(map(_UNNAMED_GROUP.fullmatch, profile.axes)):
+        yield ""
+        yield "# `group_1` is made by the first line that calls new_group, `group_2` by the second."
+        yield "# Write the groups in their place, or name them with spmd.set_current_mesh({...})."
+    state = joined([profile.section("parameters"), profile.section("buffers")])
+    for owner, patterns in sorted(state.items()):
+        yield from _block(f"{_name(owner)}, once it is built", _annotate(patterns))
+    for owner, arguments in sorted(profile.section("inputs").items()):
+        yield from _block(f"{_name(owner)}, at the start of forward", _inputs(arguments))
+    for function, axes in sorted(profile.section("losses").items()):
+        yield from _block(f"{_name(function)}, before backward", _loss(axes))
+    for name, versions in sorted(profile.section("functions").items()):
+        for version, calls in sorted(versions.items()):
+            title = _name(name) + f", as it was at {_name(version)}" * (len(versions) > 1)
+            yield from _block(title, _function(name.rpartition(".")[2], calls))
+
+
+def _block(title: str, lines: Iterable[str]) -> list[str]:
+    body = list(lines)
+    return ["", f"# {title}", *body] if body else []
+
+
+def _name(text: str) -> str:
+    return json.dumps(text)[1:-1]
+
+
+def _axis(name: str) -> str:
+    return "dist.group.WORLD" if name == WORLD else json.dumps(name.strip("()"))
+
+
+def _is_identifier(name: str) -> bool:
+    return name.isidentifier() and not keyword.iskeyword(name)
+
+
+def _letter(words: Words | None) -> str | None:
+    word = only(words)
+    return "R" if word == EQUAL else word
+
+
+def _types(axes: Mapping[str, Words], spell: Mapping[str, str] = {}) -> str:
+    known = [(axis, _letter(words)) for axis, words in sorted(axes.items()) if _letter(words)]
+    return "{" + ", ".join(f"{spell.get(a) or _axis(a)}: {letter}" for a, letter in known) + "}"
+
+
+def _doubts(axes: Mapping[str, Words], has_gradient: bool = False) -> str:
+    doubts = []
+    for axis, words in sorted(axes.items()):
+        if len(words) > 1:
+            doubts.append(f"CONFLICT on {_name(axis)}: {' and '.join(sorted(words))}")
+        elif not words:
+            doubts.append(f"not yet known on {_name(axis)}")
+        elif words == {EQUAL} and has_gradient:
+            doubts.append(f"R or I on {_name(axis)}: no gradient told them apart")
+    return "  # " + "; ".join(doubts) if doubts else ""
+
+
+def _annotate(patterns: Tree) -> Iterator[str]:
+    written: dict[str, list[Tree]] = {}
+    for pattern, axes in patterns.items():
+        general = _CLASS_OF_LAYER.sub("", anywhere(pattern))
+        alike = [a for p, a in patterns.items() if _CLASS_OF_LAYER.sub("", anywhere(p)) == general]
+        name = general if all(each == axes for each in alike) else _CLASS_OF_LAYER.sub("", pattern)
+        written.setdefault(name, []).append(axes)
+    yield "spmd.annotate(model, {"
+    # `*` matches dots too, and the last match holds, so longer patterns come later.
+    for name in sorted(written, key=lambda name: (name.count("."), name)):
+        axes = joined(written[name])
+        yield f"    {json.dumps(name)}: {_types(axes)},{_doubts(axes, has_gradient=True)}"
+    yield "})"
+
+
+def _inputs(arguments: Tree) -> Iterator[str]:
+    """Those of inner modules follow from these."""
+    for key, axes in sorted(arguments.items()):
+        argument = re.fullmatch(r"\((\w+)((?:\[(?:\d+|'[\w .-]*')\])*)\)", key)
+        if argument and (_is_identifier(argument[1]) or argument[1].isdecimal()):
+            name = f"args[{int(argument[1])}]" if argument[1].isdecimal() else argument[1]
+            types = {a: frozenset("V") if w == {EQUAL, "V"} else w for a, w in axes.items()}
+            yield f"spmd.assert_type({name}{argument[2]}, {_types(types)}){_doubts(types)}"
+
+
+def _loss(axes: Tree) -> Iterator[str]:
+    for axis, words in sorted(axes.items()):
+        word = only(words)
+        if word in ("P", "V"):
+            yield f"loss = spmd.reinterpret(loss, {_axis(axis)}, src=V, dst=P)"
+        elif word == "R":
+            yield f"loss = spmd.reinterpret(loss, {_axis(axis)}, src=R, dst=P, expert_mode=True)"
+        elif word == "I":
+            yield f"spmd.assert_type(loss, {{{_axis(axis)}: I}})"
+        elif doubts := _doubts({axis: words}):
+            yield doubts.lstrip()
+
+
+def _function(name: str, calls: Tree) -> Iterator[str]:
+    axes = joined(calls.values())
+    slots = {
+        axis: {slot: w for slot, w in each.items() if slot not in (IN_FORWARD, IN_BACKWARD)}
+        for axis, each in axes.items()
+    }
+    names = {slot for each in slots.values() for slot in each}
+    inputs = sorted(slot for slot in names if slot.partition(".")[0] != RESULT)
+    groups = [axis.strip("()") for axis in slots if axis.startswith("(")]
+    is_certain = all(only(words) for each in slots.values() for words in each.values())
+    is_plain = all(map(_is_identifier, (name, *groups, *(each.lstrip("*") for each in inputs))))
+    has_one_form = all(each.keys() == axes.keys() for each in calls.values())
+    header = f"class {name}(torch.autograd.Function):"
+    if not (is_plain and is_certain and has_one_form and (inputs or not slots)):
+        yield from _described(calls)
+    elif not slots:
+        yield from ("@spmd.register_local_autograd_function", f"{header} ...")
+    elif len(slots) == len(inputs) == 1 and names == {*inputs, RESULT} and "*" not in inputs[0]:
+        ((axis, types),) = slots.items()
+        src, dst = _letter(types[inputs[0]]), _letter(types[RESULT])
+        yield f"@spmd.typed_collective({_axis(axis)}, src={src}, dst={dst})"
+        yield f"{header} ..."
+    else:
+        yield header
+        yield from _hook(slots, inputs, groups, sorted(names - {*inputs}))
+
+
+def _hook(slots: Tree, inputs: list[str], groups: list[str], results: list[str]) -> Iterator[str]:
+    spell = {f"({group})": group for group in groups}
+
+    def types(slot: str) -> str:
+        on_axes = {axis: each[slot] for axis, each in slots.items() if slot in each}
+        # In local mode, shares are V until they are summed.
+        return _types({a: frozenset("V") if w == {"P"} else w for a, w in on_axes.items()}, spell)
+
+    names = [each.lstrip("*") for each in inputs]
+    yield "    @staticmethod"
+    yield f"    def spmd_typecheck(result, /, *, {', '.join(dict.fromkeys([*names, *groups]))}):"
+    for name, slot in zip(names, inputs, strict=True):
+        yield f"        spmd.assert_type({name}, {types(slot)})"
+    first = names[0] + "[0]" * inputs[0].startswith("*")
+    yield f"        # On other axes, it is taken to be like `{first}`."
+    for slot in results:
+        index = slot.partition(".")[2]
+        result = f"result[{int(index)}]" if index.isdecimal() else "result"
+        yield f"        spmd.assert_local_type_like({result}, {first}, {types(slot)})"
+
+
+def _described(calls: Tree) -> Iterator[str]:
+    yield "# It needs a `spmd_typecheck` of your own. This was seen:"
+    for call, axes in sorted(calls.items()):
+        yield f"#   apply({_name(call)}){'' if axes else ' is local'}"
+        for axis, slots in sorted(axes.items()):
+            shown = (f"{_name(slot)}: {_words(slot, w)}" for slot, w in sorted(slots.items()))
+            yield f"#     on {_name(axis)}, {', '.join(shown)}"
+
+
+def _words(slot: str, words: Words) -> str:
+    if len(words) > 1 and slot not in (IN_FORWARD, IN_BACKWARD):
+        return f"CONFLICT of {' and '.join(sorted(words))}"
+    return " or ".join(sorted(words)) or "not yet known"
