@@ -149,7 +149,9 @@ class _Check:
                     raise
                 return raw_result(typ, described, scope.mesh, strict=False)
         except Conflict as conflict:
-            refuse(scope, conflict, call.name, self.sources)
+            # PyTorch's own hooks fill their buckets where we cannot see.
+            if not (scope.phase is Phase.BACKWARD and is_pytorchs_own()):
+                refuse(scope, conflict, call.name, self.sources)
             return UNKNOWN
 
     def _for_buffer(self, buffer: Tensor) -> TensorType:

@@ -149,11 +149,12 @@ def test_forward_and_backward_in_different_blocks():
             assert kinds(model.module.last.weight.grad) == [R]
 
 
-@pytest.mark.parametrize("count", [2, 6])
-def test_delayed_all_reduce(count):
+@pytest.mark.parametrize("others_train", [True, False])
+def test_delayed_all_reduce(others_train):
     with fake_mesh(dp=4), spmd.typecheck(on_error="collect") as found:
         module = Net()
-        delayed = list(module.named_parameters())[:count]
+        delayed = list(module.requires_grad_(others_train).first.named_parameters("first"))
+        module.first.requires_grad_()
         model = DDP(
             module, delay_all_reduce_named_params=delayed, param_to_hook_all_reduce=delayed[0][1]
         )
