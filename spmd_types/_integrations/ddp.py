@@ -76,8 +76,6 @@ def _before_forward(original: Original, ddp: Any, /, *inputs: Any, **kwargs: Any
         return original(ddp, *inputs, **kwargs)
     if _armed.get(ddp) is not scope.session.findings:  # A backward may have run between blocks.
         _armed[ddp] = None
-    if ddp._delay_all_reduce_all_params:  # It has no reducer, and always reduces.
-        _armed[ddp] = scope.session.findings
     if is_checking(scope):
         with unchecked(scope):
             _declare_state(scope, ddp, (inputs, kwargs))
@@ -193,8 +191,7 @@ class _Reduction:
 
     def finish(self) -> None:
         try:
-            if hasattr(self.ddp, "reducer"):
-                self.ddp.reducer._check_reducer_finalized()
+            self.ddp.reducer._check_reducer_finalized()
         except RuntimeError:  # It still waits for the gradient of some parameter.
             return
         _armed[self.ddp] = None

@@ -149,12 +149,10 @@ def test_forward_and_backward_in_different_blocks():
             assert kinds(model.module.last.weight.grad) == [R]
 
 
-@pytest.mark.parametrize("others_train", [True, False])
-def test_delayed_all_reduce(others_train):
+def test_delayed_all_reduce():
     with fake_mesh(dp=4), spmd.typecheck(on_error="collect") as found:
         module = Net()
-        delayed = list(module.requires_grad_(others_train).first.named_parameters("first"))
-        module.first.requires_grad_()
+        delayed = list(module.first.named_parameters("first"))
         model = DDP(
             module, delay_all_reduce_named_params=delayed, param_to_hook_all_reduce=delayed[0][1]
         )

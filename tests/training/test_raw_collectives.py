@@ -122,7 +122,7 @@ CALLS = {
     "c10d.allreduce_": (SUM, in_place(operator)),
     "c10d._allgather_base_": (
         COPY,
-        into(8, lambda o, x, g: torch.ops.c10d._allgather_base_(o, x, g.boxed())),
+        into(8, lambda o, x, g: torch.ops.c10d._allgather_base_(o, x, g.boxed())[1].wait()),
     ),
     "funcol.all_reduce": (SUM, lambda x, g: funcol.all_reduce(x, "sum", g)),
     "funcol.all_reduce wait": (AVERAGE, lambda x, g: funcol.all_reduce(x, "avg", g).wait()),
