@@ -1,6 +1,6 @@
 """Every Python block of the README and the manual runs, in order, in one namespace for each page.
 
-`<!-- no-run -->` before a block marks a fragment; `<!-- raises: CODE -->`, one that must be refused.
+`<!-- no-run -->` before a block marks a fragment; `<!-- raises: CODE -->`, one that must fail.
 """
 
 import re

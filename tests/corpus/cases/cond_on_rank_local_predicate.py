@@ -21,5 +21,6 @@ def step(mesh, bug):
         overflows = spmd.all_reduce(overflows, dp, dst=spmd.R)
     change = torch.cond(overflows > 0, lambda u: u * 0.0, lambda u: u * 0.1, (update,))
     with torch.no_grad():
+        # error: SPMD107
         w.sub_(change)
     return {"w": w.detach()}

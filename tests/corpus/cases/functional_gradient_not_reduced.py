@@ -20,4 +20,5 @@ def step(mesh, bug):
     grad = torch.func.grad(lambda w: (x @ w).square().sum())(w)
     if not bug:
         grad = spmd.all_reduce(grad, dp, dst=spmd.R)
+    # error: SPMD104
     return {"w": w - 0.1 * grad}

@@ -13,6 +13,7 @@ def step(mesh, bug):
         x = torch.randn(2, 4, 8)[tp.rank()].clone()
     spmd.assert_type(x, {"tp": spmd.P})
 
+    # error: SPMD103
     normalise = torch.vmap(lambda row: row / row.norm())
     if bug:
         return {"y": spmd.all_reduce(normalise(x), tp, dst=spmd.R)}
