@@ -145,9 +145,10 @@ def _run_checked(scope: Scope, given: dict[str, Any], run: Callable[[], Any]) ->
                 for root in roots:
                     notify_watches([root], [root] if isinstance(root, Tensor) else [])
             backward = BackwardPass(roots)
-            if HiddenWrite.alive:
-                stack.enter_context(_refusing_hidden_writes(scope, backward, bool(inputs)))
-            for root, seed in zip(roots, given["grad_tensors"], strict=False):
+            starts = list(zip(roots, given["grad_tensors"], strict=False))
+            if HiddenWrite.alive and _refuse_hidden_writes(scope, backward, bool(inputs), stack):
+                starts = []  # The loss has its type from the write that was refused.
+            for root, seed in starts:
                 if isinstance(root, Tensor) and isinstance(seed, Tensor) and not is_dtensor(root):
                     _check_start(scope, root, seed)
             stack.enter_context(_following_leaves(scope, backward))
@@ -200,17 +201,18 @@ def _following_leaves(scope: Scope, backward: BackwardPass) -> Iterator[None]:
                         tensor._backward_hooks[key] = hook
 
 
-@contextlib.contextmanager
-def _refusing_hidden_writes(scope: Scope, backward: BackwardPass, partial: bool) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for node in backward.nodes:
-            write = hidden_write_behind(node)
-            if write is not None and partial:  # The node may not be needed.
-                handle = node.register_prehook(lambda _, write=write: write.refuse(scope))
-                stack.callback(handle.remove)
-            elif write is not None:
-                write.refuse(scope)
-        yield
+def _refuse_hidden_writes(
+    scope: Scope, backward: BackwardPass, partial: bool, stack: contextlib.ExitStack
+) -> bool:
+    """Whether one was refused now. A `partial` pass refuses those that it reaches, later."""
+    writes = {node: write for node in backward.nodes if (write := hidden_write_behind(node))}
+    if partial:
+        for node, write in writes.items():
+            stack.callback(node.register_prehook(lambda _, w=write: w.refuse(scope)).remove)
+        return False
+    for write in dict.fromkeys(writes.values()):
+        write.refuse(scope)
+    return bool(writes)
 
 
 def _check_start(scope: Scope, root: Tensor, seed: Tensor) -> None:

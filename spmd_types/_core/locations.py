@@ -86,7 +86,7 @@ class Site:
         """The code's own first line is that of its first decorator."""
         first = self.code.co_firstlineno
         for line in range(first, first + _MOST_DECORATOR_LINES):
-            if not linecache.getline(self.code.co_filename, line).lstrip().startswith("@"):
+            if not linecache.getline(self.code.co_filename, line).lstrip().startswith(("@", "#")):
                 return line
         return first
 
