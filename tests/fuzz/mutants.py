@@ -44,7 +44,13 @@ def _scatter_as_replicated(real, typ, call, *args, **kwargs):
 
 
 def _no_pending_sum(real, *args):
-    return [sharding._replace(partial=frozenset()) for sharding in real(*args)]
+    plan = real(*args)
+    whole = (t.with_axes({a: R for a, k in t.axes.items() if k is P}) for t in plan.results)
+    return plan._replace(results=tuple(whole)) if plan.summed else plan
+
+
+def _specs_reversed(real, *args):
+    return [s._replace(spec=s.spec and s.spec[::-1]) for s in real(*args)]
 
 
 def _also_fitting(expected_kind, found_kind):
@@ -84,7 +90,8 @@ MUTANTS = {
         "_checker.raw_collectives.note_hidden_write", returning(None)
     ),
     "writes through .data are too": Mutant("_runtime.memory.unrecorded_writes", returning([])),
-    "a sum over a sharded dim is whole": Mutant("_checker.planning.propagate", _no_pending_sum),
+    "a sum over a sharded dim is whole": Mutant("_checker.planning._sharded", _no_pending_sum),
+    "a sharding lands on another dim": Mutant("_checker.planning.propagate", _specs_reversed),
     "a gather ignores the sharded dim": Mutant("_core.moves._check_sharding", returning(None)),
 }
 
