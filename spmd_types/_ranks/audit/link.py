@@ -107,6 +107,7 @@ class Link:
                 failure = diagnosis.hindrance(self.board, slot, status)
                 if failure and not self.matcher.refresh(slot):
                     self.announce(failure)
+        self.matcher.sweep()
 
 
 def _error(failure: Failure) -> SpmdTypeError:

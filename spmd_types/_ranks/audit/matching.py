@@ -7,6 +7,7 @@ waits here only where the job itself would.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import math
@@ -36,6 +37,7 @@ class Channel:
     label: str
     """Such as "over `tp`"."""
     axis: str | None = None
+    is_transfer: bool = False
     arrivals: int = 0
     complete: int = 0
     """How many calls every rank is known to have come to."""
@@ -78,6 +80,7 @@ class Matcher:
         self.board = board
         self.channels: dict[object, Channel] = {}
         self.waiting: Slot | None = None
+        self._spent: list[str] = []
         self._lock = threading.Lock()
 
     def arrive(
@@ -113,9 +116,25 @@ class Matcher:
             if balance:
                 slot.is_refused = True
                 raise Mismatch(slot, {board.rank: mine})
-            self._note_complete(channel, board.store.add(f"{channel.name}/complete", 1))
-            board.delete(slot.key, f"{slot.key}/count", f"{slot.key}/typed")
+            self._complete(slot)
         return slot
+
+    def _complete(self, slot: Slot) -> None:
+        """The other ranks are waiting, so this asks for as few answers from the store as it can."""
+        channel, key = slot.channel, f"{slot.channel.name}/complete"
+        if channel.is_transfer:  # It may have been given up.
+            self._note_complete(channel, self.board.store.add(key, 1))
+        else:
+            self.board.store.set(key, str(slot.number))
+            self._note_complete(channel, slot.number)
+        self._spent.append(slot.key)
+
+    def sweep(self) -> None:
+        """Delete the keys of the calls that this rank came to last."""
+        for _ in range(len(self._spent)):
+            with contextlib.suppress(IndexError):  # Another thread is sweeping too.
+                key = self._spent.pop()
+                self.board.delete(key, f"{key}/count", f"{key}/typed")
 
     def give_up(self, channel: Channel) -> None:
         """Stop matching on `channel`, on every rank of it."""
@@ -168,6 +187,7 @@ class Matcher:
                     status.strayed[channel.name] = channel.strayed
 
     def close(self) -> None:
+        self.sweep()
         for channel in self.channels.values():
             if not self.is_given_up(channel):
                 self.board.release(channel.name, len(channel.ranks), f"{channel.name}/complete")

@@ -168,7 +168,7 @@ class Traffic:
         def between(sender: int, receiver: int) -> Channel:
             name = f"{group.name}/{sender}>{receiver}#{tag}"
             label = f"from rank {sender} to rank {receiver}"
-            channel = Channel(name, (sender, receiver), label, group.axis)
+            channel = Channel(name, (sender, receiver), label, group.axis, is_transfer=True)
             return link.matcher.channels.setdefault(name, channel)
 
         if "src" not in arguments and "dst" not in arguments:
