@@ -137,6 +137,8 @@ def _train_twins(mesh, name, wrapper):
     ],
 )
 def test_schedules_on_real_ranks(name, wrapper):
+    if "ZBV" in name and torch.__version__ < "2.13":
+        pytest.skip("this schedule has a rank send to itself, which gloo cannot do")
     for found, unchanged in run(_train_twins, name, wrapper, mesh={"pp": 2, "dp": 2}):
         assert {code for code, _ in found} == (set() if wrapper else {"SPMD201"}), found
         assert unchanged
