@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._checker.function_call import FunctionCall
 from .._checker.functions import Rule
+from .._checker.hooks import definition_of
 from .._checker.mode import unchecked
 from .._checker.observers import Collective
 from .._checker.session import session_of
@@ -20,7 +21,7 @@ from .._core.axis_types import AxisType, I, P, R, V
 from .._core.codes import Code
 from .._core.errors import Conflict, diagnose
 from .._core.mesh import move_to_mesh
-from .._core.mesh_axis import MeshAxis, flatten_axes
+from .._core.mesh_axis import MeshAxis, axis_label, flatten_axes
 from .._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
 from .._runtime import memory
 from .._runtime.annotations import relabel
@@ -73,13 +74,13 @@ class Applier(Watcher):
             axis: next((name for name in sorted(known & named.keys()) if axis <= named[name]), None)
             for axis in scope.mesh_axes
         }
-        missing = [name for name, axis in named.items() if self._axes.get(axis, name) is None]
-        if missing:
+        for axis in (axis for axis, name in self._axes.items() if name is None):
             self._warn(
                 Code.NOT_IN_PROFILE,
-                f"the profile knows nothing of the axis {_listed(missing)}",
+                f"the profile knows nothing of the axis `{axis_label(axis)}`",
                 "record a run in which every axis has at least 2 ranks",
                 notes=[f"its axes are {_listed(sorted(known)) or 'none'}"],
+                axis=axis,
             )
 
     def _on_mesh(self, entry: Tree | None) -> dict[MeshAxis, Words]:
@@ -192,6 +193,7 @@ class Applier(Watcher):
                 Code.STALE_FUNCTION,
                 f"`{cls.__name__}` has changed since it was recorded",
                 notes=["it is held to the signature that it had then"],
+                location=(site := definition_of(cls.forward)) and site.location(),
             )
         found: Tree | None = (calls or {}).get(call)
         if found is None:

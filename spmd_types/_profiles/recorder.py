@@ -21,9 +21,11 @@ from .._checker.functions import Rule
 from .._checker.observers import Collective
 from .._checker.patching import wraps
 from .._checker.raw_calls import reduction_of
-from .._checker.values import undispatched
+from .._checker.values import tensors_in, undispatched
+from .._core.axis_types import I
 from .._core.locations import user_location
 from .._core.moves import Move
+from .._core.tensor_type import UNKNOWN
 from .._ranks.audit.fingerprints import can_fingerprint, fingerprint, read
 from .._runtime import memory
 from .._runtime.collectives.autograd import Step
@@ -36,7 +38,7 @@ from .watching import Place, Watcher, in_backward, losses_among, stated_axes, wa
 
 MOST_PASSES: Final = 16
 MOST_CALLS_IN_A_PASS: Final = 256
-_AT_THE_END: Final = (MOST_PASSES,)
+MOST_UPDATES: Final = 256
 _RECORD: Final = "_spmd_recorded_call"
 
 
@@ -58,7 +60,8 @@ class Recorder(Watcher):
         self._exact, self._trace = exact, Trace()
         self._passes = 0
         self._counts: collections.Counter[object] = collections.Counter()
-        self._roots: dict[int, nn.Module] = {}
+        self._state: dict[Key, Tensor] = {}
+        self._updates = self._updates_seen = 0
         self._parameters: Any = WeakIdKeyDictionary()
         self._handles: list[RemovableHandle] = []
         self._inside = _Inside()
@@ -94,27 +97,28 @@ class Recorder(Watcher):
 
     def on_model(self, scope: Scope, root: nn.Module) -> None:
         self._note_axes(scope)
-        if self._passes < MOST_PASSES and not in_backward():
-            self._take_state(root, (self._passes,))
-
-    def _take_state(self, root: nn.Module, moment: Moment) -> None:
+        if self._passes >= MOST_PASSES or in_backward():
+            return
         for section, place, tensor in self.state_of(root):
-            self._roots[id(root)] = root
             key = Key(section, place.owner, place.pattern, (place.copy, place.name))
-            self._trace.stated[key] = stated_axes(tensor)
-            if moment not in self._trace.samples.get(key, ()):
-                self._take(key, moment, tensor)
+            self._state[key] = tensor
             if tensor.requires_grad and tensor.is_leaf and tensor not in self._parameters:
                 self._parameters[tensor] = key
                 self._handles.append(self._watch_gradient(tensor, key, None))
 
+    def _take_state(self) -> None:
+        """Not before the forward, which may yet broadcast it or gather a sharded update."""
+        self._updates_seen = self._updates
+        for key, tensor in self._state.items():
+            self._trace.stated[key] = stated_axes(tensor)
+            self._take(key, (self._passes,), tensor)
+
     def _watch_gradient(self, tensor: Tensor, key: Key, moment: Moment | None) -> RemovableHandle:
-        @unserializable_hook
         def take(grad: Tensor | None) -> None:
             self._take(key.gradient, moment or self._moment(key.gradient), grad)
 
         with DisableTorchFunction():
-            handle: RemovableHandle = tensor.register_hook(take)
+            handle: RemovableHandle = tensor.register_hook(unserializable_hook(take))
             hooks: Any = tensor._backward_hooks
         # The program's own hooks may reduce the gradient, so this one goes first.
         for other in [each for each in hooks if each != handle.id]:
@@ -137,6 +141,9 @@ class Recorder(Watcher):
             self._take(key, self._moment(key), loss)
             # What the loss is remains to be learnt.
             self.excuse_loss(scope, loss, list(self._trace.axes.values()))
+        is_news = self._updates_seen < self._updates <= MOST_UPDATES
+        if (self._passes < MOST_PASSES or is_news) and not in_backward():
+            self._take_state()
         self._trace.update = self._trace.update or user_location()
 
     def after_backward(self, roots: Sequence[Any]) -> None:
@@ -146,7 +153,13 @@ class Recorder(Watcher):
             self._counts.clear()
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._updates += 1
         self._trace.update = user_location()
+
+    def on_function(self, cls: type, args: Sequence[Any], result: Any) -> None:
+        for output in tensors_in(result):
+            kinds = (memory.type_of(output) or UNKNOWN).certain().axes
+            self._trace.converted.update(axis for axis, kind in kinds.items() if kind is I)
 
     def before_move(self, move: Move, x: Tensor) -> None:
         self._trace.converted.add(move.axis)
@@ -164,8 +177,10 @@ class Recorder(Watcher):
             if adds and collective.inputs:
                 key = summed_key(call.callee, sent)
                 self._take(key, self._moment(key), *collective.inputs)
-        elif current_scope().call is not None:
-            self._trace.converted.add(axis)
+        elif (function := current_scope().call) is not None:
+            # The results of PyTorch's differentiable collectives are R.
+            if not function.cls.__module__.startswith("torch.distributed.nn"):
+                self._trace.converted.add(axis)
         elif adds:
             for x in collective.inputs:
                 keys = [key for p, key in self._parameters.items() if _is_gradient_of(x, p)]
@@ -231,11 +246,11 @@ class Recorder(Watcher):
             self._inside.call = outer
 
     def on_exit(self, error: BaseException | None) -> None:
-        for root in list(self._roots.values()) if error is None else ():
-            self._take_state(root, _AT_THE_END)
+        if error is None and not self._updates_seen:
+            self._take_state()
         for handle in self._handles:
             handle.remove()
-        self._roots.clear()
+        self._state.clear()
 
 
 def _is_gradient_of(x: Tensor, parameter: Tensor) -> bool:

@@ -1,0 +1,81 @@
+"""Scripts with no annotations: recorded on a few ranks, and checked on 64, with more layers."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = Path(__file__).with_name("scripts")
+LARGER = ["--tp", "8", "--depth", "3"]
+# The ranks to record on, the arguments at 64 ranks, a fault, and what must be said of it.
+CASES = {
+    "data_parallel": (
+        2,
+        ["5"],
+        ("dist.all_reduce(parameter.grad)", "pass"),
+        {("SPMD201", "world", "0.weight")},
+    ),
+    "tensor_parallel": (
+        4,
+        LARGER,
+        ("dist.all_reduce(grad, group=tp_group)", "pass"),
+        {("SPMD204", "group_1", "CopyToShards.backward"), ("SPMD703", None, "CopyToShards")},
+    ),
+    "sequence_parallel": (
+        4,
+        LARGER,
+        ("dist.all_reduce(parameter.grad, group=tp)", "pass"),
+        {("SPMD201", "tp", "blocks.0.norm.weight")},
+    ),
+    "sharded_optimizer": (
+        2,
+        ["4"],
+        ("dist.all_gather(slices, own_slice.detach())", "slices = [own_slice.detach()] * world"),
+        {("SPMD107", "world", "layers.0.weight")},
+    ),
+    "contrastive": (
+        2,
+        [],
+        ("dist.all_reduce(stacked)", "pass"),
+        {("SPMD204", "world", "GatherFeatures.backward"), ("SPMD703", None, "GatherFeatures")},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_recorded_script_passes_at_scale_and_its_fault_is_named(cli, tmp_path, name):
+    ranks, arguments, fault, wanted = CASES[name]
+    script = SCRIPTS / f"{name}.py"
+    source = script.read_text()
+    assert "spmd" not in source and source.count(fault[0]) == 1
+    recorded = cli("run", "--nproc", ranks, "--record", "p.json", "--format", "json", script)
+    assert (recorded.status, recorded.diagnostics) == (0, []), recorded.err
+
+    options = ["--world-size", 64, "--profile", "p.json", "--format", "json", "--ranks", 63]
+    passed = cli("check", *options, script, *arguments)
+    assert (passed.status, passed.diagnostics) == (0, []), passed.err
+    summary = json.loads(passed.out)["summary"]
+    assert summary["ops_checked"] > 20 * summary["ops_unverified"], summary
+
+    (tmp_path / "moved.py").write_text(source.replace(*fault))
+    refused = cli("check", *options, "--steps", 2, "moved.py", *arguments)
+    found = {(each["code"], each["axis"]): each["message"] for each in refused.diagnostics}
+    assert refused.status == 1 and found.keys() == {each[:2] for each in wanted}, refused.out
+    assert all(subject in found[code, axis] for code, axis, subject in wanted), found
+
+
+def test_a_run_that_drifts_is_refused_and_leaves_the_file_alone(cli, tmp_path):
+    source = (SCRIPTS / "data_parallel.py").read_text()
+    (tmp_path / "train.py").write_text(source.replace(*CASES["data_parallel"][2]))
+    before = '{"spmd-types-profile": 1, "axes": []}'
+    (tmp_path / "p.json").write_text(before)
+    ran = cli("run", "--nproc", 2, "--record", "p.json", "train.py")
+    assert ran.status == 1 and "nothing was added to p.json" in ran.err
+    assert "error[SPMD702]: the copies of `0.weight` start equal on `world`" in ran.out
+    assert "optimizer.step()" in ran.out
+    assert (tmp_path / "p.json").read_text() == before
+
+
+def test_the_manual_shows_a_script_that_is_tested():
+    page = Path(__file__).parents[2] / "docs" / "profiles.md"
+    assert (SCRIPTS / "data_parallel.py").read_text() in page.read_text()
