@@ -24,7 +24,7 @@ def gaps(findings):
 
 
 def train(model):
-    tokens = torch.ones(2, 8, dtype=torch.long)
+    tokens = torch.randint(8, (2, 8))
     model(tokens, tokens, torch.ones(1, 1, 8, 8).bool(), labels=tokens).mean().backward()
 
 
@@ -61,7 +61,7 @@ def test_a_correct_step_passes_with_nothing_unverified(build, flags, config):
     [
         ("--sp --fault no-norm-sum", "SPMD201", "layernorm.weight.*`tp`"),
         ("--sp --fault no-norm-sum --optimizer distributed --dp 2", "SPMD201", "`tp`"),
-        ("--sp --fault no-norm-sum --experts 4 --optimizer megatron", "SPMD201", "layernorm"),
+        ("--sp --fault no-norm-sum --experts 4 --optimizer megatron", "SPMD201", "router"),
         ("--sp --fault unmarked-norm", "SPMD102", "final_layernorm.weight"),
         ("--dp 2 --fault no-finalize --fused", "SPMD201", "`dp`"),
         ("--sp --experts 4 --etp 1", "SPMD201", "local_experts.0.linear_fc1.weight"),
@@ -162,9 +162,9 @@ def test_a_pipeline_schedule(core, gpt, world, rank, monkeypatch):
     update = gpt.make_update(args, model)
 
     def forward_step(data, model):
-        tokens, mask = torch.randint(64, (2, 8)), torch.rand(2, 8)
+        tokens, mask = torch.randint(8, (2, 8)), torch.rand(2, 8)
         spmd.assert_type(mask, {"dp": V, "tp": R})
-        losses = model(tokens, tokens % 8, torch.ones(1, 1, 8, 8).bool(), labels=tokens)
+        losses = model(tokens, tokens, torch.ones(1, 1, 8, 8).bool(), labels=tokens)
         return losses, lambda losses: ((losses * mask).sum(), mask.sum().int(), {})
 
     with spmd.typecheck(strict_mode="strict", on_error="raise") as findings:
