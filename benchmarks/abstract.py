@@ -52,7 +52,7 @@ def run_case(kind, layers, world_size):
     import spmd_types as spmd
     from spmd_types._runtime.fake_mesh import fake_process_group
 
-    checking = spmd.typecheck() if kind == "fake" else contextlib.nullcontext()
+    checking = spmd.typecheck("permissive") if kind == "fake" else contextlib.nullcontext()
     with fake_process_group(0, world_size), checking:
         return timed_step(layers, world_size, FakeTensorMode())
 
