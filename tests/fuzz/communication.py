@@ -41,7 +41,11 @@ class CommunicationWriter(OperationWriter):
             innermost = AXES[a.claim.spec[src][-1]]
             group = group if group[-1] == innermost else innermost
         if src == "?" or self.slip():
-            src = self.any_kind(len(a.shape))
+            wrong = self.any_kind(len(a.shape))
+            # The likeliest mistake about a shard is to name another dim.
+            src = (
+                (src + 1) % len(a.shape) if isinstance(src, int) and wrong in ("R", "I") else wrong
+            )
         if src == "V" and self.local and a.shape and self.chance(0.4):
             src = self.rng.randrange(len(a.shape))
         return group, src

@@ -34,6 +34,8 @@ FIRST_SEEDS = {
     "raw collectives are differentiable": 1647,
     "writes through .data are too": 236,
     "a sum over a sharded dim is whole": 6,
+    "a sharding lands on another dim": 0,
+    "a gather ignores the sharded dim": 540,
 }
 
 
@@ -57,7 +59,7 @@ def test_the_numbers_agree_with_every_accepted_program():
 
 @pytest.mark.parametrize("name", MUTANTS)
 def test_a_broken_rule_is_found(name):
-    first = FIRST_SEEDS.get(name, 0)
+    first = FIRST_SEEDS[name]
     seed = expose(name, range(first, first + 10_000))
     assert seed is not None
     assert try_seed(seed).outcome not in FAULTS
