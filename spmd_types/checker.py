@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
 
 from ._checker.context import Checking, SpmdTypeMode, StrictMode
@@ -25,6 +26,8 @@ def typecheck(
     backward: bool | None = None,
     audit: Any = None,
     profile: Any = None,
+    report: str | os.PathLike[str] | None = None,
+    hardware: Mapping[str, float] | None = None,
 ) -> Checking: ...
 @overload
 def typecheck(function: _F, /) -> _F: ...
@@ -36,6 +39,8 @@ def typecheck(  # type: ignore[misc]
     backward: bool | None = None,
     audit: Any = None,
     profile: Any = None,
+    report: str | os.PathLike[str] | None = None,
+    hardware: Mapping[str, float] | None = None,
 ) -> Any:
     """Check a block or a function: its forward, its backward and its updates.
 
@@ -51,7 +56,11 @@ def typecheck(  # type: ignore[misc]
         audit: on real ranks, also compare values and match collectives across them.
         profile: a file from `spmd-types run --record`, or its parsed JSON, which gives types to
             what has no annotation. `strict_mode` is then "permissive" by default.
+        report: a folder, to which a page, a trace and a memory snapshot go when the block ends.
+        hardware: figures from which the report estimates its times, such as {"tflops": 400}.
     """
+    if hardware is not None and report is None:
+        raise TypeError("`hardware` is for a report; pass report=DIR too")
     if callable(strict_mode):
         return Checking()(strict_mode)
 
@@ -62,6 +71,9 @@ def typecheck(  # type: ignore[misc]
             found.append(importlib.import_module("spmd_types._ranks.audit").observer_for(audit))
         if profile is not None:
             found.append(importlib.import_module("spmd_types._profiles").applier_for(profile))
+        if report is not None:
+            block = importlib.import_module("spmd_types._report.block")
+            found.append(block.BlockReport(report, hardware))
         return found
 
     if profile is not None and strict_mode is None:

@@ -23,6 +23,7 @@ from .._report.formats import counted
 from .config import Config
 from .finish import add_report_arguments, finish, settings
 from .profile import applying
+from .report import Report
 from .usage import EXIT_FAILED, UsageError, suggestion
 
 DEFAULT_STEPS: Final = 2
@@ -87,6 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", metavar="LIST", help="the ranks to replay, such as 0,8-11, or `all`")
     add("--profile", metavar="FILE", help="apply the types that `run --record` found")
     add("--name", action="append", help="run only this configuration; may be repeated")
+    Report.add_arguments(parser, estimates=True)
     add_report_arguments(parser)
     add("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
     add("script", nargs="?", metavar="SCRIPT", help="(default: every configuration)")
@@ -95,7 +97,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     setups = _setups(options, settings(options))
-    runs = [_check(name, setup) for name, setup in setups.items()]
+    report = Report(options)
+    runs = [_check(name, setup, report) for name, setup in setups.items()]
     replays = [replay for run in runs for replay in run.replays]
     status = finish(
         _diagnostics(runs),
@@ -104,6 +107,7 @@ def main(options: argparse.Namespace) -> int:
         files=sorted({file for replay in replays for file in replay.lines}),
         could_find=lambda code, lines: any(_could_find(run, code, lines) for run in runs),
         failed=any(replay.failure for replay in replays),
+        publish=report.write,
     )
     # A suppression hides the error that stopped a rank, but not that it stopped.
     return status or (0 if all(replay.finished for replay in replays) else EXIT_FAILED)
@@ -187,10 +191,11 @@ def _parse_ranks(text: str, world_size: int) -> tuple[int, ...]:
     return tuple(sorted(ranks))
 
 
-def _check(name: str | None, setup: Setup) -> Checked:
+def _check(name: str | None, setup: Setup, report: Report) -> Checked:
     from .._ranks.replay.job import replay_ranks  # Too slow to import for `--help`.
 
     title = f"{name}: " if name else ""
+    setup = dataclasses.replace(setup, recorders={**setup.recorders, **report.recorders})
     with _status_line() as show:
         replays = replay_ranks(setup, lambda rank, doing: show(f"{title}rank {rank}, {doing}"))
     for replay in replays:
@@ -198,6 +203,9 @@ def _check(name: str | None, setup: Setup) -> Checked:
             lines = [f"{title}the script failed on rank {replay.rank}:", replay.failure]
             lines += _advice(setup, replay)
             print(printable_lines("\n".join(lines)), end="\n\n", file=sys.stderr, flush=True)
+    recordings = {replay.rank: replay.recordings for replay in replays}
+    is_uniform = len(replays) == 1 and replays[0].finished and not replays[0].depends_on_rank
+    report.add([setup.target, *setup.args], setup.world_size, recordings, name, is_uniform)
     return Checked(name, setup, replays, judge(setup, replays))
 
 

@@ -53,12 +53,14 @@ def finish(
     files: Iterable[str] = (),
     could_find: Judge = lambda code, lines: False,
     failed: bool = False,
+    publish: Callable[[Outcome], None] = lambda outcome: None,
 ) -> int:
     """Write the report to standard output, and return the exit code.
 
     The fields of `summary` go into JSON, and its `str` into text. A suppression in `files` is
     reported if it is malformed, or if it silenced nothing although `could_find` says that it had
-    the chance. `failed` says that the command did not get to its end.
+    the chance. `failed` says that the command did not get to its end. `publish` is given what
+    was printed.
     """
     is_ignored = _ignored_by(settings(options))
     suppressions = Suppressions()
@@ -67,8 +69,10 @@ def finish(
     suppressed = len(found) - len(kept)
     unused = list(suppressions.unused(files, could_find))
     kept += [each for each in unused if not (suppressions.silences(each) or is_ignored(each))]
-    report = FORMATS[options.format](Outcome(tuple(kept), summary, suppressed, failed))
+    outcome = Outcome(tuple(kept), summary, suppressed, failed)
+    report = FORMATS[options.format](outcome)
     print(colourise(report) if options.format == "text" and _wants_colour() else report)
+    publish(outcome)
     if failed:
         return EXIT_FAILED
     failing = {"error", options.fail_on}

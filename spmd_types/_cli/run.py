@@ -13,6 +13,7 @@ from .._profiles.profile import join
 from .._report.escaping import printable_lines
 from . import profile
 from .finish import add_report_arguments, finish, settings
+from .report import Report
 from .usage import EXIT_FAILED, UsageError
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group().add_argument
     either("--record", metavar="FILE", help="infer types, and add them to this profile")
     either("--profile", metavar="FILE", help="apply the types that --record found")
+    Report.add_arguments(parser, estimates=False)
     add_report_arguments(parser)
     add("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
     add("script", metavar="SCRIPT", help="the script, as torchrun would take it")
@@ -44,6 +46,7 @@ def main(options: argparse.Namespace) -> int:
     if options.record is not None:
         with profile.as_usage_errors():
             options.recorded = load_to_extend(options.record)
+    options.report = Report(options)
     # These load torch, which the other commands and `--help` do without.
     from .._ranks import launcher, script_job
 
@@ -74,6 +77,7 @@ def _assignment(options: argparse.Namespace) -> Assignment:
     recorders = profile.applying(options.profile)
     if options.record is not None:
         recorders = {"trace": functools.partial(Recorder, exact=not audit.tolerance)}
+    recorders = {**recorders, **options.report.recorders}
     is_text = options.format == "text"
     return Assignment(script, not options.global_, options.strict, audit, is_text, recorders)
 
@@ -94,7 +98,10 @@ def _report(results: Results, world_size: int, options: argparse.Namespace) -> i
         inferred = infer(traces, options.tolerance or 0.0)
         diagnostics += inferred.diagnostics
         diagnostics += profile.conflicts(join([options.recorded, inferred.profile]))
-    status = finish(diagnostics, summary, options, failed=bool(failures))
+    recordings = {rank: each.recordings for rank, each in results.items()}
+    options.report.add([options.script, *options.args], world_size, recordings)
+    publish = options.report.write
+    status = finish(diagnostics, summary, options, failed=bool(failures), publish=publish)
     sys.stdout.flush()
     if inferred is not None and not status:
         profile.save(options.record, inferred.profile)

@@ -80,6 +80,10 @@ class Code(enum.Enum):
     NOT_IN_PROFILE = 704, "a profile lacks a parameter, a Function or an axis", "warning"
     PROFILE_CONFLICT = 705, "a profile has conflicting observations", "warning"
 
+    # Wasted communication.
+    SUM_THEN_SHARD = 801, "an all-reduce is only sharded, where a reduce-scatter would do", "hint"
+    NEEDLESS_GATHER = 802, "an all-gather brings what every rank has already", "hint"
+
     def __init__(self, number: int, title: str, severity: Severity = "error") -> None:
         self.id = f"SPMD{number:03}"
         self.title = title

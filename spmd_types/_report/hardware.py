@@ -1,0 +1,76 @@
+"""The device and link figures behind estimated times."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Final
+
+from .records import Event
+
+_LEAST: Final = 1e-6
+_MOST: Final = 1e12
+
+
+def _figure(default: float, unit: str, meaning: str) -> Any:
+    return dataclasses.field(default=default, metadata={"unit": unit, "meaning": meaning})
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The defaults are round figures for a cluster of H100s, somewhat below their peaks."""
+
+    tflops: float = _figure(600, "TFLOP/s", "matrix products in 16 bits or fewer")
+    fp32_tflops: float = _figure(50, "TFLOP/s", "matrix products in 32 bits or more")
+    memory_gib: float = _figure(80, "GiB", "the memory of a device")
+    memory_gb_s: float = _figure(2500, "GB/s", "the bandwidth of that memory")
+    kernel_us: float = _figure(3, "µs", "the least time that a kernel takes")
+    node_size: float = _figure(8, "ranks", "the devices in a node")
+    node_gb_s: float = _figure(350, "GB/s", "what a rank can send within its node")
+    network_gb_s: float = _figure(45, "GB/s", "what a rank can send between nodes")
+    latency_us: float = _figure(5, "µs", "a collective's delay, for each doubling of its ranks")
+
+    @staticmethod
+    def of(figures: Mapping[str, object]) -> Hardware:
+        """Raises ValueError, naming the figure at fault."""
+        names = [field.name for field in dataclasses.fields(Hardware)]
+        numbers = {}
+        for name, given in figures.items():
+            if name not in names:
+                raise ValueError(f"there is no figure {name!r:.40}; there are {', '.join(names)}")
+            try:
+                number = float(given)  # type: ignore[arg-type]
+            except (TypeError, ValueError, OverflowError):
+                number = -1
+            if name == "node_size" and not (number >= 1 and number.is_integer()):
+                raise ValueError(f"node_size must be a whole number above 0, not {given!r:.40}")
+            least = 0 if name.endswith("_us") else _LEAST
+            if not least <= number <= _MOST:
+                raise ValueError(
+                    f"{name} must be a number from {least:g} to {_MOST:g}, not {given!r:.40}"
+                )
+            numbers[name] = number
+        return Hardware(**numbers)
+
+    def table(self) -> list[dict[str, Any]]:
+        fields = dataclasses.fields(self)
+        return [{"name": f.name, "value": getattr(self, f.name), **f.metadata} for f in fields]
+
+    def seconds(self, event: Event) -> float:
+        group = event.group
+        if group is None:
+            rate = self.tflops if event.is_narrow else self.fp32_tflops
+            busy = max(event.flops / (rate * 1e12), event.nbytes / (self.memory_gb_s * 1e9))
+            return max(busy, self.kernel_us * 1e-6)
+        in_one_node = group.first // self.node_size == group.last // self.node_size
+        bandwidth = self.node_gb_s if in_one_node else self.network_gb_s
+        rounds = 1 if event.name in ("send", "recv") else (group.size - 1).bit_length()
+        return rounds * self.latency_us * 1e-6 + _bytes_sent(event, group.size) / (bandwidth * 1e9)
+
+
+def _bytes_sent(event: Event, size: int) -> float:
+    """By one rank, on a ring."""
+    if event.name in ("send", "recv", "broadcast", "reduce"):
+        return event.nbytes
+    return event.nbytes * (size - 1) / size * (2 if event.name == "all_reduce" else 1)

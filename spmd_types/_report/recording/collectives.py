@@ -1,0 +1,94 @@
+"""Collectives as the dispatcher sees them: their groups, their sizes, and when they end."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ..._checker.raw_calls import ROWS, parse
+from ..._checker.routes import operator_name
+from ..._ranks.audit.traffic import axis_name
+from ..._runtime.scope import current_scope
+from ..records import Allocation, Event, Group
+from .costs import size_of
+
+
+class Transfer(NamedTuple):
+    kind: str
+    group: Group
+    buffers: Sequence[Tensor]
+    """The whole tensor: the result of a gather, or the input of a scatter."""
+
+
+def is_collective(func: Any) -> bool:
+    return operator_name(func) in ROWS
+
+
+class Collectives:
+    def __init__(self) -> None:
+        self._groups: weakref.WeakKeyDictionary[Any, dict[object, Group]]
+        self._groups = weakref.WeakKeyDictionary()
+        self._running: dict[Event, list[Allocation]] = {}
+        self._filling: dict[Allocation, list[Event]] = {}
+        self._of_this_call: list[Event] = []
+        self._of_handles: dict[int, list[Event]] = {}
+
+    def read(self, func: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> Transfer | None:
+        """None if nothing leaves this rank."""
+        call = parse(func, args, kwargs)
+        if call is None or call.group.size() == 1:
+            return None
+        buffers = max(call.sources, call.targets or outputs, key=size_of)
+        kind = call.row.kind
+        return Transfer(
+            kind, self._group(call.group), call.sources if kind == "all_to_all" else buffers
+        )
+
+    def _group(self, group: Any) -> Group:
+        known, mesh = self._groups.setdefault(group, {}), current_scope().mesh
+        if mesh not in known:
+            try:
+                ranks = dist.get_process_group_ranks(group)
+            except KeyError:  # It was made without `torch.distributed`.
+                return Group(f"{group.size()} ranks", group.size(), 0, group.size() - 1)
+            unnamed = "world" if len(ranks) == dist.get_world_size() else f"{len(ranks)} ranks"
+            known[mesh] = Group(axis_name(ranks) or unnamed, len(ranks), min(ranks), max(ranks))
+        return known[mesh]
+
+    def issued(self, event: Event, buffers: Iterable[Allocation | None]) -> None:
+        """It runs until the program has waited for it, or uses one of its buffers."""
+        self._running[event] = [buffer for buffer in buffers if buffer]
+        self._of_this_call.append(event)
+        for buffer in self._running[event]:
+            self._filling.setdefault(buffer, []).append(event)
+
+    @property
+    def are_running(self) -> bool:
+        return bool(self._running)
+
+    def call_starts(self) -> None:
+        self._of_this_call = []
+
+    def call_ends(self, result: Any) -> None:
+        if result is None or isinstance(result, int):
+            self._end(self._of_this_call)
+        else:
+            self._of_handles[id(result)] = self._of_this_call
+        self._of_this_call = []
+
+    def waited_for(self, handle: Any) -> None:
+        self._end(self._of_handles.pop(id(handle), ()))
+
+    def used(self, buffers: Iterable[Allocation | None]) -> None:
+        for buffer in buffers:
+            self._end(self._filling.pop(buffer, ()) if buffer else ())
+
+    def _end(self, events: Iterable[Event]) -> None:
+        for event in events:
+            if self._running.pop(event, None) is not None:
+                event.end = time.perf_counter()

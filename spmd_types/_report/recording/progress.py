@@ -1,0 +1,52 @@
+"""The step and the phase that a program is in."""
+
+from __future__ import annotations
+
+import torch
+
+from ..records import Phase
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class Progress:
+    """A step ends with the update that follows a backward, and the next begins there."""
+
+    def __init__(self) -> None:
+        self.completed = 0
+        self._step = 0
+        self._phase = Phase.SETUP
+        self._has_gradients = False
+        self._is_updating = False
+
+    @property
+    def phase(self) -> Phase:
+        return Phase.BACKWARD if in_backward() else self._phase
+
+    def step(self) -> int:
+        """That of a kernel that runs now. A second optimizer's belongs with the first's."""
+        if self._phase not in (Phase.SETUP, Phase.OPTIMIZER):
+            self._step = self.completed + 1
+        return self._step
+
+    def computes(self) -> None:
+        """A module is called, or autograd records an op."""
+        if not in_backward():
+            self._phase = Phase.FORWARD
+
+    def backward_ends(self) -> None:
+        if not in_backward():
+            self._has_gradients = True
+            self._phase = Phase.OPTIMIZER if self._is_updating else Phase.REDUCTION
+
+    def update_starts(self) -> None:
+        if not in_backward():
+            self._is_updating, self._phase = True, Phase.OPTIMIZER
+
+    def update_ends(self) -> None:
+        if not in_backward():
+            self.completed += self._has_gradients
+            self._is_updating = self._has_gradients = False
+            self._phase = Phase.BETWEEN if self.completed else Phase.SETUP

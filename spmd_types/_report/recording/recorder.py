@@ -1,0 +1,264 @@
+"""The observer that records a run."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..._checker.mode import unchecked
+from ..._checker.observers import Collective, Observer
+from ..._checker.patching import wraps
+from ..._checker.session import session_of
+from ..._core.findings import Findings
+from ..._core.mesh import Mesh
+from ..._core.moves import Move
+from ..._core.tensor_type import TensorType
+from ..._runtime.scope import current_scope
+from ..records import MOST_EVENTS, MOST_STEPS, Call, Event, Phase, Recording, Use
+from . import costs
+from .allocations import Allocations, storage_of
+from .calls import Calls
+from .collectives import Collectives, is_collective
+from .dispatch import Kernels
+from .modules import Modules
+from .progress import Progress, in_backward
+from .values import Values
+from .waste import Waste
+
+_USES: Final = {Phase.FORWARD: Use.ACTIVATION, Phase.BACKWARD: Use.BACKWARD}
+_BEFORE_RECORDING: Final = Call((), None)
+
+
+class Recorder(Observer):
+    watches_ops = True
+    inherits = False
+    """Whether the program may have made tensors before recording began."""
+
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        self._values, self._calls, self._progress = Values(), Calls(), Progress()
+        self._allocations = Allocations(self._events)
+        self._modules = Modules(self._values, self._allocations)
+        self._collectives = Collectives()
+        self._waste = Waste(self._allocations, self._events)
+        self._kernels = Kernels(self._run)
+        self._work: collections.Counter[str] = collections.Counter()
+        self._mesh: Mesh | None = None
+        self._moved = ""
+        """The input of the running move, as it was before."""
+        self._is_cut = False
+        self.findings = Findings()
+
+    def result(self) -> Recording:
+        device = max(self._work, key=self._work.__getitem__, default="cpu")
+        names = self._mesh.names if self._mesh else {}
+        return Recording(
+            self._events,
+            self._allocations.changes_on(device),
+            self._modules.all,
+            {str.__str__(name): axis.size() for name, axis in names.items()},
+            device,
+            min(self._progress.completed, MOST_STEPS),
+            self._is_cut,
+        )
+
+    def on_enter(self) -> None:
+        self.findings = session_of(current_scope()).findings
+        self._kernels.install()
+
+    def on_exit(self, error: BaseException | None) -> None:
+        self._kernels.remove()
+        self._allocations.stop()
+        # After a failure, what would have read a tensor next is not known.
+        for hint in self._waste.hints() if error is None else ():
+            self.findings._add(hint)
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._is_cut:
+            return func(*args, **kwargs)
+        traits, communicates = costs.traits_of(func), is_collective(func)
+        inputs = costs.flatten((*args, *kwargs.values()))
+        is_work = communicates or not traits.is_free
+        if is_work and not self._starts_kernel(inputs):
+            return func(*args, **kwargs)
+        call = self._calls.current(self._modules.current, is_collective=communicates)
+        is_old = self.inherits and traits.name != "lift_fresh"
+        self._see(inputs, _BEFORE_RECORDING if is_old else call, is_old=is_old)
+        if is_work and traits.reads and (self._waste.is_watching or self._collectives.are_running):
+            read = list(map(self._allocations.of, inputs))
+            self._waste.read(read)
+            self._collectives.used(() if communicates else read)
+        start = time.perf_counter()
+        result = func(*args, **kwargs)
+        outputs = costs.flatten((result,))
+        if outputs and not (communicates or outputs[0].is_cpu or outputs[0].is_meta):
+            torch.accelerator.current_stream(outputs[0].device).synchronize()
+        end = time.perf_counter()
+        self._see(outputs, call)
+        if traits.name == "wait_tensor":
+            self._collectives.used(map(self._allocations.of, inputs))
+        if not is_work:
+            return result
+        phase, step = self._progress.phase, self._progress.step()
+        event = Event(traits.name, phase, step, call, "", 0, start, end)
+        if communicates:
+            self._add_collective(event, func, args, kwargs, outputs)
+            return result
+        written = (args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written)
+        outputs = outputs or costs.flatten(written)
+        event.layout = self._values.layout(outputs[0]) if outputs else ""
+        event.nbytes = costs.bytes_moved(traits, inputs, outputs)
+        event.flops = costs.flops_of(func, traits.name, args, kwargs, result)
+        event.is_narrow = bool(inputs) and inputs[0].itemsize <= 2
+        self._events.append(event)
+        if outputs:
+            self._work[outputs[0].device.type] += event.nbytes if step else 0
+        return result
+
+    def _starts_kernel(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether there is room to record it."""
+        if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+            self._progress.computes()
+        if self._progress.step() > MOST_STEPS or len(self._events) >= MOST_EVENTS:
+            self._is_cut = True
+            self._allocations.stop()
+        return not self._is_cut
+
+    def _see(self, tensors: Sequence[Tensor], call: Call, *, is_old: bool = False) -> None:
+        use = Use.OTHER if is_old else _USES.get(self._progress.phase, Use.OTHER)
+        for tensor in tensors:
+            if (storage := storage_of(tensor)) is not None:
+                self._allocations.see(storage, call, use, is_old=is_old)
+
+    def _add_collective(self, event: Event, func: Any, args: Any, kwargs: Any, out: Any) -> None:
+        if transfer := self._collectives.read(func, args, kwargs, out):
+            event.name, event.group, buffers = transfer
+            event.nbytes = costs.size_of(buffers)
+            event.layout = self._values.layout(buffers[0]) if buffers else ""
+            event.layout = f"{len(buffers)} x {event.layout}" if len(buffers) > 1 else event.layout
+            self._events.append(event)
+            self._collectives.issued(event, map(self._allocations.of, (*buffers, *out)))
+
+    def resized(self, storage: torch.UntypedStorage) -> None:
+        use = _USES.get(self._progress.phase, Use.OTHER)
+        self._allocations.see(storage, self._calls.current(self._modules.current), use)
+
+    def on_op(self, name: str, operands: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+        if not self._is_cut:
+            self._note_mesh()
+            made = self._values.text((), outputs)
+            gradient = f"backward of {name} → {made}" if torch.is_grad_enabled() else ""
+            self._calls.end(self._values.text(operands, outputs), gradient)
+
+    def on_declare(self, tensor: Tensor, before: TensorType | None) -> None:
+        self._note_mesh()
+
+    def _note_mesh(self) -> None:
+        if self._mesh is None or not self._mesh.names:
+            self._mesh = current_scope().mesh
+
+    def before_move(self, move: Move, x: Tensor) -> None:
+        if not self._is_cut:
+            if x.requires_grad and torch.is_grad_enabled():
+                self._progress.computes()
+            self._calls.begin()
+            self._waste.before_move(move, x)
+            self._moved = self._values.text([x])
+
+    def after_move(self, move: Move, x: Tensor, result: Tensor) -> None:
+        if not self._is_cut:
+            self._waste.after_move(move, result)
+            types = f"{self._moved} → {self._values.of(result)}"
+            gradients = (self._values.of_gradient(each) for each in (result, x))
+            self._calls.end(types, " → ".join(map(str, gradients)), is_move=True)
+
+    def before_collective(self, collective: Collective) -> None:
+        self._collectives.call_starts()
+        if collective.checked:
+            self._calls.begin()
+
+    def after_collective(self, collective: Collective, result: Any) -> None:
+        if not self._is_cut:
+            self._collectives.call_ends(result)
+            self._waste.after_collective(collective)
+            if collective.checked:
+                self._calls.end(self._values.text(collective.inputs or collective.outputs))
+
+    def before_backward(self, roots: Sequence[Any]) -> None:
+        self._calls.backward_starts()
+
+    def after_backward(self, roots: Sequence[Any]) -> None:
+        self._progress.backward_ends()
+        if not (self._is_cut or in_backward()):
+            self._modules.read_gradients("after_backward")
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._progress.update_starts()
+        if not (self._is_cut or in_backward()):
+            self._modules.read_gradients("at_step")
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._is_cut:
+            return
+        self._progress.update_ends()
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                self._allocations.mark(parameter, Use.PARAMETER)
+                self._allocations.mark(parameter.grad, Use.GRADIENT)
+                state = optimizer.state.get(parameter)
+                for each in state.values() if isinstance(state, dict) else ():
+                    self._allocations.mark(each, Use.STATE)
+
+    def call_module(self, run: Callable[[], Any], module: Any, args: Any, kwargs: Any) -> Any:
+        scope, result = current_scope(), None
+        self._progress.computes()
+        with unchecked(scope):
+            self._modules.enter(module, args, kwargs)
+        try:
+            result = run()
+            return result
+        finally:
+            with unchecked(scope):
+                self._modules.leave(result)
+
+
+def _recorders() -> list[Recorder]:
+    if torch.compiler.is_compiling() or (scope := current_scope()).session is None:
+        return []
+    observers = session_of(scope).observers
+    return [each for each in observers if isinstance(each, Recorder) and not each._is_cut]
+
+
+@wraps(nn.Module, "_call_impl")
+def _call_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    recorders = _recorders()
+    if not recorders:
+        return original(module, *args, **kwargs)
+    run = functools.partial(original, module, *args, **kwargs)
+    for recorder in recorders:
+        run = functools.partial(recorder.call_module, run, module, args, kwargs)
+    return run()
+
+
+@wraps(torch.UntypedStorage, "resize_")
+def _resize(original: Callable[..., Any], storage: Any, *args: Any, **kwargs: Any) -> Any:
+    """FSDP frees and refills storages without the dispatcher."""
+    result = original(storage, *args, **kwargs)
+    for recorder in _recorders():
+        recorder.resized(storage)
+    return result
+
+
+@wraps(dist.Work, "wait")
+def _wait(original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(work, *args, **kwargs)
+    for recorder in _recorders():
+        recorder._collectives.waited_for(work)
+    return result

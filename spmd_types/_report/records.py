@@ -1,0 +1,148 @@
+"""What a rank records for a report. Unpickling it does not import torch."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+MOST_STEPS: Final = 5
+MOST_EVENTS: Final = 500_000
+
+
+class Phase(enum.Enum):
+    SETUP = "setup"
+    BETWEEN = "between steps"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    REDUCTION = "after backward"
+    OPTIMIZER = "optimizer"
+
+
+class Use(enum.Enum):
+    """What memory is for, in the order that a chart stacks it."""
+
+    PARAMETER = "parameters"
+    STATE = "optimizer state"
+    OTHER = "other"
+    GRADIENT = "gradients"
+    ACTIVATION = "activations"
+    BACKWARD = "backward's temporaries"
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+Stack = tuple[Frame, ...]
+"""The user's frames, innermost first."""
+
+
+class Value(NamedTuple):
+    """A tensor, such as `f32[4, 8]` with the types `(("tp", "P"),)`."""
+
+    layout: str
+    axes: tuple[tuple[str, str], ...] = ()
+    remark: str = ""
+    """Why it has no types, if it has none."""
+
+    def __str__(self) -> str:
+        types = ", ".join(f"{axis}: {kind}" for axis, kind in self.axes)
+        return f"{self.layout} {{{types}}}" if types else self.layout
+
+
+class Parameter(NamedTuple):
+    value: Value
+    nbytes: int
+    after_backward: Value | None = None
+    at_step: Value | None = None
+    """The gradient that the optimizer was given."""
+
+
+@dataclass(eq=False)
+class Module:
+    """The tensors are those of its first call."""
+
+    name: str
+    kind: str
+    parent: Module | None = None
+    inputs: dict[str, Value] | None = None
+    outputs: dict[str, Value] | None = None
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+
+    def lineage(self) -> list[Module]:
+        """From the outermost module to this one."""
+        modules = [self]
+        while modules[-1].parent is not None:
+            modules.append(modules[-1].parent)
+        return modules[::-1]
+
+    def path(self) -> str:
+        return ".".join(module.name for module in self.lineage()[1:]) or self.kind
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One call in the program, which may run several kernels."""
+
+    stack: Stack
+    module: Module | None
+    types: str = ""
+
+
+class Group(NamedTuple):
+    axis: str
+    size: int
+    first: int
+    last: int
+
+
+@dataclass(eq=False, slots=True)
+class Event:
+    """A kernel, or a collective if it has a group. Times are in seconds."""
+
+    name: str
+    phase: Phase
+    step: int
+    """From 1. What comes before the first forward is step 0."""
+    call: Call
+    layout: str
+    nbytes: int
+    """What a kernel reads and writes, or the size of a collective's whole buffer."""
+    start: float
+    end: float
+    flops: int = 0
+    is_narrow: bool = False
+    """Whether its FLOPs are on numbers of at most 16 bits."""
+    group: Group | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    nbytes: int
+    device: str
+    call: Call
+    use: Use
+
+
+class Change(NamedTuple):
+    before: int
+    """The index of the first event that finds it made."""
+    allocation: Allocation
+    is_free: bool
+
+
+@dataclass
+class Recording:
+    events: list[Event]
+    changes: list[Change]
+    """Those of the device that did the work, in order."""
+    modules: list[Module]
+    mesh: dict[str, int]
+    device: str
+    steps: int
+    """How many were completed."""
+    is_cut: bool
+    """Whether the program went on after recording had reached its limit."""
