@@ -22,7 +22,7 @@ def watch_lines(script: str | None) -> dict[str, set[int]]:
     lines: dict[str, set[int]] = {}
     folders = (
         *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
-        Path(__file__).parents[1],
+        str(Path(__file__).parents[1]),
     )
     installed = tuple(os.path.join(folder, "") for folder in folders)
 
