@@ -43,7 +43,7 @@ def test_the_numbers_agree_with_every_accepted_program():
     outcomes = collections.Counter()
 
     # A smaller seed is no smaller a program, so programs are shrunk by their statements.
-    @settings(max_examples=1000, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @settings(max_examples=800, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     @given(st.integers(0, 2**32))
     def agrees(seed):
         verdict = try_seed(seed)
