@@ -222,10 +222,11 @@ def _made(
             like = on_mesh(scope, like)
         except Conflict:
             return like.replace(content=Content.ZERO) if kind is Result.ZERO else UNKNOWN
-        if is_new or (scope.local and not question.before_running):
+        is_reshaped = is_new and not _has_same_pieces(like, models[0], question.outputs)
+        if is_reshaped or (scope.local and not question.before_running):
             like = like.replace(spec=None)
     if kind is Result.EMPTY:
-        return TensorType.of(like.axes, like.spec, content=Content.OPAQUE)
+        return TensorType.of(like.axes, like.spec, content=Content.OPAQUE, open=like.open)
     if kind is Result.ZERO and not operands:
         axes = dict(like.axes) or dict.fromkeys(scope.mesh_axes, R)
         return TensorType.of(axes, like.spec, content=Content.ZERO)
@@ -238,7 +239,25 @@ def _made(
     if kind is Result.RANDOM:
         return like.replace(axes=axes)
     axes = dict.fromkeys(scope.mesh_axes, R) | axes
-    return TensorType.of(axes, like.spec, literal=axes if kind is Result.LITERAL else ())
+    guessed = list(like.loose)
+    if not scope.strict and getattr(scope.session, "ambient", False):
+        # A script that did not ask to be checked also makes its data and its shards this way.
+        guessed += [axis for axis in axes if axis not in like.axes]
+    if question.invocation.name == "new_tensor":  # The numbers may be as varied as the receiver.
+        receiver = on_mesh(scope.replace(phase=Phase.BACKWARD), question.type_of(models[0]))
+        guessed += [axis for axis, found in receiver.axes.items() if found in (V, I)]
+        axes = dict.fromkeys(receiver.axes, R) | axes
+    literal = axes if kind is Result.LITERAL else ()
+    return TensorType.of(axes, like.spec, literal=literal, loose=guessed)
+
+
+def _has_same_pieces(typ: TensorType, model: Tensor, outputs: Sequence[Tensor]) -> bool:
+    """Whether the outputs are as long as `model` in each of its sharded dims."""
+    return all(
+        new.ndim == model.ndim and new.shape[dim] == model.shape[dim]
+        for new in outputs
+        for dim in typ.sharded.values()
+    )
 
 
 def _sharded(
@@ -250,6 +269,11 @@ def _sharded(
 ) -> Plan:
     """The global rules, for a call whose result is `typ` by the local ones."""
     axes = [axis for axis, kind in typ.axes.items() if kind is V and scope.is_global(axis)]
+    # A number has no dims to shard.
+    types = [
+        None if isinstance(value, Scalar) else found
+        for found, (_, value) in zip(types, call.operands, strict=True)
+    ]
     try:
         require_specs(types, axes)
     except Conflict as conflict:

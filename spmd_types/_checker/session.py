@@ -46,7 +46,7 @@ class CheckingSession(Session):
         """Axes over which DDP or FSDP reduces gradients. Each rank may have its own loss there."""
 
     def memo_for(self, scope: Scope) -> dict[Any, Any]:
-        return table_for(scope, self.watches_ops)
+        return table_for(scope, self.watches_ops, self.ambient)
 
     def notify(self, scope: Scope, event: str, *arguments: Any) -> None:
         if self.observers:

@@ -12,6 +12,7 @@ from torch.optim import optimizer
 
 import spmd_types as spmd
 from spmd_types import I, P, R, V
+from spmd_types._checker.context import Checking
 from spmd_types.testing import fake_mesh
 from tests.checker.helpers import on_tp, parameter, refused, total, typed
 
@@ -163,3 +164,12 @@ def test_the_scope_reaches_autograds_worker_threads():
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.stdout.splitlines() == ["True False ['tp']", "True True ['tp']", "SPMD204"], done
     assert done.returncode == 0
+
+
+def test_what_a_script_makes_outside_its_own_blocks_may_be_declared_anything(tp):
+    with Checking("permissive", ambient=True):
+        labels = torch.arange(4) + tp.rank()
+        with spmd.typecheck():
+            assert on_tp(spmd.assert_type(labels, V)) is V
+            with refused(1):
+                spmd.assert_type(torch.arange(4), V)
