@@ -58,7 +58,7 @@ def applying(file: str | None) -> Mapping[str, Callable[[], Any]]:
 def save(file: str, profile: Profile) -> Profile:
     with as_usage_errors():
         merged = files.merge_into(file, profile)
-    state = (merged.section(name) for name in ("parameters", "buffers"))
+    state = (merged.section(name) for name in ("parameters", "buffers", "variables"))
     patterns = sum(len(owner) for section in state for owner in section.values())
     functions = counted(len(merged.section("functions")), "Function")
     axes = ", ".join(sorted(merged.axes)) or "no axis"

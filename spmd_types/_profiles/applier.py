@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
 from torch import Tensor, nn
@@ -34,7 +34,8 @@ from .files import ProfileError, from_json, load
 from .groups import axis_or_none
 from .names import call_of, calling_function, content_hash, named_arguments, qualified
 from .profile import EQUAL, WORLD, Profile, Tree, Words, joined, of_code, of_pattern, only
-from .watching import Place, Watcher, losses_among, stated_axes
+from .variables import parameters_in_variables
+from .watching import Place, Watcher, in_backward, losses_among, stated_axes
 
 _RECORD_AGAIN: Final = "record again: spmd-types run --nproc N --record FILE SCRIPT"
 _MOST_NAMES: Final = 5
@@ -88,8 +89,27 @@ class Applier(Watcher):
 
     def on_model(self, scope: Scope, root: nn.Module) -> None:
         self._follow_mesh(scope)
+        self._type_state(scope, self.state_of(root), type(root).__name__)
+
+    def on_optimizer(self, scope: Scope) -> None:
+        """Typing variables now has the first forward checked. Modules are not yet known."""
+        section = self._profile.section("variables")
+        found = [
+            v for v in self._variables() if v[1].pattern in (of_code(section, v[1].owner) or ())
+        ]
+        if found:
+            self._follow_mesh(scope)
+            self._type_state(scope, found, found[0][1].owner)
+
+    def _variables(self) -> list[tuple[str, Place, Tensor]]:
+        found = parameters_in_variables() if self._profile.section("variables") else ()
+        return [("variables", Place(f, 0, name, pattern), x) for f, name, pattern, x in found]
+
+    def _type_state(
+        self, scope: Scope, state: Iterable[tuple[str, Place, Tensor]], owner: str
+    ) -> None:
         absent, rival = [], []
-        for section, place, tensor in self.state_of(root) if self._axes else ():
+        for section, place, tensor in state if self._axes else ():
             if tensor in self._typed:
                 continue
             self._typed[tensor] = True
@@ -99,11 +119,10 @@ class Applier(Watcher):
             _give(scope, tensor, kinds)
             if any(len(words) > 1 for words in free.values()):
                 rival.append(place.pattern)
-            elif len(kinds) < len(free) and entry is None and section == "parameters":
+            elif len(kinds) < len(free) and entry is None and isinstance(tensor, nn.Parameter):
                 absent.append(place.pattern)
             elif len(kinds) < len(free):
                 session_of(scope).unverified(f"the type of `{place.pattern}` is not yet known")
-        owner = type(root).__name__
         if absent:
             self._warn(Code.NOT_IN_PROFILE, f"the profile lacks {_listed(absent)} of `{owner}`")
         if rival:
@@ -147,6 +166,9 @@ class Applier(Watcher):
 
     def before_backward(self, roots: Sequence[Any]) -> None:
         scope, section = current_scope(), self._profile.section("losses")
+        if not in_backward():
+            self._follow_mesh(scope)
+            self._type_state(scope, self._variables(), calling_function())
         for loss in losses_among(roots):
             # The call of `backward` may have moved to another function.
             entry = of_code(section, calling_function()) or joined(section.values())

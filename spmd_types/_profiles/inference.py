@@ -79,7 +79,7 @@ class _Axis:
         for key in self._tensors:
             if key.section == "losses":
                 yield (key.section, key.owner, self.name), self._loss(key)
-            elif key.section in ("parameters", "buffers", "inputs"):
+            elif key.section in ("parameters", "buffers", "variables", "inputs"):
                 yield (key.section, key.owner, key.name, self.name), self._tensor(key)
 
     def _loss(self, key: Key) -> list[str]:
@@ -107,7 +107,7 @@ class _Axis:
     def _parted(self, start: Iterable[Seen]) -> list[Key]:
         """The parameters that began like that, ended different, and have no annotation."""
         found = []
-        for key in self._section("parameters"):
+        for key in self._section("parameters") + self._section("variables"):
             history = list(self.ranks.history(key).values())
             stated = (axis for trace in self.ranks.traces for axis in trace.stated.get(key, ()))
             is_stated = any(map(self.ranks.is_crossed_by, stated))

@@ -29,6 +29,7 @@ WORLD: Final = "world"
 LEVELS: Final = {
     "parameters": ("class", "pattern", "axis"),
     "buffers": ("class", "pattern", "axis"),
+    "variables": ("function", "pattern", "axis"),
     "inputs": ("class", "argument", "axis"),
     "losses": ("function", "axis"),
     "functions": ("class", "hash", "call", "axis", "argument"),
@@ -36,7 +37,7 @@ LEVELS: Final = {
 """For each section, what the names at each depth stand for."""
 
 _MAIN: Final = "__main__."
-_POSITION: Final = re.compile(r"(?<![^.])\d+(?=:)")
+_POSITION: Final = re.compile(r"(?<![^.])\d+(?=:)|(?<=\[)\d+(?=\])")
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ def of_pattern(patterns: Tree, pattern: str) -> Tree | None:
 
 @functools.lru_cache(maxsize=4096)
 def anywhere(pattern: str) -> str:
-    """`mlp.*:Linear.weight` for `mlp.2:Linear.weight`."""
+    """`mlp.*:Linear.weight` for `mlp.2:Linear.weight`, and `weights[*]` for `weights[2]`."""
     return _POSITION.sub("*", pattern)
 
 

@@ -34,6 +34,7 @@ from .groups import axis_or_none
 from .names import call_of, calling_function, content_hash, named_arguments, qualified
 from .profile import IN_BACKWARD, IN_FORWARD, RESULT
 from .traces import Callee, Key, Moment, Sample, Sent, Trace, summed_key
+from .variables import parameters_in_variables
 from .watching import Place, Watcher, in_backward, losses_among, stated_axes, watcher_in
 
 MOST_PASSES: Final = 16
@@ -101,10 +102,13 @@ class Recorder(Watcher):
             return
         for section, place, tensor in self.state_of(root):
             key = Key(section, place.owner, place.pattern, (place.copy, place.name))
-            self._state[key] = tensor
-            if tensor.requires_grad and tensor.is_leaf and tensor not in self._parameters:
-                self._parameters[tensor] = key
-                self._handles.append(self._watch_gradient(tensor, key, None))
+            self._follow(key, tensor)
+
+    def _follow(self, key: Key, tensor: Tensor) -> None:
+        self._state[key] = tensor
+        if tensor.requires_grad and tensor.is_leaf and tensor not in self._parameters:
+            self._parameters[tensor] = key
+            self._handles.append(self._watch_gradient(tensor, key, None))
 
     def _take_state(self) -> None:
         """Not before the forward, which may yet broadcast it or gather a sharded update."""
@@ -141,6 +145,10 @@ class Recorder(Watcher):
             self._take(key, self._moment(key), loss)
             # What the loss is remains to be learnt.
             self.excuse_loss(scope, loss, list(self._trace.axes.values()))
+        if self._passes < MOST_PASSES and not in_backward():
+            for function, name, pattern, tensor in parameters_in_variables():
+                if tensor not in self._parameters:
+                    self._follow(Key("variables", function, pattern, (0, name)), tensor)
         is_news = self._updates_seen < self._updates <= MOST_UPDATES
         if (self._passes < MOST_PASSES or is_news) and not in_backward():
             self._take_state()

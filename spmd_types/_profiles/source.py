@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import keyword
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Final
 
 from .profile import (
@@ -23,6 +23,7 @@ from .profile import (
 )
 
 _CLASS_OF_LAYER: Final = re.compile(r"(?<=[\d*]):[^.]*")
+_ITEM: Final = re.compile(r"(\w+)((?:\[(?:0|[1-9]\d*|'[\w .-]*')\])*)", re.ASCII)
 _UNNAMED_GROUP: Final = re.compile(r"group_\d+|rest")
 
 
@@ -37,9 +38,14 @@ def as_source(profile: Profile) -> Iterator[str]:
         yield ""
         yield "# `group_1` is made by the first line that calls new_group, `group_2` by the second."
         yield "# Write the groups in their place, or name them with spmd.set_current_mesh({...})."
-    state = joined([profile.section("parameters"), profile.section("buffers")])
+    buffers = profile.section("buffers")
+    state = joined([profile.section("parameters"), buffers])
     for owner, patterns in sorted(state.items()):
-        yield from _block(f"{_name(owner)}, once it is built", _annotate(patterns))
+        yield from _block(
+            f"{_name(owner)}, once it is built", _annotate(patterns, buffers.get(owner, ()))
+        )
+    for function, patterns in sorted(profile.section("variables").items()):
+        yield from _block(f"{_name(function)}, once they are made", _variables(patterns))
     for owner, arguments in sorted(profile.section("inputs").items()):
         yield from _block(f"{_name(owner)}, at the start of forward", _inputs(arguments))
     for function, axes in sorted(profile.section("losses").items()):
@@ -89,25 +95,35 @@ def _doubts(axes: Mapping[str, Words], has_gradient: bool = False) -> str:
     return "  # " + "; ".join(doubts) if doubts else ""
 
 
-def _annotate(patterns: Tree) -> Iterator[str]:
-    written: dict[str, list[Tree]] = {}
+def _annotate(patterns: Tree, buffers: Container[str]) -> Iterator[str]:
+    written: dict[str, list[str]] = {}
     for pattern, axes in patterns.items():
         general = _CLASS_OF_LAYER.sub("", anywhere(pattern))
         alike = [a for p, a in patterns.items() if _CLASS_OF_LAYER.sub("", anywhere(p)) == general]
         name = general if all(each == axes for each in alike) else _CLASS_OF_LAYER.sub("", pattern)
-        written.setdefault(name, []).append(axes)
+        written.setdefault(name, []).append(pattern)
     yield "spmd.annotate(model, {"
     # `*` matches dots too, and the last match holds, so longer patterns come later.
     for name in sorted(written, key=lambda name: (name.count("."), name)):
-        axes = joined(written[name])
-        yield f"    {json.dumps(name)}: {_types(axes)},{_doubts(axes, has_gradient=True)}"
+        axes = joined(patterns[pattern] for pattern in written[name])
+        doubts = _doubts(axes, has_gradient=written[name][0] not in buffers)
+        yield f"    {json.dumps(name)}: {_types(axes)},{doubts}"
     yield "})"
+
+
+def _variables(patterns: Tree) -> Iterator[str]:
+    for pattern, axes in sorted(patterns.items()):
+        parts = _ITEM.fullmatch(pattern)
+        # A pattern with `*` needs a loop around it.
+        start = "" if parts and _is_identifier(parts[1]) else "# "
+        line = f"spmd.assert_type({_name(pattern)}, {_types(axes)})"
+        yield start + line + _doubts(axes, has_gradient=True)
 
 
 def _inputs(arguments: Tree) -> Iterator[str]:
     """Those of inner modules follow from these."""
     for key, axes in sorted(arguments.items()):
-        argument = re.fullmatch(r"\((\w+)((?:\[(?:\d+|'[\w .-]*')\])*)\)", key)
+        argument = _ITEM.fullmatch(key[1:-1]) if key.startswith("(") else None
         if argument and (_is_identifier(argument[1]) or argument[1].isdecimal()):
             name = f"args[{int(argument[1])}]" if argument[1].isdecimal() else argument[1]
             types = {a: frozenset("V") if w == {EQUAL, "V"} else w for a, w in axes.items()}

@@ -57,6 +57,9 @@ class Watcher(Observer):
     def on_model(self, scope: Scope, root: nn.Module) -> None:
         """The program is about to call `root`, or a part of it."""
 
+    def on_optimizer(self, scope: Scope) -> None:
+        """The program has given parameters to an optimizer."""
+
     def on_input(self, scope: Scope, place: Place, tensor: Tensor) -> Tensor:
         """Returns what the module is given instead."""
         return tensor
@@ -156,6 +159,15 @@ def _call_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwa
     if watcher is None or not is_watched or unwrapped(module) is not module:
         return original(module, *args, **kwargs)
     return watcher.call_module(scope, original, module, args, kwargs)
+
+
+@wraps(torch.optim.Optimizer, "add_param_group")
+def _add_parameters(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    scope = current_scope()
+    if is_checking(scope) and (watcher := watcher_in(scope, Watcher)):
+        with unchecked(scope):
+            watcher.on_optimizer(scope)
 
 
 @wraps(distributed_c10d, "_new_group_with_tag")

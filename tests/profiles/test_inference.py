@@ -331,6 +331,38 @@ def test_a_function_has_a_signature_for_each_of_its_flags():
     assert codes(inferred, fused, dp=8, tp=8) == []
 
 
+def without_modules(mesh, depth, reduces=True):
+    dp, tp = mesh.get_group("dp"), mesh.get_group("tp")
+    torch.manual_seed(0)
+    gain = torch.randn(4, requires_grad=True)
+    torch.manual_seed(1 + tp.rank())
+    layers = [
+        (nn.Parameter(torch.randn(4, 6)), nn.Parameter(torch.randn(6, 4))) for _ in range(depth)
+    ]
+    parameters = [gain, *(each for layer in layers for each in layer)]
+    optimizer = torch.optim.SGD(parameters, lr=0.01)
+    torch.manual_seed(9 + dp.rank())
+    for _ in range(2):
+        x = torch.randn(3, 4) * gain
+        for up, down in layers:
+            x = Reduce.apply((Copy.apply(x, tp) @ up).tanh() @ down, tp)
+        x.square().mean().backward()
+        for parameter in parameters[not reduces :]:
+            dist.all_reduce(parameter.grad, group=dp)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_parameters_outside_modules_are_known_by_their_variables():
+    inferred = record(without_modules, 2, dp=2, tp=2)
+    assert section(inferred, "variables") == {"gain": "I", "layers[*][0]": "V", "layers[*][1]": "V"}
+    assert 'spmd.assert_type(gain, {"dp": R, "tp": I})' in as_source(inferred.profile)
+    assert codes(inferred, without_modules, 5, dp=8, tp=8) == []
+    assert codes(inferred, without_modules, 5, False, dp=8, tp=8) == ["SPMD201"]
+    (found,) = record(without_modules, 2, False, dp=2, tp=2).diagnostics
+    assert (found.code, found.axis) == ("SPMD702", "dp") and "`gain`" in found.message
+
+
 def test_what_is_shown_can_be_pasted():
     shown = "\n".join(as_source(record(tensor_parallel).profile))
     imports, state, inputs, loss, *functions = shown.split("\n\n# ")

@@ -111,7 +111,9 @@ def _nothing_checked(setup: Setup, replays: Sequence[Replay]) -> list[Diagnostic
         advice = "check that the script's arguments make it train, outside no_typecheck()"
     else:
         why = "the script declared no type, and used neither DDP nor fully_shard"
-        advice = "declare the types of its parameters and inputs with assert_type"
+        advice = (
+            "declare the types of its parameters and inputs with assert_type, or give --profile"
+        )
     where = None if setup.is_module else Location(setup.target, 1)
     found = diagnose(Code.NOTHING_CHECKED, f"nothing was checked: {why}", help=advice)
     return [dataclasses.replace(found, location=where)]
