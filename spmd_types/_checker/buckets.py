@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.tensor_type import UNKNOWN
+from .._core.axis_types import P, R, V
+from .._core.tensor_type import UNKNOWN, TensorType
 from .._runtime import memory
 from .._runtime.scope import Scope
 from .._runtime.tags import TYPE, is_dtensor, own_type
@@ -24,6 +26,8 @@ def _is_plain(value: Any) -> bool:
 
 def _pack(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any], flattens: bool) -> Any:
     tensors = args[0] if args and isinstance(args[0], (list, tuple)) else ()
+    if not flattens and _is_list_of_metrics(scope, tensors):
+        return _pack_metrics(scope, func, args, kwargs)
     if (
         tensors
         and "out" not in kwargs
@@ -38,6 +42,49 @@ def _pack(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any], flattens: 
             if is_bucket or not (own_type(flat) or UNKNOWN).open:
                 _label_parts(flat, tensors, types)
             return flat
+    return as_ordinary_op(scope, func, args, kwargs)
+
+
+def _metric_type(scope: Scope, value: Any) -> TensorType | None:
+    if isinstance(value, (int, float)):
+        return TensorType.of(dict.fromkeys(scope.mesh_axes, R), literal=scope.mesh_axes)
+    is_single = _is_plain(value) and value.numel() == 1
+    return read(value) if is_single else None
+
+
+def _is_list_of_metrics(scope: Scope, values: Sequence[Any]) -> bool:
+    """Whether these are single numbers to sum across ranks, of which only some are pending sums."""
+    if scope.follows or not any(P in (own_type(v) or UNKNOWN).axes.values() for v in values):
+        return False
+    if any(_is_plain(value) and memory.holds_gradient(value) for value in values):
+        return False
+    types = [_metric_type(scope, value) for value in values]
+    known = [typ for typ in types if typ is not None and not typ.sharded]
+    pending = {axis for typ in known for axis, kind in typ.axes.items() if kind is P}
+    others = [(t, a) for t in known for a in pending if t.axes.get(a) is not P and not t.is_zero]
+    return (
+        len(known) == len(types)
+        and bool(others)
+        and all(typ.known(axis) is V or axis in typ.literal for typ, axis in others)
+    )
+
+
+def _pack_metrics(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """As in `stack([loss, count])`. Each keeps its type until one all-reduce sums them."""
+    if kwargs.get("out") is None:
+        packed = func(*args, **kwargs)
+        is_exact = packed.is_floating_point() or "dtype" not in kwargs
+        if is_exact and not packed.requires_grad:
+            types = [_metric_type(scope, value) for value in args[0]]
+            record_pieces(packed, [(Piece(at, at + 1, ()), typ) for at, typ in enumerate(types)])
+            return packed
+    return as_ordinary_op(scope, func, args, kwargs)
+
+
+@handles(torch.stack, torch.tensor)
+def _stack(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if args and isinstance(args[0], (list, tuple)) and _is_list_of_metrics(scope, args[0]):
+        return _pack_metrics(scope, func, args, kwargs)
     return as_ordinary_op(scope, func, args, kwargs)
 
 

@@ -23,11 +23,12 @@ from .._runtime.wrappers import requires_grad
 from .hidden_writes import note_reads, unrecorded_change
 from .keys import Unkeyed, exact_key
 from .memo import remember
+from .null_terms import is_null_term
 from .pieces import Piece, cut_into_pieces, record_pieces, whole_type
 from .planning import Plan, Question, plan_call
-from .reporting import in_bookkeeping, refuse
+from .reporting import called_from, in_bookkeeping, makes_own_values, refuse
 from .routes import route_for, routes
-from .values import notify_watches, settled, stamp_results, tensors_in, undispatched
+from .values import ZERO, notify_watches, settled, stamp_results, tensors_in, undispatched
 from .writes import as_part_of_shard, beside_the_rest, commit, written_type
 
 _EXCUSED_IN_BOOKKEEPING = (
@@ -183,7 +184,13 @@ class Operation:
             self.scope = self.scope.replace(local=True)
             plan = self._plan_in(self.scope, outputs, types, replaced, before_running)
             plan = plan._replace(results=tuple(typ.replace(open=True) for typ in plan.results))
-        if plan.conflict and plan.conflict.code in _EXCUSED_IN_BOOKKEEPING and in_bookkeeping():
+        if plan.conflict and (cleared := self._without_null_terms(types)) != types:
+            self.is_keyed = False
+            plan = self._plan_in(self.scope, outputs, cleared, replaced, before_running)
+        if plan.conflict and plan.conflict.code is Code.MISSING_TYPE and makes_own_values():
+            self.scope = self.scope.replace(strict=False)
+            plan = self._plan_in(self.scope, outputs, types, replaced, before_running)
+        if plan.conflict and _is_excused(plan.conflict):
             mesh = self.scope.mesh if plan.conflict.code is Code.MISSING_TYPE else None
             self.scope = self.scope.replace(strict=False, local=True, mesh=mesh)
             plan = self._plan_in(self.scope, outputs, types, replaced, before_running)
@@ -197,6 +204,12 @@ class Operation:
             shown = (self.args, self.kwargs)
             refuse(self.scope, plan.conflict, self.invocation.name, operands, shown)
         return plan
+
+    def _without_null_terms(self, types: Types) -> Types:
+        if self.invocation.op.name != "add":
+            return types
+        pairs = zip(self.values, types, strict=True)
+        return tuple(ZERO if is_null_term(value) else typ for value, typ in pairs)
 
     def _is_on_bucket(self, conflict: Conflict, outputs: Sequence[Tensor]) -> bool:
         """A flat buffer of shards is no piece of a full-size tensor, so the local rules apply."""
@@ -497,6 +510,12 @@ class Operation:
             )
             and not session.watches_ops  # type: ignore[union-attr]
         )
+
+
+def _is_excused(conflict: Conflict) -> bool:
+    if conflict.code is Code.NEEDS_WHOLE_DIM:
+        return called_from("torch.nn.init")  # Each rank draws its own piece.
+    return conflict.code in _EXCUSED_IN_BOOKKEEPING and in_bookkeeping()
 
 
 def _vouch_for(zeros: Tensor) -> None:

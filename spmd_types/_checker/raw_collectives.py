@@ -162,6 +162,9 @@ class _Check:
         spec = after.spec if buffer.ndim == source.ndim else None
         after = after.replace(spec=spec)
         if annotated is None or annotated.content is not Content.DATA:
+            # The sum of gradients lands in a buffer that is made like the parameter's shard.
+            if self.call.row.kind == "reduce_scatter" and annotated and not after.sharded:
+                return after.replace(spec=annotated.spec or spec)
             return after
         # A buffer that was declared I, or with a sharding, says what the table leaves open.
         declared = {a: I for a, k in annotated.axes.items() if k is I and after.axes.get(a) is R}
@@ -195,6 +198,10 @@ class _Check:
                 commit(target, typ)
         for output in returned:
             stamp_result(output, self.after, origin)
+        if self.call.row.kind == "reduce_scatter" and all(map(memory.holds_gradient, self.sources)):
+            for target in self.targets:
+                if found := memory.memory_of(target, create=True):
+                    found.holds_gradient = True
         if returned and memory.tracked:
             notify_watches(self.sources, returned)
         if scope.phase is Phase.PROGRAM and axis.size() > 1:

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module, Parameter
 
 from .._core.axis_types import P
 from .._core.codes import Code
@@ -22,11 +23,13 @@ from .._runtime.scope import Phase, Scope, fail
 _MISUSES_OF_P = (Code.PARTIAL_NONLINEAR, Code.PARTIAL_AFFINE, Code.PARTIAL_VARYING)
 _MOST_ARGUMENTS_SHOWN = 12
 _MODULE_BOOKKEEPING = ("_load_from_state_dict", "_apply", "state_dict")
+_CONSTRUCTION = ("__init__", "reset_parameters")
 _BOOKKEEPING = tuple(
     f"torch.{name}"
     for name in (
         *("amp", "cuda.amp", "nn.utils.clip_grad", "nn.init", "distributed"),
         *("serialization", "_utils", "random", "utils.data", "testing", "_dynamo"),
+        "distributions",
     )
 )
 
@@ -64,6 +67,8 @@ def _error(
     rows += [(_name(value, at + 1, 2), value) for at, value in enumerate(others)]
     if conflict.code in _MISUSES_OF_P:
         conflict = _as_unreduced(conflict, operands, names)
+    elif conflict.code is Code.MISSING_TYPE and isinstance(rows[0][1], Parameter):
+        conflict = _as_undeclared_parameter(conflict)
     notes = tabulate([row for row in rows if isinstance(row[1], (Tensor, Scalar))])
     if module := module_name():
         notes.append(f"in module `{module}`")
@@ -80,12 +85,26 @@ def _name(value: Any, at: int, count: int) -> str:
     return f"`{name}`" if name else "its operand" if count == 1 else f"operand {at + 1}"
 
 
-def _as_unreduced(conflict: Conflict, operands: Sequence[Any], names: Sequence[str]) -> Conflict:
+def _as_unreduced(conflict: Conflict, operands: Sequence[Any], names: list[str]) -> Conflict:
     at, axis = conflict.culprits[0], conflict.axis
     typ = memory.type_of(operands[at])
     if not (axis and typ and typ.axes.get(axis) is P and memory.holds_gradient(operands[at])):
         return conflict
+    if not names[at].startswith("`"):
+        names[at] = f"in {names[at]}"
     return unreduced_gradient(at, axis)
+
+
+def _as_undeclared_parameter(conflict: Conflict) -> Conflict:
+    return Conflict(
+        conflict.code,
+        conflict.message,
+        conflict.axis,
+        conflict.culprits,
+        help='declare it with spmd.annotate(model, {{"*": {{"{axis}": ...}}}}) or assert_type, '
+        "once nothing\nwill replace it; "
+        'or leave it out of the check with typecheck(strict_mode="permissive")',
+    )
 
 
 def unreduced_gradient(at: int, axis: MeshAxis) -> Conflict:
@@ -112,6 +131,28 @@ def _show(value: Any) -> str:
         more = ["..."] if len(value) > _MOST_ARGUMENTS_SHOWN else []
         return "[" + ", ".join([*map(_show, value[:_MOST_ARGUMENTS_SHOWN]), *more]) + "]"
     return repr(value)[:80]
+
+
+def called_from(package: str) -> bool:
+    """Whether the user's current call went through a module of `package`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library(frame):
+        if str(frame.f_globals.get("__name__")).startswith(package):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def makes_own_values() -> bool:
+    """Whether a module is being built or a sample drawn, from values that nobody could declare."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_call_impl":
+        if frame.f_code.co_name in _CONSTRUCTION and issubclass(
+            type(frame.f_locals.get("self")), Module
+        ):
+            return True
+        frame = frame.f_back
+    return called_from("torch.distributions")
 
 
 def in_bookkeeping(*, optimizers: bool = True) -> bool:

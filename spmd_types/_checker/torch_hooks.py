@@ -154,6 +154,21 @@ def _copy_parameter(original: _Original, parameter: Any, memo: Any) -> Any:
     return copied
 
 
+@wraps(torch.nn.Module, "_load_from_state_dict")
+def _load_state(original: _Original, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """With `assign=True`, loading replaces the module's tensors by ones from a file."""
+    before = module._parameters | module._buffers
+    result = original(module, *args, **kwargs)
+    if current_scope().session is not None:
+        for name, new in (module._parameters | module._buffers).items():
+            old = before.get(name)
+            if new is old or new is None or is_dtensor(new) or (typ := own_type(old)) is None:
+                continue
+            if (found := own_type(new)) is None or not found.certain().axes:
+                memory.stamp(new, typ, origin_of(old))
+    return result
+
+
 @register
 def _hook_optimizers() -> Undo:
     before = optimizer_module.register_optimizer_step_pre_hook(optimizers.before_step)

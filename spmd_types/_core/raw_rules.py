@@ -35,7 +35,7 @@ def raw_result(typ: TensorType, call: RawCall, mesh: Mesh | None, *, strict: boo
     for part in parts:
         if part in typ.axes:
             _check_input(typ, call, part)
-        elif strict and not (typ.open or typ.is_zero):
+        elif strict and not (typ.open or typ.is_zero or call.kind == "broadcast"):
             raise missing_type(0, part)
     known = [part for part in parts if part in typ.axes or mesh is None or part in mesh.axes]
     # Other ranks need not hold zeros.

@@ -8,7 +8,7 @@ import torch
 
 from .._core.dims import DimMap
 from .labels import elementwise, unsharded
-from .op import Call, Op, Result, rows
+from .op import Call, Op, Result, leaves, rows
 
 
 def _has_tensor(call: Call, params: str) -> bool:
@@ -19,8 +19,9 @@ def _filled_with(param: str) -> Callable[[Call], Result]:
     def result(call: Call) -> Result:
         if _has_tensor(call, param):
             return Result.COMPUTED
-        value = call.arguments.get(param)
-        return Result.ZERO if isinstance(value, (int, float)) and not value else Result.LITERAL
+        values = leaves(call.arguments.get(param))
+        is_zero = all(isinstance(value, (int, float)) and not value for value in values)
+        return Result.ZERO if is_zero else Result.LITERAL
 
     return result
 

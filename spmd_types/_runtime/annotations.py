@@ -164,7 +164,8 @@ def relabel(tensor: Any, before: TensorType | None, after: TensorType, what: str
     # Stamping would hide from a bucket the different types of its parts.
     if after is not before:
         changed = before is None or after.axes != before.axes or after.spec != before.spec
-        memory.retype(tensor, before, after, Origin(what) if changed else None)
+        is_news = changed or origin_of(tensor) is None
+        memory.retype(tensor, before, after, Origin(what) if is_news else None)
     if memory.is_parameter(tensor):
         memory.pin(tensor, after)
     if isinstance(tensor, torch.Tensor):
