@@ -47,6 +47,8 @@ def _parse_to(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _convert(func: Any, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if dtype is None:  # Megatron asserts on this name.
+        return func(tensor).replace("torch.", "torch.cuda.", 1)
     return func(tensor, _without_cuda(dtype), *args, **kwargs)
 
 
