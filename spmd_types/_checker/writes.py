@@ -195,7 +195,8 @@ def _overwritten(typ: TensorType, value: TensorType, axis: MeshAxis) -> Conflict
         why="the ranks of `{axis}` would write different values, and their copies would drift apart"
         if is_replica
         else None,
-        help="reduce what is written over `{axis}` first, or declare the parameter V there"
+        help="reduce what is written over `{axis}` first, or declare the parameter V there;\n"
+        "to update it shard by shard, keep the shard in a tensor of its own and all-gather that"
         if is_replica
         else 'redistribute what is written: redistribute(x, "{axis}", src=..., dst=...)',
     )

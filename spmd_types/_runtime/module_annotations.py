@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 import torch
 
 from .._core.assertions import refine
+from .._core.axis_types import R
 from .._core.errors import Conflict, SpmdTypeError, error_for
 from .._core.tensor_type import EMPTY, TensorType
 from .annotations import declare, open_to
-from .memory import type_of
+from .memory import retype, type_of
 from .naming import tabulate
 from .scope import current_scope, fail
 from .specs import PartitionSpec, merge_parts, resolve_declaration
@@ -46,6 +47,8 @@ def annotate(module: _Module, types: Mapping[str, Any]) -> _Module:
             declared[id(tensors[name])] = name, _override(earlier, typ)
     fitting = [(name, typ) for name, typ in declared.values() if _fits(name, tensors[name], typ)]
     for name, typ in fitting:
+        if (initial := _initial_type(tensors[name])) is not type_of(tensors[name]):
+            retype(tensors[name], type_of(tensors[name]), initial or EMPTY, None)
         declare(tensors[name], typ)
     for name, parameter in state.items():
         if id(parameter) in declared:
@@ -103,9 +106,17 @@ def _override(earlier: TensorType, later: TensorType) -> TensorType:
     return TensorType.of({**earlier.axes, **later.axes}, spec)
 
 
+def _initial_type(tensor: torch.Tensor) -> TensorType | None:
+    """That a buffer starts out as a constant says nothing of how it is used."""
+    typ = type_of(tensor)
+    if typ is None or origin_of(tensor) is not None or isinstance(tensor, torch.nn.Parameter):
+        return typ
+    return typ.replace(loose={*typ.loose, *(axis for axis, kind in typ.axes.items() if kind is R)})
+
+
 def _fits(name: str, tensor: torch.Tensor, declared: TensorType) -> bool:
     try:
-        refine(open_to(tensor, type_of(tensor), declared), declared)
+        refine(open_to(tensor, _initial_type(tensor), declared), declared)
     except Conflict as conflict:
         found = conflict.diagnostic("annotate", [f"`{name}`"], tabulate([(name, tensor)]))
     else:
