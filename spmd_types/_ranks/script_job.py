@@ -29,6 +29,8 @@ from .watchdog import format_dump, last_words
 
 # After one rank has failed, how long the others have to say what they found.
 _GRACE_SECONDS = 15.0
+# A TCPStore refuses one of over 8 MiB, and recordings can be larger.
+_LARGEST_MESSAGE = 4 << 20
 _NOTHING = Summary(0, 0, ())
 
 
@@ -148,7 +150,7 @@ def _conclude(
 ) -> int:
     """A launcher ends every rank when one exits with an error, so none may before the report."""
     try:
-        store.set(f"result/{rank}", pickle.dumps(result))  # type: ignore[arg-type]
+        _post(store, rank, pickle.dumps(result))
         store.add("results", 1)
         store.add("failures", not result.run.finished)
         poll(lambda: store.add("results", 0) == size or store.add("failures", 0) > 0, math.inf)
@@ -166,7 +168,13 @@ def _conclude(
         return report({rank: result})
 
 
+def _post(store: Store, rank: int, data: bytes) -> None:
+    for at in range(0, len(data), _LARGEST_MESSAGE):
+        store.append(f"data/{rank}", data[at : at + _LARGEST_MESSAGE])  # type: ignore[arg-type]
+    store.set(f"result/{rank}", "")
+
+
 def _results(store: Store, size: int) -> Iterator[tuple[int, RankResult]]:
     for rank in range(size):
         if store.check([f"result/{rank}"]):
-            yield rank, pickle.loads(store.get(f"result/{rank}"))
+            yield rank, pickle.loads(store.get(f"data/{rank}"))

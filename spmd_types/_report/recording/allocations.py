@@ -29,12 +29,12 @@ class Allocations:
         found = self._live.get(id(storage_of(local_part(tensor))))
         return None if found is None else found[0]
 
-    def see(self, storage: UntypedStorage, call: Call, use: Use, *, is_old: bool = False) -> None:
-        """Note that `storage` exists, and its size. An old one was made before recording began."""
+    def see(self, storage: UntypedStorage, call: Call, use: Use, *, is_old: bool = False) -> bool:
+        """Whether `storage` or its size is news. An old one was made before recording began."""
         key, nbytes = id(storage), storage.nbytes()
         if (known := self._live.get(key)) is not None:
             if known[0].nbytes == nbytes:
-                return
+                return False
             self._free(key)
             use, is_old = known[0].use if known[0].use is Use.PARAMETER else use, False
         allocation = Allocation(nbytes, storage.device.type, call, use)
@@ -45,6 +45,7 @@ class Allocations:
             self._inherited.append(Change(0, allocation, False))
         else:
             self._changes.append(Change(len(self._events), allocation, False))
+        return True
 
     def _free(self, key: int) -> None:
         if (known := self._live.pop(key, None)) is not None:

@@ -67,10 +67,6 @@ class Collectives:
         for buffer in self._running[event]:
             self._filling.setdefault(buffer, []).append(event)
 
-    @property
-    def are_running(self) -> bool:
-        return bool(self._running)
-
     def call_starts(self) -> None:
         self._of_this_call = []
 

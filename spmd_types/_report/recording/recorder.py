@@ -90,11 +90,11 @@ class Recorder(Observer):
             return func(*args, **kwargs)
         call = self._calls.current(self._modules.current, is_collective=communicates)
         is_old = self.inherits and traits.name != "lift_fresh"
-        self._see(inputs, _BEFORE_RECORDING if is_old else call, is_old=is_old)
-        if is_work and traits.reads and (self._waste.is_watching or self._collectives.are_running):
-            read = list(map(self._allocations.of, inputs))
-            self._waste.read(read)
-            self._collectives.used(() if communicates else read)
+        new = self._see(inputs, _BEFORE_RECORDING if is_old else call, is_old=is_old)
+        self._waste.stated(new if is_old else ())
+        read = list(map(self._allocations.of, inputs)) if is_work and traits.reads else []
+        self._waste.read(read)
+        self._collectives.used(() if communicates else read)
         start = time.perf_counter()
         result = func(*args, **kwargs)
         outputs = costs.flatten((result,))
@@ -118,6 +118,7 @@ class Recorder(Observer):
         event.flops = costs.flops_of(func, traits.name, args, kwargs, result)
         event.is_narrow = bool(inputs) and inputs[0].itemsize <= 2
         self._events.append(event)
+        self._waste.computed(outputs, read)
         if outputs:
             self._work[outputs[0].device.type] += event.nbytes if step else 0
         return result
@@ -131,11 +132,11 @@ class Recorder(Observer):
             self._allocations.stop()
         return not self._is_cut
 
-    def _see(self, tensors: Sequence[Tensor], call: Call, *, is_old: bool = False) -> None:
+    def _see(self, tensors: Sequence[Tensor], call: Call, *, is_old: bool = False) -> list[Tensor]:
+        """Returns those whose memory is new to us."""
         use = Use.OTHER if is_old else _USES.get(self._progress.phase, Use.OTHER)
-        for tensor in tensors:
-            if (storage := storage_of(tensor)) is not None:
-                self._allocations.see(storage, call, use, is_old=is_old)
+        stored = ((x, storage) for x in tensors if (storage := storage_of(x)) is not None)
+        return [x for x, each in stored if self._allocations.see(each, call, use, is_old=is_old)]
 
     def _add_collective(self, event: Event, func: Any, args: Any, kwargs: Any, out: Any) -> None:
         if transfer := self._collectives.read(func, args, kwargs, out):
@@ -158,6 +159,7 @@ class Recorder(Observer):
             self._calls.end(self._values.text(operands, outputs), gradient)
 
     def on_declare(self, tensor: Tensor, before: TensorType | None) -> None:
+        self._waste.stated([tensor])
         self._note_mesh()
 
     def _note_mesh(self) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..._checker.observers import Collective
-from ..._checker.raw_calls import is_pytorchs_own, reduction_of
+from ..._checker.raw_calls import reduction_of
 from ..._core.axis_types import I, R, Shard, V
 from ..._core.codes import Code
 from ..._core.diagnostics import Diagnostic
@@ -42,12 +42,17 @@ class Waste:
         self._unread: dict[Allocation | None, _Sum] = {}
         self._sums: list[_Sum] = []
         self._gathers: list[Diagnostic] = []
+        self._stated: set[Allocation] = set()
+        """What derives from a declared type. `arange(n) + rank` does not, though it reads as R."""
         self._being_sharded: Allocation | None = None
         self._last_shard: tuple[object, ...] = ()
 
-    @property
-    def is_watching(self) -> bool:
-        return bool(self._unread)
+    def stated(self, tensors: Iterable[Tensor]) -> None:
+        self._stated.update(filter(None, map(self._allocations.of, tensors)))
+
+    def computed(self, outputs: Iterable[Tensor], read: Iterable[Allocation | None]) -> None:
+        if not self._stated.isdisjoint(read):
+            self.stated(outputs)
 
     def read(self, allocations: Iterable[Allocation | None]) -> None:
         for allocation in allocations:
@@ -67,6 +72,7 @@ class Waste:
 
     def after_move(self, move: Move, result: Tensor) -> None:
         self._being_sharded = None
+        self.stated([result])
         if move.op == "all_reduce":
             self._summed(move.axis, result)
         elif _shards(move) and move.axis.size() > 1:
@@ -81,9 +87,11 @@ class Waste:
         if not call.checked or len(call.inputs) != 1:
             return
         axis, x = axis_of_group(call.group), call.inputs[0]
+        is_stated = self._allocations.of(x) in self._stated
+        self.stated(call.outputs)
         if call.kind == "all_reduce" and call.outputs and _is_sum(call):
             self._summed(axis, call.outputs[0])
-        elif call.kind == "all_gather" and _is_replicated(x, axis) and not is_pytorchs_own():
+        elif call.kind == "all_gather" and is_stated and _is_replicated(x, axis):
             why = f"each rank receives {axis.size()} copies of what it has"
             advice = "use it as it is, or repeat it locally; if the ranks do differ, declare it V"
             self._gathers.append(_needless_gather(axis, x, why, advice))

@@ -1,0 +1,125 @@
+"""What `check` predicts, against real ranks."""
+
+import gc
+import runpy
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+import spmd_types as spmd
+from spmd_types import testing
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "transformer.py"
+START = f"""\
+import runpy, torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+import spmd_types as spmd
+
+AXES = {{}}
+EXAMPLE = {str(EXAMPLE)!r}
+
+def fit(model, rows):
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(torch.randn(rows, 256)).square().mean().backward()
+        optimizer.step()
+
+def layers():
+    return nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.GELU()) for _ in range(6)))
+"""
+END = """
+if __name__ == "__main__":
+    torch.distributed.init_process_group("gloo")
+    train(init_device_mesh("cpu", tuple(AXES.values()), mesh_dim_names=tuple(AXES)))
+"""
+PROGRAMS = {
+    "by hand": """
+        AXES = {"dp": 2, "tp": 2}
+
+        def train(mesh):
+            example = runpy.run_path(EXAMPLE)
+            with spmd.set_current_mesh(mesh):
+                example["train"](mesh, 2, example["Config"](width=128, batch=4, length=128))
+    """,
+    "ddp": """
+        AXES = {"dp": 4}
+
+        def train(mesh):
+            fit(nn.parallel.DistributedDataParallel(layers()), 512)
+    """,
+    "fsdp": """
+        AXES = {"dp": 4}
+
+        def train(mesh):
+            model = layers()
+            for part in (*model, model):
+                fully_shard(part, mesh=mesh)
+            fit(model, 1024)
+    """,
+}
+
+
+@pytest.fixture(scope="module", params=PROGRAMS)
+def script(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("script") / "train.py"
+    path.write_text(START + textwrap.dedent(PROGRAMS[request.param]) + END)
+    return path
+
+
+@pytest.fixture(scope="module")
+def predicted(command, script):
+    report = command("check", "--world-size", 4, "--ranks", 0, script)
+    assert report.status == 0
+    return report
+
+
+@pytest.fixture(scope="module")
+def seen(command, script):
+    report = command("run", "--nproc", 4, script)
+    assert report.status == 0
+    return report
+
+
+def allocator_peak(mesh, script):
+    """By PyTorch's CPU allocator, with no checker and no dispatch mode."""
+    train = runpy.run_path(script)["train"]
+    gc.collect()
+    with spmd.no_typecheck(), torch.autograd.profiler.profile(profile_memory=True) as profile:
+        train(mesh)
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    total = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        total += event.nbytes()
+        peak = max(peak, total)
+    return peak
+
+
+def test_the_predicted_peak_is_within_5_percent_of_the_allocators(script, predicted):
+    axes = runpy.run_path(str(script))["AXES"]
+    measured = testing.run(allocator_peak, str(script), mesh=axes)[0]
+    print(f"predicted {predicted.view['peak']['bytes']}, measured {measured}")
+    assert measured > 4 << 20
+    assert predicted.view["peak"]["bytes"] == pytest.approx(measured, rel=0.05)
+
+
+def test_each_collective_has_the_bytes_that_real_ranks_saw(predicted, seen):
+    def collectives(report):
+        events = [e for e in report.events("dp", "tp") if e["args"]["step"] <= 2]
+        return [(e["thread"], e["name"], e["cat"], e["args"]["bytes"]) for e in events]
+
+    print(len(collectives(seen)), "collectives; peak under run", seen.view["peak"]["bytes"])
+    assert len(collectives(seen)) >= 4
+    assert collectives(predicted) == collectives(seen)
+
+
+def test_times_say_how_they_were_found(predicted, seen):
+    assert predicted.trace["otherData"]["times"] == "estimated"
+    assert seen.trace["otherData"]["times"] == "measured"
+    assert list(seen.names("process").values()) == ["ranks 0-3"]
+    assert 0 < seen.view["totals"]["computeSeconds"] < seen.view["totals"]["seconds"] < 600
+    assert predicted.view["totals"]["flops"] == seen.view["totals"]["flops"] > 0
