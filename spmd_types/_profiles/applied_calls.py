@@ -26,7 +26,7 @@ from .._runtime import memory
 from .._runtime.annotations import relabel
 from .._runtime.tags import PROFILED
 from .._runtime.wrappers import requires_grad
-from .profile import EQUAL, IN_BACKWARD, IN_FORWARD, RESULT, Tree, Words, only
+from .profile import EACH_RESULT, EQUAL, IN_BACKWARD, IN_FORWARD, RESULT, Tree, Words, only
 
 _SUMS: Final = frozenset({"all_reduce", "reduce", "reduce_scatter"})
 _UNSEEN_BY_TYPES: Final = frozenset({"send", "recv", "all_to_all", "gather", "scatter"})
@@ -118,7 +118,7 @@ class AppliedCall:
         for at, output in outputs.items():
             kinds = {}
             for axis, slots in self._slots.items():
-                words = slots.get(f"{RESULT}.{at}", slots.get(RESULT))
+                words = slots.get(f"{RESULT}.{at}", slots.get(EACH_RESULT, slots.get(RESULT)))
                 if kind := kind_of(words, call.is_differentiable and requires_grad(output)):
                     kinds[axis] = kind
                     self._check_body(axis, kind, followed[at].certain().known(axis))

@@ -131,7 +131,7 @@ def from_json(document: Any) -> Profile:
     if not isinstance(document, Mapping) or _VERSION_KEY not in document:
         raise ValueError(f'it is not a profile: it has no "{_VERSION_KEY}" version')
     version, axes = document[_VERSION_KEY], document.get("axes")
-    if type(version) not in (int, float) or not (version == VERSION or version >= VERSION + 1):
+    if type(version) is bool or not (version == VERSION or (type(version) is int and version > 0)):
         raise ValueError(f'"{_VERSION_KEY}" must be the number {VERSION}, not {version!r:.40}')
     if version > VERSION:
         raise ValueError(

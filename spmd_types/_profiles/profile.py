@@ -21,6 +21,8 @@ EQUAL: Final = "equal"
 TYPES: Final = ("R", "I", "V", "P", EQUAL)
 NO_COLLECTIVE: Final = "none"
 RESULT: Final = "return"
+EACH_RESULT: Final = "return.*"
+"""For a tuple whose tensors are alike. Otherwise they are `return.0` and so on."""
 IN_FORWARD: Final = "in forward"
 IN_BACKWARD: Final = "in backward"
 WORLD: Final = "world"

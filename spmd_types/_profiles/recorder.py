@@ -218,7 +218,9 @@ class Recorder(Watcher):
         result = self._run(IN_FORWARD, _Call(callee, moment), rule, function)
         results = result if isinstance(result, tuple) else (result,)
         outputs = [
-            Key("functions", callee, RESULT, at) if isinstance(value, Tensor) else None
+            Key("functions", callee, RESULT, at if result is results else None)
+            if isinstance(value, Tensor)
+            else None
             for at, value in enumerate(results)
         ]
         for key, value in zip(outputs, results, strict=True):

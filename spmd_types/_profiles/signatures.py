@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Final
 
-from .profile import EQUAL, IN_BACKWARD, IN_FORWARD, NO_COLLECTIVE, RESULT, Path
+from .profile import EACH_RESULT, EQUAL, IN_BACKWARD, IN_FORWARD, NO_COLLECTIVE, RESULT, Path
 from .traces import Callee, Comparison, Key, Seen, Trace, summed_key
 
 _REPLICATING: Final = ("all_reduce", "all_gather", "broadcast")
@@ -59,8 +59,8 @@ class _Signature:
             yield key.name, self._input(key)
         results = [self._output(key) for key in self._outputs]
         # How many there are may depend on the number of ranks.
-        if all(words == results[0] for words in results):
-            yield RESULT, results[0] if results else []
+        if results and all(words == results[0] for words in results):
+            yield RESULT if self._outputs[0].instance is None else EACH_RESULT, results[0]
         else:
             names = (f"{RESULT}.{key.instance}" for key in self._outputs)
             yield from zip(names, results, strict=True)

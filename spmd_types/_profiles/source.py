@@ -9,6 +9,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Final
 
 from .profile import (
+    EACH_RESULT,
     EQUAL,
     IN_BACKWARD,
     IN_FORWARD,
@@ -188,6 +189,10 @@ def _hook(slots: Tree, inputs: list[str], groups: list[str], results: list[str])
     for slot in results:
         index = slot.partition(".")[2]
         result = f"result[{int(index)}]" if index.isdecimal() else "result"
+        if slot == EACH_RESULT:
+            yield "        for each in filter(torch.is_tensor, result):"
+            yield f"            spmd.assert_local_type_like(each, {first}, {types(slot)})"
+            continue
         yield f"        spmd.assert_local_type_like({result}, {first}, {types(slot)})"
 
 

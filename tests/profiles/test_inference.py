@@ -363,22 +363,65 @@ def test_parameters_outside_modules_are_known_by_their_variables():
     assert (found.code, found.axis) == ("SPMD702", "dp") and "`gain`" in found.message
 
 
-def test_what_is_shown_can_be_pasted():
-    shown = "\n".join(as_source(record(tensor_parallel).profile))
-    imports, state, inputs, loss, *functions = shown.split("\n\n# ")
-    with fake_mesh(tp=8) as mesh:
-        model, namespace = Mlp(mesh.get_group()), {"x": torch.randn(3, 4)}
-        namespace["model"] = model
-        exec("\n# ".join([imports, state, inputs]), namespace)
-        declared = {}
-        for text, cls in zip(functions, (Copy, Reduce), strict=True):
-            methods = {name: vars(cls)[name] for name in ("forward", "backward")}
-            decorator = eval(text.splitlines()[1].removeprefix("@"), namespace)
-            declared[cls] = decorator(type(cls.__name__, cls.__bases__, methods))
-        model.sharded = lambda x: declared[Reduce].apply(
-            model.down(model.up(declared[Copy].apply(x, model.group))), model.group
-        )
+class ShardedCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits, labels):
+        top = logits.amax(-1, keepdim=True)
+        dist.all_reduce(top, op=dist.ReduceOp.MAX)
+        columns = torch.arange(logits.shape[-1]) + dist.get_rank() * logits.shape[-1]
+        is_label, weights = columns == labels[:, None], (logits - top).exp()
+        total, chosen = weights.sum(-1), ((logits - top) * is_label).sum(-1)
+        dist.all_reduce(total)
+        dist.all_reduce(chosen)
+        ctx.save_for_backward(weights / total[:, None] - is_label.float())
+        return total.log() - chosen, total
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        return ctx.saved_tensors[0] * grad[:, None], None
+
+
+class Classifier(nn.Module):
+    def __init__(self, functions):
+        super().__init__()
+        self.copy, self.cross_entropy = functions
+        torch.manual_seed(0)
+        self.first = nn.Linear(4, 4)
+        torch.manual_seed(1 + dist.get_rank())
+        self.head = nn.Linear(4, 3)
+        torch.manual_seed(9)
+
+    def forward(self, x, labels):
+        logits = self.head(self.copy.apply(self.first(x), dist.group.WORLD))
+        return self.cross_entropy.apply(logits, labels)[0].mean()
+
+
+def classify(mesh):
+    model = Classifier([Copy, ShardedCrossEntropy])
+    train(model, lambda: model(torch.randn(5, 4), torch.randint(6, (5,))))
+
+
+def test_what_is_shown_can_be_pasted_in_place_of_the_profile():
+    inferred = record(classify)
+    assert codes(inferred, classify) == []
+    imports, state, inputs, loss, *functions = "\n".join(as_source(inferred.profile)).split(
+        "\n\n# "
+    )
+    with fake_mesh(tp=8):
+        namespace = {"x": torch.randn(5, 4), "labels": torch.randint(6, (5,))}
+        exec(imports, namespace)
+        declared = []
+        for text, cls in zip(functions, (Copy, ShardedCrossEntropy), strict=True):
+            exec(
+                "# " + text.replace("torch.autograd.Function", "base"),
+                namespace | {"base": cls},
+                made := {},
+            )
+            declared.append(made[cls.__name__])
+        model = namespace["model"] = Classifier(declared)
+        exec(f"# {state}\n# {inputs}", namespace)
         with spmd.typecheck(on_error="collect") as findings:
-            namespace["loss"] = model(namespace["x"]).mean()
+            namespace["loss"] = model(namespace["x"], namespace["labels"])
             exec(f"# {loss}\nloss.backward()", namespace)
+            torch.optim.SGD(model.parameters()).step()
     assert not findings.diagnostics and not findings.summary.ops_unverified

@@ -55,7 +55,9 @@ def test_a_recorded_script_passes_at_scale_and_its_fault_is_named(cli, tmp_path,
     passed = cli("check", *options, script, *arguments)
     assert (passed.status, passed.diagnostics) == (0, []), passed.err
     summary = json.loads(passed.out)["summary"]
-    assert summary["ops_checked"] > 20 * summary["ops_unverified"], summary
+    # What builds the model and the data comes before any type.
+    assert summary["ops_checked"] > 150 and summary["ops_unverified"] < 30, summary
+    assert summary["unverified"] == []
 
     (tmp_path / "moved.py").write_text(source.replace(*fault))
     refused = cli("check", *options, "--steps", 2, "moved.py", *arguments)
@@ -74,6 +76,24 @@ def test_a_run_that_drifts_is_refused_and_leaves_the_file_alone(cli, tmp_path):
     assert "error[SPMD702]: the copies of `0.weight` start equal on `world`" in ran.out
     assert "optimizer.step()" in ran.out
     assert (tmp_path / "p.json").read_text() == before
+
+
+def test_a_configuration_finds_its_profile_from_any_folder(cli, tmp_path, monkeypatch):
+    (tmp_path / "train.py").write_text(
+        "import torch\n"
+        "torch.distributed.init_process_group()\n"
+        "model = torch.nn.Linear(2, 2, bias=False)\n"
+        "model(torch.randn(2)).sum().backward()\n"
+        "torch.optim.SGD(model.parameters()).step()\n"
+    )
+    parameters = {"torch.nn.modules.linear.Linear": {"weight": {"world": "R"}}}
+    profile = {"spmd-types-profile": 1, "axes": ["world"], "parameters": parameters}
+    (tmp_path / "p.json").write_text(json.dumps(profile))
+    entry = 'name = "dp"\nscript = "train.py"\nworld-size = 8\nprofile = "p.json"'
+    (tmp_path / "pyproject.toml").write_text(f"[[tool.spmd-types.check]]\n{entry}")
+    (tmp_path / "below").mkdir()
+    monkeypatch.chdir(tmp_path / "below")
+    assert [each["code"] for each in cli("check", "--format", "json").diagnostics] == ["SPMD201"]
 
 
 def test_the_manual_shows_a_script_that_is_tested():
