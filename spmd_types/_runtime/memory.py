@@ -328,7 +328,7 @@ def _is_dense(piece: Piece) -> bool:
 def _as_seen(write: Write, region: Region, own: TensorType | None) -> TensorType:
     """The type of a write, in terms of another tensor over the same memory."""
     typ = write.type
-    if own is not None and own.content is Content.DATA and not typ.is_zero:
+    if own is not None and own.content is Content.DATA:
         # R and I differ only in their gradients, which belong to the tensor, not to the memory.
         kept = {a: t for a, t in own.axes.items() if {t, typ.axes.get(a)} == {R, I}}
         typ = typ.with_axes(kept) if kept else typ

@@ -10,8 +10,10 @@ _NONLINEAR = ("{}.tanh()", "{}.sin()", "{} + 1", "1 - {}", "{}.relu()", "{}.clam
 _ALIASES = ("{}.detach()", "{}.data", "{}.view_as({})", "{}[...]")
 _LIKE = ("torch.zeros_like({})", "torch.ones_like({})", "torch.full_like({}, 2)")
 _FACTORIES = ("torch.zeros({}, dtype=f64)",) * 3 + ("torch.ones({}, dtype=f64)",)
+# Without the product, PyTorch may give two leaves one `.grad` buffer, which the oracle does not.
+_STACKED_SUM = "torch.stack([{}, {} * 1]).sum(0)"
 _BINARY = {
-    "sum": ("{} + {}", "{} - {}", "torch.add({}, {}, alpha=2)", "torch.stack([{}, {}]).sum(0)"),
+    "sum": ("{} + {}", "{} - {}", "torch.add({}, {}, alpha=2)", _STACKED_SUM),
     "product": ("{} * {}", "torch.mul({1}, {0})"),
     "other": ("torch.maximum({}, {})", "{} / ({}.square() + 1)", "torch.where({1} > 0, {0}, {1})"),
 }

@@ -115,6 +115,12 @@ def test_all_views_take_the_kind_of_the_gradient_written_to_one(buffer, weight, 
     assert judged(program + backward_from(reader, buffer)) in ("SPMD110", "SPMD202")
 
 
+def test_zeroing_a_replicated_alias_leaves_its_source_invariant():
+    program = "w0 = param((4,), I); t1 = w0.clone(); t2 = convert(t1, X, src=I, dst=R); t2.zero_()"
+    assert judged(program + backward_from("t1", "I")) == "accepted"
+    assert judged(program + backward_from("t1", "R")) == "SPMD110"
+
+
 def test_a_constant_beside_an_invariant_part_does_not_make_it_replicated():
     program = """
         t1 = torch.zeros(4, dtype=f64); w2 = param((2,), I); t3 = data((2,), R)
