@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import builtins
 import concurrent.futures
 import hashlib
+import inspect
+import io
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch._C import DisableTorchFunction
 from torch.utils._python_dispatch import _disable_current_modes
@@ -26,8 +30,6 @@ def install(shelf: str) -> None:
 
 
 def _shelve_files(shelf: str) -> None:
-    exists = os.path.exists
-
     def place(path: Any) -> str | None:
         if not isinstance(path, (str, os.PathLike)):
             return None
@@ -35,7 +37,7 @@ def _shelve_files(shelf: str) -> None:
 
     def shelved(path: Any) -> str | None:
         found = place(path)
-        return found if found and exists(found) else None
+        return found if found and os.access(found, os.F_OK) else None
 
     @instead_of(torch.serialization, "save", torch)
     def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
@@ -45,8 +47,16 @@ def _shelve_files(shelf: str) -> None:
     def load(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         return original(shelved(f) or f, *args, **kwargs)
 
-    def look(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(shelved(path) or path, *args, **kwargs)
+    @instead_of(os, "stat")  # `os.path.exists`, `getsize` and the like call it.
+    def look(original: Any, path: Any, **kwargs: Any) -> Any:
+        found = shelved(path) if kwargs.get("dir_fd") is None else None
+        return original(found or path, **kwargs)
+
+    os.supports_follow_symlinks.add(os.stat)  # `shutil` looks it up there.
+
+    @instead_of(io, "open", builtins)
+    def read(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        return original((mode == "rb" and shelved(file)) or file, mode, *args, **kwargs)
 
     def move(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
         if found := shelved(src):
@@ -55,17 +65,17 @@ def _shelve_files(shelf: str) -> None:
 
     def remove(original: Any, path: Any, **kwargs: Any) -> None:
         # It stays on the shelf, for a rank that is replayed later.
-        if not shelved(path):
+        if kwargs.get("dir_fd") is not None or not shelved(path):
             original(path, **kwargs)
 
-    for owner, name in [(os.path, "exists"), (os.path, "isfile"), (os.path, "getsize")]:
-        instead_of(owner, name)(look)
-    for owner, name in [(os, "replace"), (os, "rename"), (shutil, "copyfile")]:
-        instead_of(owner, name)(move)
+    for name in ("replace", "rename"):
+        instead_of(os, name)(move)
+    for name in ("copyfile", "copymode", "copystat"):
+        instead_of(shutil, name)(move)
     for name in ("remove", "unlink"):
         instead_of(os, name)(remove)
 
-    @instead_of(Path, "stat")
+    @instead_of(Path, "stat")  # Python 3.10 has kept the original `os.stat` for it.
     def stat(original: Any, path: Path, **kwargs: Any) -> Any:
         return original(Path(shelved(path) or path), **kwargs)
 
@@ -91,12 +101,16 @@ def _save_no_data() -> None:
 
 
 def _skip_distributed_checkpoints() -> None:
-    def skip(*args: Any, **kwargs: Any) -> None:
+    def skip(original: Any, *args: Any, **kwargs: Any) -> None:
         unverified("torch.distributed.checkpoint neither saves nor loads here")
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        is_alone = given.get("no_dist") or not given.get("use_collectives", True)
+        if dist.is_initialized() and not is_alone:  # Every rank must come to the real one too.
+            dist.barrier(given.get("process_group"))
 
     def skip_later(*args: Any, **kwargs: Any) -> concurrent.futures.Future[None]:
         done: concurrent.futures.Future[None] = concurrent.futures.Future()
-        done.set_result(skip())  # type: ignore[func-returns-value]
+        done.set_result(skip(*args, **kwargs))  # type: ignore[func-returns-value]
         return done
 
     for name in ("save", "save_state_dict"):

@@ -214,6 +214,12 @@ def _map_device_arguments() -> None:
     for name in ("_validate_device", "_warn_once"):
         instead_of(flex_attention, name)(lambda *_, **__: None)
 
+    # The kernels that a script picks with `sdpa_kernel` may not exist for the CPU.
+    instead_of(torch._C, "_set_sdp_use_math")(lambda original, _: original(True))
+
+    for storage in (torch.UntypedStorage, torch.TypedStorage):
+        instead_of(storage, "cuda")(_stay)
+
     @instead_of(torch.serialization, "default_restore_location")
     def restore(original: Any, storage: Any, location: str) -> Any:
         return original(storage, on_cpu(location))

@@ -52,6 +52,7 @@ def claim_axes(scope: Scope, axis: MeshAxis, values: Any) -> tuple[MeshAxis, ...
     Without a mesh, those are the ones on which some of `values` are typed.
     """
     session_of(scope).reduced_axes.add(axis)
+    session_of(scope).wrapped_axes.add(axis)
     spoken: Iterable[MeshAxis] = scope.mesh_axes
     if scope.mesh is None:
         spoken = dict.fromkeys(a for x in tensors_in(values) for a in (own_type(x) or EMPTY).axes)

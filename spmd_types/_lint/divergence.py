@@ -12,7 +12,7 @@ from .._core.codes import Code
 from .axes import WORLD
 from .program import Program
 from .rank_tests import RankTest, RankTests
-from .reach import Effects, Reach, Reached
+from .reach import CHECKPOINTS, Effects, Reach, Reached
 from .scopes import Scope, last_name
 
 _EXITS: Final = ("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
@@ -33,7 +33,7 @@ class _Suspect(NamedTuple):
 
 
 def check_divergence(program: Program, reach: Reach) -> None:
-    if not program.uses:
+    if not program.uses and CHECKPOINTS.isdisjoint(program.names.values()):
         return
     tests = RankTests(program)
     suspects: list[_Suspect] = []

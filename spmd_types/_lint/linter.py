@@ -27,7 +27,7 @@ OWN_CODES: Final = frozenset(
 
 _COMMUNICATES: Final = re.compile(
     "all_reduce|reduce_scatter|gather|all_to_all|broadcast|barrier|isend|irecv|new_group"
-    r"|permute_tensor|(?:reduce|scatter)\b"
+    r"|permute_tensor|(?:reduce|scatter)\b|checkpoint\b"
 )
 
 

@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 
 from .._core.transitions import redistribution
 from .axes import WORLD, Axis, fixed_axis
-from .collectives import Family, Use, argument
+from .collectives import Collective, Family, Use, argument
 from .declarations import written_type
 from .ops import is_harmless
 from .program import Program
@@ -17,6 +17,11 @@ from .scopes import Scope, last_name
 
 _DEEPEST_CALL: Final = 8
 _BRANCHES: Final = (ast.If, ast.IfExp, ast.While)
+CHECKPOINTS: Final = frozenset(
+    f"torch.distributed.checkpoint.{name}" for name in ("save", "async_save", "load")
+)
+_CHECKPOINT: Final = Collective(Family.RAW, "checkpoint", ())
+_CHOOSES_RANKS: Final = ("process_group", "no_dist", "use_collectives")
 
 
 class Reached(NamedTuple):
@@ -53,6 +58,8 @@ class Reach:
                     group = use.argument("group")
                     axis = None if group is call else fixed_axis(group, scope)
                     found.append(Reached(use, op, call, axis))
+            elif name in CHECKPOINTS and not any(argument(call, key) for key in _CHOOSES_RANKS):
+                found.append(Reached(Use(_CHECKPOINT, call, scope), _CHECKPOINT.op, call, WORLD))
             elif not name and (callee := self._program.callee(call, scope)):
                 effects = self.of_function(callee[0])
                 opaque |= effects.opaque

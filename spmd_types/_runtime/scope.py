@@ -48,6 +48,8 @@ class Session(abc.ABC):
 
     def __init__(self, on_error: OnError, findings: Findings, check_backward: bool) -> None:
         self.on_error, self.findings, self.check_backward = on_error, findings, check_backward
+        self.wrapped_axes: set[MeshAxis] = set()
+        """Those over which DDP or FSDP reduces gradients."""
 
     @abc.abstractmethod
     def memo_for(self, scope: Scope) -> dict[Any, Any]:

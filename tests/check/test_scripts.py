@@ -204,6 +204,12 @@ def test_saving_leaves_real_checkpoints_alone(check, options, tmp_path):
             os.replace("last.tmp", "last.pt")
             torch.save(state, pathlib.Path("other.pt"))
             assert pathlib.Path("other.pt").exists() and os.path.getsize("other.pt")
+            import shutil
+            shutil.copy("last.pt", "best.pt")
+            shutil.copy2("best.pt", "kept.pt", follow_symlinks=False)
+            assert os.path.getmtime("kept.pt") and os.path.isfile("kept.pt")
+            with open("kept.pt", "rb") as file:
+                assert torch.load(file, map_location=lambda data, _: data.cuda(0))["epoch"] == 7
         dist.barrier()
         state = torch.load("last.pt", map_location={"cuda:0": f"cuda:{local_rank}"})
         assert state["epoch"] == 7
@@ -272,3 +278,27 @@ def test_sharded_optimizer_accumulation_and_sync_batch_norm(check):
             optimizer.zero_grad()
     """
     assert check(NCCL, script).assert_clean().summary["runs"][0]["steps"] == 2
+
+
+@both_ways
+def test_attention_kernels_that_only_gpus_have(check, options):
+    script = """
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+        q = torch.randn(1, 2, 8, 8, device=device, requires_grad=True)
+        for kernel in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION):
+            with sdpa_kernel(kernel):
+                F.scaled_dot_product_attention(q, q, q, dropout_p=0.1).sum().backward()
+        assert q.grad.shape == q.shape
+    """
+    check(NCCL, TYPED, script, options=(*options, "--ranks", 0)).assert_clean()
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_distributed_checkpoint_needs_every_rank(check, alone):
+    script = f"""
+        import torch.distributed.checkpoint as dcp
+        dcp.async_save(dict(x=x), checkpoint_id="all").result()
+        if rank == 0:
+            dcp.save(dict(x=x), checkpoint_id="one", no_dist={alone})
+    """
+    assert check(NCCL, TYPED, script).codes == ([] if alone else ["SPMD603"])

@@ -324,3 +324,17 @@ def test_a_local_function_that_sums(lint):
     local = "@spmd.register_local_autograd_function"
     assert verdict(lint, "nothing", "all_reduce", local) == "warning 204"
     assert verdict(lint, "all_gather", "all_gather", local) == ""
+
+
+def test_a_distributed_checkpoint_is_a_collective(expect):
+    code = """
+def save(state, group, options):
+    dcp.save(state)
+    if get_rank() == 0:
+        dcp.save(state, no_dist=True)
+        dcp.save(state, process_group=group)
+        dcp.load(state, **options)
+    if get_rank() == 0:
+        dcp.async_save(state)  # error 504
+"""
+    expect(code, "from torch.distributed import get_rank, checkpoint as dcp\n")

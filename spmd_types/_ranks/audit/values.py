@@ -34,8 +34,8 @@ _CAUSES: Final = (
     "on the rank, such as the `.item()` of a local norm"
 )
 _DECLARED: Final = "make it equal, by one seed or a broadcast, or else declare it V"
-_THOROUGH: Final = ";\nAudit(thorough=True) finds the first op whose output differs"
-_ROUNDING: Final = ";\nAudit(tolerance=...) allows for kernels that are not deterministic"
+_THOROUGH: Final = ";\nAudit(thorough=True), or --thorough, finds the first op whose output differs"
+_ROUNDING: Final = ";\nAudit(tolerance=X), or --tolerance X, allows for non-deterministic kernels"
 
 
 class Values:
