@@ -22,6 +22,8 @@ from .._runtime.scope import Phase, Scope, fail
 
 _MISUSES_OF_P = (Code.PARTIAL_NONLINEAR, Code.PARTIAL_AFFINE, Code.PARTIAL_VARYING)
 _MOST_ARGUMENTS_SHOWN = 12
+_ROLES = {"backward": ("the loss", "the seed"), "optimizer.step": ("a parameter", "its gradient")}
+_MIXES_WITH_V = (Code.INVARIANT_MIXED, Code.PARTIAL_VARYING)
 _MODULE_BOOKKEEPING = ("_load_from_state_dict", "_apply", "state_dict")
 _CONSTRUCTION = ("__init__", "reset_parameters")
 _BOOKKEEPING = tuple(
@@ -63,12 +65,18 @@ def _error(
     names = [""] * len(operands)
     for at in conflict.culprits:
         names[at] = _name(operands[at], at, len(operands))
+        if op in _ROLES and not names[at].startswith("`"):
+            names[at] = _ROLES[op][at]
     rows = [(names[at], operands[at]) for at in dict.fromkeys(conflict.culprits)]
     rows += [(_name(value, at + 1, 2), value) for at, value in enumerate(others)]
-    if conflict.code in _MISUSES_OF_P:
+    if conflict.code in _MIXES_WITH_V and op == "mul" and called_from("torch.amp.grad_scaler"):
+        conflict = _as_varying_scale(conflict)
+    elif conflict.code in _MISUSES_OF_P:
         conflict = _as_unreduced(conflict, operands, names)
     elif conflict.code is Code.MISSING_TYPE and isinstance(rows[0][1], Parameter):
         conflict = _as_undeclared_parameter(conflict)
+    if conflict.code is Code.UNREDUCED_GRADIENT:
+        _advise_on_wrapper(scope, conflict)
     notes = tabulate([row for row in rows if isinstance(row[1], (Tensor, Scalar))])
     if module := module_name():
         notes.append(f"in module `{module}`")
@@ -93,6 +101,29 @@ def _as_unreduced(conflict: Conflict, operands: Sequence[Any], names: list[str])
     if not names[at].startswith("`"):
         names[at] = f"in {names[at]}"
     return unreduced_gradient(at, axis)
+
+
+def _advise_on_wrapper(scope: Scope, conflict: Conflict) -> None:
+    """Where a wrapper owns the axis, an all-reduce by hand is seldom the cure."""
+    axis, wrapped = conflict.axis, scope.session.wrapped_axes if scope.session else ()
+    if axis and "dist.all_reduce" in (conflict.help or "") and any(axis <= a for a in wrapped):
+        conflict.help = (
+            "DDP or FSDP reduces over `{axis}`, but did not reduce this gradient: put the\n"
+            "parameter in the wrapper, call the wrapper and not its module, make the last "
+            "pass\noutside no_sync(), and give DDP find_unused_parameters=True if some are unused"
+        )
+
+
+def _as_varying_scale(conflict: Conflict) -> Conflict:
+    return Conflict(
+        conflict.code,
+        "GradScaler multiplies the loss by a scale that may differ across `{axis}`",
+        conflict.axis,
+        conflict.culprits,
+        why="each rank looked for overflows in its own gradients, so only some may skip a step",
+        help="sum replicated gradients before unscale_; for sharded ones, use ShardedGradScaler "
+        "with a process_group that spans `{axis}`",
+    )
 
 
 def _as_undeclared_parameter(conflict: Conflict) -> Conflict:

@@ -81,6 +81,18 @@ def test_step_under_no_sync_is_caught(options, refused):
         train(DDP(Net(), **options), sync_last=False)
 
 
+@pytest.mark.parametrize("clips", [False, True])
+def test_the_advice_is_about_the_wrapper(clips):
+    with fake_mesh(dp=4), spmd.typecheck(on_error="collect") as found:
+        model = DDP(Net())
+        with model.no_sync():
+            model(batch()).sum().backward()
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.optim.SGD(model.parameters()).step()
+    assert "outside no_sync()" in found.errors[0].help
+
+
 def test_gradients_of_nested_passes_are_reduced():
     with fake_mesh(dp=4), spmd.typecheck():
         model = DDP(Net(reentrant=True))
