@@ -76,6 +76,10 @@ def _check_gradient(scope: Scope, parameter: Tensor) -> None:
         found = read(grad) if memory.holds_gradient(grad) else None
     else:
         found = current_gradient(parameter)
+        if found is not None and (axis := _merged_shards(own_type(parameter), found)):
+            refuse(scope, _same_update(axis), "optimizer.step", [parameter, grad], others=[grad])
+            stamp_gradient(grad, UNKNOWN)
+            return
     if found is not None and grad is not None:
         check_update(scope, parameter, relied_on(scope, own_type(holder)), grad, found)
 
@@ -92,6 +96,26 @@ def check_update(
             refuse(scope, conflict, "optimizer.step", [parameter, grad], others=[grad])
             stamp_gradient(grad, UNKNOWN)
             return
+
+
+def _merged_shards(typ: TensorType | None, gradient: TensorType) -> MeshAxis | None:
+    """An axis that shards the parameter, but on which its gradient was made the same."""
+    if typ is None or gradient.is_zero:
+        return None
+    equal = (axis for axis in typ.sharded if gradient.known(axis) is R)
+    return next((a for a in equal if a not in gradient.literal | gradient.loose), None)
+
+
+def _same_update(axis: MeshAxis) -> Conflict:
+    return Conflict(
+        Code.PARAMETER_OVERWRITTEN,
+        "the optimizer would update {0}, which `{axis}` shards, with a gradient that is the "
+        "same on every rank of `{axis}`",
+        axis,
+        [0],
+        why="the gradients of different shards were combined",
+        help="reduce a gradient only over the axes on which its parameter is R",
+    )
 
 
 def _held_back(axis: MeshAxis) -> Conflict:

@@ -179,11 +179,27 @@ class _Check:
             # A pipeline receives activations in a leaf that requires grad.
             return None if isinstance(target, torch.nn.Parameter) else typ
         try:
+            self._require_whole_parameter(target)
             region = piece and piece.region_in(target)
             return written_type(self.scope, target, before, typ, replaces=True, region=region)
         except Conflict as conflict:
             refuse(self.scope, conflict, self.call.name, [target])
             return None
+
+    def _require_whole_parameter(self, target: Tensor) -> None:
+        if self.call.row.kind not in ("broadcast", "all_reduce"):
+            return
+        shards = [axis for axis in (own_type(target) or EMPTY).sharded if axis <= self.axis]
+        if shards and (memory.is_parameter(target) or memory.parameter_types(target)):
+            raise Conflict(
+                Code.PARAMETER_OVERWRITTEN,
+                "`{op}` gives every rank of `{axis}` the same values for {0}, "
+                "a parameter that `{axis}` shards",
+                shards[0],
+                [0],
+                why="its shards would become copies of each other",
+                help="synchronise a parameter only over the axes on which it is R or I",
+            )
 
     def finish(self, returned: Sequence[Tensor]) -> None:
         scope, name, axis = self.scope, self.call.name, self.axis

@@ -69,6 +69,18 @@ def _instance_norm(call: Call) -> DimMap | None:
     return _by_channel(call, [batch, 1, *[_STATISTICS] * (ndim - 2)])
 
 
+def _recurrent(call: Call) -> DimMap | None:
+    if call["input"].ndim != 3:
+        return None  # Packed sequences have no batch dim.
+    state = [WHOLE, 0, WHOLE]
+    steps = [0, WHOLE, WHOLE] if call["batch_first"] else state
+    return relate(call, {"input": steps, "hx": state}, steps, state)
+
+
+def _recurrent_cell(call: Call) -> DimMap | None:
+    return relate(call, dict.fromkeys(("input", "hx"), padded([0])), padded([0]))
+
+
 def _group_norm(call: Call) -> DimMap | None:
     labels = [0, *[_STATISTICS] * (call["input"].ndim - 1)]
     return relate(call, {"input": labels}, labels)
@@ -279,6 +291,12 @@ ROWS = [
         _CONVOLUTION,
         dims=_convolution,
     ),
+    *rows(
+        "lstm gru rnn_tanh rnn_relu",
+        "input hx params has_biases num_layers dropout train bidirectional batch_first",
+        dims=_recurrent,
+    ),
+    *rows("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", "input hx", dims=_recurrent_cell),
     *_pools(1),
     *_pools(2),
     *_pools(3),

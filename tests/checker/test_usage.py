@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import spmd_types as spmd
 from spmd_types import I, P, R, S, V
@@ -144,3 +145,58 @@ def test_new_tensor_has_the_axes_of_its_receiver_without_a_mesh():
     x = spmd.assert_type(torch.randn(4), types)
     with spmd.typecheck():
         assert spmd.get_local_type(x + x.new_tensor([1.0])) == types
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers_follow_the_batch_but_not_time(checking_globally, layer):
+    model = spmd.annotate(layer(4, 4, batch_first=True), {"*": R})
+    steps, state = model(typed(S(0), 2, 3, 4))
+    assert on_tp(steps) == S(0)
+    assert on_tp(state[0] if layer is nn.LSTM else state) == S(1)
+    with refused(302):
+        model(typed(S(1), 2, 3, 4))
+
+
+def test_a_recurrent_cell_follows_the_batch(checking_globally):
+    cell = spmd.annotate(nn.LSTMCell(4, 4), {"*": R})
+    assert [on_tp(x) for x in cell(typed(S(0)))] == [S(0), S(0)]
+
+
+@pytest.mark.parametrize("op", [dist.ReduceOp.SUM, dist.ReduceOp.AVG])
+def test_the_gradient_of_a_shard_is_not_reduced(checking, tp, op):
+    weight = parameter(S(0))
+    total(weight).backward()
+    dist.all_reduce(weight.grad, op, tp)
+    with refused(107, "which `tp` shards"):
+        torch.optim.SGD([weight]).step()
+
+
+def test_a_sharded_parameter_is_not_broadcast(checking, tp):
+    dist.broadcast(parameter(R).data, 0, tp)
+    weight = parameter(S(0))
+    with refused(107, "copies of each other"):
+        dist.broadcast(weight.data, 0, tp)
+
+
+def test_a_scale_that_depends_on_local_overflows_is_named(checking):
+    weight, scaler = parameter(S(0)), torch.amp.GradScaler("cpu")
+    scaler.scale(total(weight)).backward()
+    scaler.step(torch.optim.SGD([weight]))
+    scaler.update()
+    with refused(105, "GradScaler multiplies the loss"):
+        scaler.scale(total(weight))
+
+
+def test_the_advice_on_scaling_shards_passes(checking, tp):
+    weight, scaler = parameter(S(0)), ShardedGradScaler("cpu", process_group=tp)
+    optimizer = torch.optim.SGD([weight])
+    for _ in range(2):
+        scaler.scale(total(weight)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert checking.errors == []
+
+
+def test_a_loss_with_no_name_is_called_the_loss(checking):
+    with refused(202, "starts from the loss"):
+        parameter(R).sum().backward()
