@@ -28,6 +28,7 @@ _FAKE: Final = torch._C._TorchDispatchModeKey.FAKE
 _META: Final = torch.device("meta")
 _aten: Final = torch.ops.aten
 _KEEPS_TRUTH: Final = (_aten.any, _aten.all, _aten._is_any_true, _aten._is_all_true)
+_EXTREMES: Final = (_aten.max.default, _aten.min.default)
 _NATIVE: Final = (_aten._unsafe_view, _aten.unsafe_split, _aten.unsafe_split_with_sizes)
 
 _Arguments = Sequence[Any]
@@ -144,6 +145,8 @@ class _Abstracted:
         self._invents = self._is_empty or torch.Tag.nondeterministic_seeded in tags
         self._is_pointwise = torch.Tag.pointwise in tags
         self._keeps_truth = func.overloadpacket in _KEEPS_TRUTH
+        self._is_extreme = func in _EXTREMES
+        self._is_logic = is_aten and name.startswith(("bitwise_", "logical_"))
         self._gives_number = torch.Tag.data_dependent_output in tags
         self._is_index = func is _aten.index.Tensor
         self._is_dynamic = torch.Tag.dynamic_output_shape in tags and not self._is_index
@@ -180,16 +183,32 @@ class _Abstracted:
             return result.zero_() if self._is_empty else result
         for at, layout in plan.resized:
             tensors[at].set_(hollow_storage(layout.size), 0, layout.shape, layout.strides)
+        # Flags are combined and reduced to end a loop, as in text generation.
+        flag = None if has_values else self._flag(func, args, kwargs)
         for target in self._targets(args, kwargs) if self._written else ():
             forget_values(target)
         result = _build(plan.results, tensors)
         is_truth = type(plan.results) is _Layout and plan.results.dtype is torch.bool
-        if is_truth and not has_values and (self._is_pointwise or self._keeps_truth):
+        if flag is not None:
+            forget_values(result, flag)
+        elif is_truth and not has_values and (self._is_pointwise or self._keeps_truth):
             # So that `isfinite(loss)` holds, and `isnan(x).any()` does not.
             samples = tree_map_only(Tensor, placeholder, args)
             guess = samples[0] if self._keeps_truth else func(*samples, **kwargs)
             forget_values(result, bool(guess))
         return result
+
+    def _flag(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> bool | None:
+        """What the result reads as, if this op only passes on or combines truth values."""
+        if self._is_extreme:
+            return bool(placeholder(args[0]))
+        if kwargs or not self._is_logic or all(getattr(x, "dtype", 0) != torch.bool for x in args):
+            return None
+
+        def sample(tensor: Tensor) -> Tensor:
+            return placeholder(tensor) if is_hollow(tensor) else tensor.any().to(tensor.dtype)
+
+        return bool(func(*tree_map_only(Tensor, sample, args)))
 
     def _key(self, values: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
         key: list[Any] = []

@@ -302,3 +302,19 @@ def test_a_distributed_checkpoint_needs_every_rank(check, alone):
             dcp.save(dict(x=x), checkpoint_id="one", no_dist={alone})
     """
     assert check(NCCL, TYPED, script).codes == ([] if alone else ["SPMD603"])
+
+
+def test_flags_without_values_end_a_loop_and_find_no_overflow(check):
+    script = """
+        overflows = torch.zeros((), dtype=torch.bool)
+        assert not (overflows | x.isnan().any())
+        overflows |= x.isinf().any()
+        assert not overflows
+        unfinished = torch.ones(4, dtype=torch.long)
+        for length in range(1, 9):
+            unfinished = unfinished & ~(torch.full((4,), length == 3) | (x.argmax(1) == 2))
+            if unfinished.max() == 0:
+                break
+        assert length == 3
+    """
+    check(NCCL, TYPED, script, options=("--ranks", 0)).assert_clean()
