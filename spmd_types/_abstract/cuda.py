@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, Final
 
 import torch
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.functional import batch_norm
 
 from .replacing import instead_of, tell_program, unverified
@@ -124,6 +126,22 @@ def install(devices: int) -> None:
     for name in [name for name in vars(torch.cuda) if name.endswith("Tensor")]:
         setattr(torch.cuda, name, getattr(torch, name))
     _allow_sync_batch_norm()
+    _answer_demands_for_a_gpu()
+
+
+def _answer_demands_for_a_gpu() -> None:
+    @instead_of(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook")
+    def check_hook(original: Any, ddp: Any, hook: Any) -> None:
+        if not getattr(hook, "__name__", "").startswith("bf16_compress"):
+            original(ddp, hook)
+
+    optimizers = [module for name, module in sys.modules.items() if name.startswith("torch.optim.")]
+    for module in optimizers:
+        _replace(module, "_get_capturable_supported_devices", _always(["cpu"]))
+
+    @instead_of(FullyShardedDataParallel, "__init__")
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("check cannot run FullyShardedDataParallel, only fully_shard")
 
 
 def _allow_sync_batch_norm() -> None:

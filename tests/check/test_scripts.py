@@ -318,3 +318,17 @@ def test_flags_without_values_end_a_loop_and_find_no_overflow(check):
         assert length == 3
     """
     check(NCCL, TYPED, script, options=("--ranks", 0)).assert_clean()
+
+
+def test_options_that_demand_a_gpu(check):
+    script = """
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+        model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8).cuda())
+        model.register_comm_hook(None, bf16_compress_hook)
+        model(x).sum().backward()
+        torch.optim.AdamW(model.parameters(), capturable=True).step()
+        torch.distributed.fsdp.FullyShardedDataParallel(nn.Linear(8, 8), device_id=0)
+    """
+    ran = check(NCCL, TYPED, script)
+    assert (ran.status, ran.codes, ran.summary["runs"][0]["steps"]) == (2, [], 1)
+    assert "only fully_shard" in ran.err
