@@ -31,7 +31,7 @@ def typecheck(
 ) -> Checking: ...
 @overload
 def typecheck(function: _F, /) -> _F: ...
-def typecheck(  # type: ignore[misc]
+def typecheck(
     strict_mode: Any = None,
     local: bool | None = None,
     *,
