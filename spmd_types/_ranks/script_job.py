@@ -170,7 +170,7 @@ def _conclude(
 
 def _post(store: Store, rank: int, data: bytes) -> None:
     for at in range(0, len(data), _LARGEST_MESSAGE):
-        store.append(f"data/{rank}", data[at : at + _LARGEST_MESSAGE])  # type: ignore[arg-type]
+        store.append(f"data/{rank}", data[at : at + _LARGEST_MESSAGE])  # type: ignore[attr-defined]
     store.set(f"result/{rank}", "")
 
 

@@ -50,9 +50,8 @@ class BlockReport(Recorder):
         recording, found = self.result(), self.findings.diagnostics
         if isinstance(error, SpmdTypeError):
             known = {(each.code, each.location) for each in found}
-            found += [error.diagnostic] * (
-                (error.diagnostic.code, error.diagnostic.location) not in known
-            )
+            if (error.diagnostic.code, error.diagnostic.location) not in known:
+                found.append(error.diagnostic)
         is_imagined = self._is_fake or recording.device == "meta"
         hardware = self._hardware or (Hardware() if is_imagined else None)
         job = Job(self._title, self._world_size, {self._rank: recording}, hardware)

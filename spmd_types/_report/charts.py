@@ -66,9 +66,9 @@ def timeline(view: View, most: int) -> dict[str, Any]:
 
     def numbers(event: Event) -> list[int]:
         call = event.call
-        label = event.name, event.layout, call.types, _place(call.stack), event.nbytes, event.flops
-        label += lanes[lane_of(event)], _PHASES[event.phase]
-        module = call.module.path() if call.module else ""
+        words = event.name, event.layout, call.types, _place(call.stack)
+        label = *words, event.nbytes, event.flops, lanes[lane_of(event)], _PHASES[event.phase]
+        module = call.module.path if call.module else ""
         return [labels.setdefault(label, len(labels)), modules.setdefault(module, len(modules))]
 
     def longest(spans: Sequence[tuple[Any, float, float]]) -> list[tuple[Any, float, float]]:
@@ -99,6 +99,8 @@ def memory_curve(view: View, most: int) -> list[list[float]]:
         sizes[_USES[change.allocation.use]] += signed_size(change)
         if at >= first - 1:
             rows.append([round(max(view.moment(change.before) - origin, 0) * 1e6, 1), *sizes])
+    while len(rows) > 1 and rows[1][0] == 0 and sum(rows[1]) < sum(rows[0]):
+        del rows[0]  # What the step before left, and this one frees at once.
     if len(rows) <= most:
         return rows
     width = -(-2 * len(rows) // most)

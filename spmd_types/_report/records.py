@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
@@ -79,7 +80,9 @@ class Module:
             modules.append(modules[-1].parent)
         return modules[::-1]
 
+    @functools.cached_property
     def path(self) -> str:
+        """To be read once recording has ended, since a module's parent may be found late."""
         return ".".join(module.name for module in self.lineage()[1:]) or self.kind
 
 
@@ -108,11 +111,11 @@ class Event:
     step: int
     """From 1. What comes before the first forward is step 0."""
     call: Call
-    layout: str
-    nbytes: int
-    """What a kernel reads and writes, or the size of a collective's whole buffer."""
     start: float
     end: float
+    layout: str = ""
+    nbytes: int = 0
+    """What a kernel reads and writes, or the size of a collective's whole buffer."""
     flops: int = 0
     is_narrow: bool = False
     """Whether its FLOPs are on numbers of at most 16 bits."""

@@ -60,7 +60,7 @@ def _process(view: View, pid: int) -> Iterator[dict[str, Any]]:
             "flops": event.flops or None,
             "tensor": event.layout or None,
             "types": call.types or None,
-            "module": call.module and call.module.path(),
+            "module": call.module and call.module.path,
             "frames": frames(call.stack) or None,
         }
         given = {name: value for name, value in args.items() if value is not None}

@@ -136,7 +136,7 @@ def block_of(event: Event) -> tuple[str, Phase]:
         return "", event.phase
     lineage = event.call.module.lineage()
     numbered = (module for module in lineage if module.name.isdecimal())
-    return next(numbered, lineage[:2][-1]).path(), event.phase
+    return next(numbered, lineage[:2][-1]).path, event.phase
 
 
 def fold_ranks(jobs: Sequence[Job]) -> list[View]:

@@ -80,7 +80,9 @@ def faulty(command):
 def llama(command):
     """The 405B example with fewer layers, one of them faulty."""
     script = [EXAMPLES / "llama_405b.py", "--layers", 8, "--fault", 5]
-    return command("check", "--world-size", 16384, "--ranks", 0, *script)
+    return command(
+        "check", "--world-size", 16384, "--ranks", 0, "--hardware", "memory_gib=40", *script
+    )
 
 
 @pytest.fixture

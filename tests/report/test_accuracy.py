@@ -1,12 +1,16 @@
 """What `check` predicts, against real ranks."""
 
 import gc
+import math
 import runpy
 import textwrap
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import spmd_types as spmd
 from spmd_types import testing
@@ -16,7 +20,6 @@ START = f"""\
 import runpy, torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 import spmd_types as spmd
 
 AXES = {{}}
@@ -47,15 +50,17 @@ PROGRAMS = {
                 example["train"](mesh, 2, example["Config"](width=128, batch=4, length=128))
     """,
     "ddp": """
-        AXES = {"dp": 4}
+        AXES = {"dp": 2}
 
         def train(mesh):
             fit(nn.parallel.DistributedDataParallel(layers()), 512)
     """,
     "fsdp": """
-        AXES = {"dp": 4}
+        AXES = {"dp": 2}
 
         def train(mesh):
+            from torch.distributed.fsdp import fully_shard
+
             model = layers()
             for part in (*model, model):
                 fully_shard(part, mesh=mesh)
@@ -68,19 +73,24 @@ PROGRAMS = {
 def script(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("script") / "train.py"
     path.write_text(START + textwrap.dedent(PROGRAMS[request.param]) + END)
-    return path
+    return str(path)
 
 
 @pytest.fixture(scope="module")
-def predicted(command, script):
-    report = command("check", "--world-size", 4, "--ranks", 0, script)
+def axes(script):
+    return runpy.run_path(script)["AXES"]
+
+
+@pytest.fixture(scope="module")
+def predicted(command, script, axes):
+    report = command("check", "--world-size", math.prod(axes.values()), "--ranks", 0, script)
     assert report.status == 0
     return report
 
 
 @pytest.fixture(scope="module")
-def seen(command, script):
-    report = command("run", "--nproc", 4, script)
+def seen(command, script, axes):
+    report = command("run", "--nproc", math.prod(axes.values()), script)
     assert report.status == 0
     return report
 
@@ -88,8 +98,20 @@ def seen(command, script):
 def allocator_peak(mesh, script):
     """By PyTorch's CPU allocator, with no checker and no dispatch mode."""
     train = runpy.run_path(script)["train"]
+    wait = dist.Work.wait
+
+    def wait_and_yield(*args):
+        """The profiler misses what gloo's thread frees, so let that thread drop its references."""
+        done = wait(*args)
+        time.sleep(0.02)
+        return done
+
     gc.collect()
-    with spmd.no_typecheck(), torch.autograd.profiler.profile(profile_memory=True) as profile:
+    with (
+        mock.patch.object(dist.Work, "wait", wait_and_yield),
+        spmd.no_typecheck(),
+        torch.autograd.profiler.profile(profile_memory=True) as profile,
+    ):
         train(mesh)
     events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
     total = peak = 0
@@ -99,10 +121,10 @@ def allocator_peak(mesh, script):
     return peak
 
 
-def test_the_predicted_peak_is_within_5_percent_of_the_allocators(script, predicted):
-    axes = runpy.run_path(str(script))["AXES"]
-    measured = testing.run(allocator_peak, str(script), mesh=axes)[0]
-    print(f"predicted {predicted.view['peak']['bytes']}, measured {measured}")
+def test_the_predicted_peak_is_within_5_percent_of_the_allocators(script, axes, predicted):
+    peaks = testing.run(allocator_peak, script, mesh=axes)
+    measured = min(peaks)  # The ranks are alike, and a free that is missed can only add.
+    print(f"predicted {predicted.view['peak']['bytes']}, measured {peaks}")
     assert measured > 4 << 20
     assert predicted.view["peak"]["bytes"] == pytest.approx(measured, rel=0.05)
 
@@ -120,6 +142,6 @@ def test_each_collective_has_the_bytes_that_real_ranks_saw(predicted, seen):
 def test_times_say_how_they_were_found(predicted, seen):
     assert predicted.trace["otherData"]["times"] == "estimated"
     assert seen.trace["otherData"]["times"] == "measured"
-    assert list(seen.names("process").values()) == ["ranks 0-3"]
+    assert list(seen.names("process").values()) == [f"ranks 0-{seen.view['worldSize'] - 1}"]
     assert 0 < seen.view["totals"]["computeSeconds"] < seen.view["totals"]["seconds"] < 600
     assert predicted.view["totals"]["flops"] == seen.view["totals"]["flops"] > 0

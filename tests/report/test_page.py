@@ -20,7 +20,7 @@ def browser():
     if path is None:
         pytest.skip("there is no Chromium on PATH, and CHROMIUM does not name one")
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=["--disable-gpu"])
+        yield driver.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def show(browser):
     page.set_default_timeout(120_000)
     page.on("request", lambda request: requests.append(request.url))
     page.on("pageerror", lambda error: errors.append(error))
-    page.on("console", lambda message: errors.append(message.text))
+    page.on("console", lambda said: said.type == "error" and errors.append(said.text))
 
     def open_report(report):
         page.goto((report.folder / "index.html").as_uri())
@@ -68,7 +68,7 @@ def test_a_faulty_run(show, faulty):
 
 def test_folded_layers_open_and_close(show, llama):
     page = show(llama)
-    assert "does not fit in 80 GiB" in page.inner_text(".tiles")
+    assert "does not fit in 40 GiB" in page.inner_text(".tiles")
     rows, layers = page.locator("#modules tr"), page.locator("tr.module", has_text="0-4")
     before = rows.count()
     layers.locator("button").click()

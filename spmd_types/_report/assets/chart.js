@@ -146,7 +146,7 @@ class Chart {
       if (room > 20) this.write("card", span.name, from + 5, y + LANE / 2, "left", room - 9);
     }
     for (const [x, [phase, filled]] of slivers) {
-      this.pen.globalAlpha = Math.min(0.3 + 0.7 * filled, 1);
+      this.pen.globalAlpha = Math.min(0.45 + 0.55 * filled, 1);
       this.box(phase, x, y, 1, LANE);
     }
     this.pen.globalAlpha = 1;

@@ -173,13 +173,12 @@ function moduleRows(node, depth, isOpen) {
     el("td.right", node.seconds > 0 && seconds(node.seconds)));
   const inner = () => {
     const biggest = node.children.reduce((a, b) => (b.bytes * b.copies > a.bytes * a.copies ? b : a), node.children[0]);
-    const leads = (child) => child.isSuspect || (!hasSuspect && child === biggest && biggest.children.length > 0);
+    const leads = (child) => child.isSuspect || (!node.isSuspect && child === biggest && child.children.length > 0);
     return [
       ...node.parameters.map((parameter) => parameterRow(parameter, indent(38))),
       ...node.children.flatMap((child) => moduleRows(child, depth + 1, leads(child))),
     ].map((each) => Object.assign(each, { depth: each.depth ?? depth + 1 }));
   };
-  const hasSuspect = node.isSuspect;
   row.depth = depth;
   toggle.ariaLabel = `Show the parts of ${node.name}`;
   toggle.ariaExpanded = isOpen;
@@ -193,7 +192,7 @@ function moduleRows(node, depth, isOpen) {
 }
 
 function modules(view) {
-  const headings = ["Module", "Inputs, or parameter", "Outputs, or gradient after backward → at the update",
+  const headings = ["Module", "Inputs, or parameter", "Outputs, or gradient (after backward → at the update)",
     "Parameters>", "Collectives>", view.hardware ? "Est. time>" : "Time>"];
   const tree = table(headings, view.tree.flatMap((node) => moduleRows(node, 0, node.isSuspect || node.bytes > 0)));
   tree.classList.add("tree");

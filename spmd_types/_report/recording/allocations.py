@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sized
+from collections.abc import Iterable, Iterator, Sized
+from typing import Final
 
 from torch import Tensor, UntypedStorage
 
 from ..records import Allocation, Call, Change, Use
 from .values import local_part
 
+_BEFORE_RECORDING: Final = Call((), None)
 
-def storage_of(tensor: Tensor) -> UntypedStorage | None:
+
+def _storage_of(tensor: Tensor) -> UntypedStorage | None:
     try:
         return tensor.untyped_storage()
     except RuntimeError:  # A sparse tensor has none.
@@ -26,26 +29,36 @@ class Allocations:
         self._live: dict[int, tuple[Allocation, weakref.ref[UntypedStorage]]] = {}
 
     def of(self, tensor: Tensor) -> Allocation | None:
-        found = self._live.get(id(storage_of(local_part(tensor))))
+        found = self._live.get(id(_storage_of(local_part(tensor))))
         return None if found is None else found[0]
 
-    def see(self, storage: UntypedStorage, call: Call, use: Use, *, is_old: bool = False) -> bool:
-        """Whether `storage` or its size is news. An old one was made before recording began."""
-        key, nbytes = id(storage), storage.nbytes()
-        if (known := self._live.get(key)) is not None:
-            if known[0].nbytes == nbytes:
-                return False
-            self._free(key)
-            use, is_old = known[0].use if known[0].use is Use.PARAMETER else use, False
-        allocation = Allocation(nbytes, storage.device.type, call, use)
+    def news_among(self, tensors: Iterable[Tensor]) -> Iterator[UntypedStorage]:
+        """The storages that are not known, or have changed their size."""
+        for tensor in tensors:
+            if (storage := _storage_of(tensor)) is not None:
+                known = self._live.get(id(storage))
+                if known is None or known[0].nbytes != storage.nbytes():
+                    yield storage
+
+    def add(self, storage: UntypedStorage, call: Call, use: Use) -> None:
+        known = self._live.get(id(storage))
+        if known is not None and known[0].use is Use.PARAMETER:
+            use = Use.PARAMETER
+        self._changes.append(Change(len(self._events), self._follow(storage, call, use), False))
+
+    def inherit(self, storage: UntypedStorage) -> Allocation:
+        """It was made before recording began."""
+        allocation = self._follow(storage, _BEFORE_RECORDING, Use.OTHER)
+        self._inherited.append(Change(0, allocation, False))
+        return allocation
+
+    def _follow(self, storage: UntypedStorage, call: Call, use: Use) -> Allocation:
+        key, allocation = id(storage), Allocation(storage.nbytes(), storage.device.type, call, use)
+        self._free(key)
         # The Python object lives as long as the storage. A weak reference to a tensor would not
         # do, and would make `swap_tensors` fail.
         self._live[key] = allocation, weakref.ref(storage, lambda _: self._free(key))
-        if is_old:
-            self._inherited.append(Change(0, allocation, False))
-        else:
-            self._changes.append(Change(len(self._events), allocation, False))
-        return True
+        return allocation
 
     def _free(self, key: int) -> None:
         if (known := self._live.pop(key, None)) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 import weakref
 from collections.abc import Iterable, Sequence
@@ -25,6 +26,7 @@ class Transfer(NamedTuple):
     """The whole tensor: the result of a gather, or the input of a scatter."""
 
 
+@functools.cache
 def is_collective(func: Any) -> bool:
     return operator_name(func) in ROWS
 

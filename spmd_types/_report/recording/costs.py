@@ -52,6 +52,10 @@ def flatten(values: Iterable[Any]) -> list[Tensor]:
     return tensors
 
 
+def written_by(traits: Traits, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    return flatten(args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written)
+
+
 def size_of(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
 

@@ -23,7 +23,7 @@ from ..._core.tensor_type import TensorType
 from ..._runtime.scope import current_scope
 from ..records import MOST_EVENTS, MOST_STEPS, Call, Event, Phase, Recording, Use
 from . import costs
-from .allocations import Allocations, storage_of
+from .allocations import Allocations
 from .calls import Calls
 from .collectives import Collectives, is_collective
 from .dispatch import Kernels
@@ -33,7 +33,6 @@ from .values import Values
 from .waste import Waste
 
 _USES: Final = {Phase.FORWARD: Use.ACTIVATION, Phase.BACKWARD: Use.BACKWARD}
-_BEFORE_RECORDING: Final = Call((), None)
 
 
 class Recorder(Observer):
@@ -81,62 +80,70 @@ class Recorder(Observer):
             self.findings._add(hint)
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._is_cut:
-            return func(*args, **kwargs)
         traits, communicates = costs.traits_of(func), is_collective(func)
         inputs = costs.flatten((*args, *kwargs.values()))
         is_work = communicates or not traits.is_free
-        if is_work and not self._starts_kernel(inputs):
+        is_traced = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+        if is_work and is_traced:
+            self._progress.computes()
+        if self._is_cut or (is_work and not self._has_room()):
             return func(*args, **kwargs)
-        call = self._calls.current(self._modules.current, is_collective=communicates)
-        is_old = self.inherits and traits.name != "lift_fresh"
-        new = self._see(inputs, _BEFORE_RECORDING if is_old else call, is_old=is_old)
-        self._waste.stated(new if is_old else ())
+        # Reading the stack is slow, and most views need none.
+        call = self._call(communicates) if is_work or is_traced else None
+        self._see_inputs(inputs, call, is_old=self.inherits and traits.name != "lift_fresh")
         read = list(map(self._allocations.of, inputs)) if is_work and traits.reads else []
         self._waste.read(read)
         self._collectives.used(() if communicates else read)
         start = time.perf_counter()
         result = func(*args, **kwargs)
         outputs = costs.flatten((result,))
-        if outputs and not (communicates or outputs[0].is_cpu or outputs[0].is_meta):
-            torch.accelerator.current_stream(outputs[0].device).synchronize()
+        if is_work and not communicates:
+            outputs = outputs or costs.written_by(traits, args, kwargs)
+            _synchronize(outputs)
         end = time.perf_counter()
         self._see(outputs, call)
         if traits.name == "wait_tensor":
             self._collectives.used(map(self._allocations.of, inputs))
-        if not is_work:
+        if call is None or not is_work:
             return result
-        phase, step = self._progress.phase, self._progress.step()
-        event = Event(traits.name, phase, step, call, "", 0, start, end)
+        event = Event(traits.name, self._progress.phase, self._progress.step(), call, start, end)
         if communicates:
             self._add_collective(event, func, args, kwargs, outputs)
-            return result
-        written = (args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written)
-        outputs = outputs or costs.flatten(written)
-        event.layout = self._values.layout(outputs[0]) if outputs else ""
-        event.nbytes = costs.bytes_moved(traits, inputs, outputs)
-        event.flops = costs.flops_of(func, traits.name, args, kwargs, result)
-        event.is_narrow = bool(inputs) and inputs[0].itemsize <= 2
-        self._events.append(event)
-        self._waste.computed(outputs, read)
-        if outputs:
-            self._work[outputs[0].device.type] += event.nbytes if step else 0
+        else:
+            event.flops = costs.flops_of(func, traits.name, args, kwargs, result)
+            event.nbytes = costs.bytes_moved(traits, inputs, outputs)
+            self._add_kernel(event, inputs, outputs)
+            self._waste.computed(outputs, read)
         return result
 
-    def _starts_kernel(self, inputs: Sequence[Tensor]) -> bool:
-        """Whether there is room to record it."""
-        if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
-            self._progress.computes()
+    def _call(self, is_collective: bool = False) -> Call:
+        return self._calls.current(self._modules.current, is_collective=is_collective)
+
+    def _has_room(self) -> bool:
         if self._progress.step() > MOST_STEPS or len(self._events) >= MOST_EVENTS:
             self._is_cut = True
             self._allocations.stop()
         return not self._is_cut
 
-    def _see(self, tensors: Sequence[Tensor], call: Call, *, is_old: bool = False) -> list[Tensor]:
-        """Returns those whose memory is new to us."""
-        use = Use.OTHER if is_old else _USES.get(self._progress.phase, Use.OTHER)
-        stored = ((x, storage) for x in tensors if (storage := storage_of(x)) is not None)
-        return [x for x, each in stored if self._allocations.see(each, call, use, is_old=is_old)]
+    def _see_inputs(self, inputs: Sequence[Tensor], call: Call | None, *, is_old: bool) -> None:
+        for storage in self._allocations.news_among(inputs) if is_old else ():
+            self._waste.inherited(self._allocations.inherit(storage))
+        self._see(inputs, call)
+
+    def _see(self, tensors: Sequence[Tensor], call: Call | None) -> None:
+        for storage in self._allocations.news_among(tensors):
+            self.allocated(storage, call)
+
+    def allocated(self, storage: torch.UntypedStorage, call: Call | None = None) -> None:
+        use = _USES.get(self._progress.phase, Use.OTHER)
+        self._allocations.add(storage, call or self._call(), use)
+
+    def _add_kernel(self, event: Event, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        event.is_narrow = bool(inputs) and inputs[0].itemsize <= 2
+        if outputs:
+            event.layout = self._values.layout(outputs[0])
+            self._work[outputs[0].device.type] += event.nbytes if event.step else 0
+        self._events.append(event)
 
     def _add_collective(self, event: Event, func: Any, args: Any, kwargs: Any, out: Any) -> None:
         if transfer := self._collectives.read(func, args, kwargs, out):
@@ -146,10 +153,6 @@ class Recorder(Observer):
             event.layout = f"{len(buffers)} x {event.layout}" if len(buffers) > 1 else event.layout
             self._events.append(event)
             self._collectives.issued(event, map(self._allocations.of, (*buffers, *out)))
-
-    def resized(self, storage: torch.UntypedStorage) -> None:
-        use = _USES.get(self._progress.phase, Use.OTHER)
-        self._allocations.see(storage, self._calls.current(self._modules.current), use)
 
     def on_op(self, name: str, operands: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         if not self._is_cut:
@@ -231,6 +234,11 @@ class Recorder(Observer):
                 self._modules.leave(result)
 
 
+def _synchronize(outputs: Sequence[Tensor]) -> None:
+    if outputs and not (outputs[0].is_cpu or outputs[0].is_meta):
+        torch.accelerator.current_stream(outputs[0].device).synchronize()
+
+
 def _recorders() -> list[Recorder]:
     if torch.compiler.is_compiling() or (scope := current_scope()).session is None:
         return []
@@ -254,7 +262,7 @@ def _resize(original: Callable[..., Any], storage: Any, *args: Any, **kwargs: An
     """FSDP frees and refills storages without the dispatcher."""
     result = original(storage, *args, **kwargs)
     for recorder in _recorders():
-        recorder.resized(storage)
+        recorder.allocated(storage)
     return result
 
 

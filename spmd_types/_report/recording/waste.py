@@ -50,6 +50,9 @@ class Waste:
     def stated(self, tensors: Iterable[Tensor]) -> None:
         self._stated.update(filter(None, map(self._allocations.of, tensors)))
 
+    def inherited(self, allocation: Allocation) -> None:
+        self._stated.add(allocation)
+
     def computed(self, outputs: Iterable[Tensor], read: Iterable[Allocation | None]) -> None:
         if not self._stated.isdisjoint(read):
             self.stated(outputs)
