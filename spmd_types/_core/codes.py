@@ -40,7 +40,7 @@ class Code(enum.Enum):
     BAD_HOOK = 205, "a hook changes the type of a gradient"
     MIXED_GRADIENT = 206, "a gradient holds both a summed part and a pending share"
     SHARED_GRADIENT = 207, "a backward retypes, in place, a gradient that another branch holds"
-    HIDDEN_COLLECTIVE = 208, "backward flows through a collective that autograd did not see"
+    HIDDEN_COLLECTIVE = 208, "backward flows through a change of type that autograd did not see"
     GRADIENT_CUT = 209, "a raw collective cuts the gradient of its input", "warning"
     READ_BEFORE_WAIT = 210, "an asynchronous result is read before `wait()`", "warning"
 
