@@ -175,7 +175,7 @@ def _typed_result(scope: Scope, x: Any, grad: Tensor | None) -> Tensor | None:
 @contextlib.contextmanager
 def _following_leaves(scope: Scope, backward: BackwardPass) -> Iterator[None]:
     origin = Origin("left by backward")
-    mine: list[tuple[Tensor, Any, dict[Any, tuple[Any, Any]]]] = []
+    mine: list[tuple[Tensor, Any, dict[Any, Any], dict[Any, tuple[Any, Any]]]] = []
     try:
         for node in backward.nodes:
             if type(node) is not _AccumulateGrad:
@@ -188,17 +188,16 @@ def _following_leaves(scope: Scope, backward: BackwardPass) -> Iterator[None]:
             hooks = tensor._backward_hooks or {}
             wrapped = {key: (hook, leaf.checked_hook(hook)) for key, hook in hooks.items()}
             hooks.update({key: checked for key, (_, checked) in wrapped.items()})
-            mine.append((tensor, node.register_prehook(leaf.before_accumulating), wrapped))
+            mine.append((tensor, node.register_prehook(leaf.before_accumulating), hooks, wrapped))
         yield
     finally:
-        for tensor, handle, wrapped in mine:
+        for tensor, handle, hooks, wrapped in mine:
             handle.remove()
             del leaves[id(tensor)]
             gradients.settle(tensor)
             for key, (hook, checked) in wrapped.items():
-                with DisableTorchFunction():
-                    if tensor._backward_hooks.get(key) is checked:
-                        tensor._backward_hooks[key] = hook
+                if hooks.get(key) is checked:
+                    hooks[key] = hook
 
 
 def _refuse_hidden_writes(

@@ -65,7 +65,7 @@ def run_function_backward(run: Callable[..., Any], ctx: Any, *grads: Any) -> Any
     local = contract.scope.local or not is_replay
     scope = in_backward_of(contract.scope, now, phase=contract.phase, local=local)
     is_boxed = len(grads) == 1 and isinstance(grads[0], list)
-    received = grads[0] if is_boxed else grads
+    received: Any = grads[0] if is_boxed else grads
     expected = [gradient_type(scope, typ) for typ in contract.outputs]
     expected += [UNKNOWN] * (len(received) - len(expected))
     with enter(scope):

@@ -31,7 +31,7 @@ _Original = Callable[..., Any]
 
 
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    return apply_function(cls, super(_SingleLevelFunction, cls).apply, args, kwargs)  # type: ignore[misc]
+    return apply_function(cls, super(_SingleLevelFunction, cls).apply, args, kwargs)
 
 
 # `Function.apply` ends in `super().apply`, so this also sees an `f = Fn.apply` bound earlier.

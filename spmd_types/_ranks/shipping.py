@@ -74,8 +74,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _new_exception, (type(value), value.args), vars(value)
         # pytest's outcomes claim to be builtins.
         outcomes = sys.modules.get("_pytest.outcomes")
-        if isinstance(value, type) and getattr(outcomes, value.__name__, None) is value:
-            return _attribute, ("_pytest.outcomes", value.__name__)
+        name = value.__name__ if isinstance(value, type) else ""
+        if name and getattr(outcomes, name, None) is value:
+            return _attribute, ("_pytest.outcomes", name)
         if isinstance(value, type | FunctionType):
             self._consider(sys.modules.get(value.__module__))
             self.sequels += _declarations_of(value)
