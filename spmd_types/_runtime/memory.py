@@ -201,7 +201,7 @@ def inherit_epoch(view: torch.Tensor, base: torch.Tensor) -> None:
 def pin(parameter: torch.Tensor, typ: TensorType) -> None:
     """Make the parameter's type known to writes through its aliases."""
     memory = memory_of(parameter, create=True)
-    if memory is not None:
+    if memory is not None and not torch.nn.parameter.is_lazy(parameter):  # That has no shape yet.
         memory.parameters = memory.parameters or WriteLog()
         memory.parameters.record(Write(region_of(parameter), typ, next(_clock)))
 
