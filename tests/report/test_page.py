@@ -72,7 +72,7 @@ def test_folded_layers_open_and_close(show, llama):
     rows, layers = page.locator("#modules tr"), page.locator("tr.module", has_text="0-4")
     before = rows.count()
     layers.locator("button").click()
-    assert rows.count() == before + 7 + 2
+    assert rows.count() == before + 7 + 2 * 2  # Its matrices, and two norms with their weights.
     layers.locator("button").click()
     assert rows.count() == before
 

@@ -130,6 +130,14 @@ def test_attention_has_flops(report_of):
     assert flops == [4 * 2 * 3 * 16 * 16 * 8, 2 * 2 * 3 * 16 * 16 * 8]
 
 
+def test_inference_has_flops(report_of):
+    def body(mesh):
+        with torch.inference_mode():
+            F.linear(torch.randn(2, 3, 4), torch.randn(5, 4))
+
+    assert report_of(body).view["totals"]["flops"] == 2 * 2 * 3 * 4 * 5
+
+
 def test_estimates_follow_the_figures(report_of):
     def body(mesh):
         x = assert_type(torch.ones(100, 100), {"dp": V, "tp": V})
@@ -194,6 +202,12 @@ def test_a_block_that_raises_still_has_its_report(tmp_path, written):
         nn.ReLU()(assert_type(torch.randn(2), {"tp": P}))
     assert written(tmp_path).codes == ["SPMD103"]
     assert written(tmp_path).view["tree"][0]["inputs"] == [["input", ["f32[2]", [["tp", "P"]], ""]]]
+
+
+def test_a_lazy_module_shows_its_parameters_once_it_has_them(report_of):
+    report = report_of(lambda mesh: nn.LazyLinear(3)(torch.randn(2, 4)).sum().backward())
+    shapes = [each["value"][0] for each in report.view["tree"][0]["parameters"]]
+    assert shapes == ["f32[3, 4]", "f32[3]"]
 
 
 def test_repeated_layers_fold_and_the_odd_one_stands_out(llama):

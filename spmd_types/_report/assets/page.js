@@ -173,7 +173,8 @@ function moduleRows(node, depth, isOpen) {
     el("td.right", node.seconds > 0 && seconds(node.seconds)));
   const inner = () => {
     const biggest = node.children.reduce((a, b) => (b.bytes * b.copies > a.bytes * a.copies ? b : a), node.children[0]);
-    const leads = (child) => child.isSuspect || (!node.isSuspect && child === biggest && child.children.length > 0);
+    // The way to a fault is open, or else the way to the bulk of the model.
+    const leads = (child) => child.isSuspect || (!node.isSuspect && (child === biggest || !child.children.length));
     return [
       ...node.parameters.map((parameter) => parameterRow(parameter, indent(38))),
       ...node.children.flatMap((child) => moduleRows(child, depth + 1, leads(child))),

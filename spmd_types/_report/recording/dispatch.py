@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, Final
 
 import torch
-from torch._C import DisableTorchFunction
+from torch._C import DisableTorchFunction, DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._runtime.axes import Backend
+from .costs import flatten
 
 _C: Final[Any] = torch._C
+
+
+@functools.cache
+def _is_composite(func: Any) -> bool:
+    if not isinstance(func, torch._ops.OpOverload) or func.namespace != "aten":
+        return False
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, func.name())
+    own = (DispatchKey.CPU, DispatchKey.CUDA)
+    is_known = _C._dispatch_has_kernel(func.name())
+    return is_known and has(DispatchKey.CompositeImplicitAutograd) and not any(map(has, own))
 
 
 class Kernels(TorchDispatchMode):
@@ -37,8 +49,18 @@ class Kernels(TorchDispatchMode):
         plain = _C._disabled_torch_dispatch_impl
         if not is_fake and any(kind.__torch_dispatch__ is not plain for kind in types):
             return NotImplemented  # The subclass will call ops on what it wraps.
+        is_whole = _is_composite(func) and not any(x.is_nested for x in flatten(args))
+        run = self._open if is_whole else self._run
         with DisableTorchFunction():
-            return func(*args, **kwargs or {}) if is_fake else self._run(func, args, kwargs or {})
+            return func(*args, **kwargs or {}) if is_fake else run(func, args, kwargs or {})
+
+    def _open(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """In inference mode, an op such as `linear` arrives before it is taken apart."""
+        _C._push_on_torch_dispatch_stack(self)
+        try:
+            return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        finally:
+            _C._pop_torch_dispatch_stack(None)
 
     def install(self) -> None:
         _C._push_on_torch_dispatch_stack(self)

@@ -55,9 +55,10 @@ class Modules:
             record.inputs = self._tensors(named | kwargs)
         self._running.modules.append(record)
 
-    def leave(self, result: Any) -> None:
+    def leave(self, module: nn.Module, result: Any) -> None:
         record = self._running.modules.pop()
         if not record.outputs:
+            self._read_parameters(module, record)  # A lazy module has just made them.
             record.outputs = self._tensors(result)
 
     def _add(self, module: nn.Module, name: str, parent: Module | None) -> None:

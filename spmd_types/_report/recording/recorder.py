@@ -231,7 +231,7 @@ class Recorder(Observer):
             return result
         finally:
             with unchecked(scope):
-                self._modules.leave(result)
+                self._modules.leave(module, result)
 
 
 def _synchronize(outputs: Sequence[Tensor]) -> None:
