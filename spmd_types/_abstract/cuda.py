@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import sys
 import types
 from collections.abc import Callable
 from typing import Any, Final
@@ -135,9 +134,11 @@ def _answer_demands_for_a_gpu() -> None:
         if not getattr(hook, "__name__", "").startswith("bf16_compress"):
             original(ddp, hook)
 
-    optimizers = [module for name, module in sys.modules.items() if name.startswith("torch.optim.")]
-    for module in optimizers:
-        _replace(module, "_get_capturable_supported_devices", _always(["cpu"]))
+    @instead_of(torch.optim.Optimizer, "add_param_group")
+    def add_group(original: Any, optimizer: Any, param_group: dict[str, Any]) -> None:
+        original(optimizer, param_group)
+        if param_group.get("capturable"):
+            param_group["capturable"] = False
 
     @instead_of(FullyShardedDataParallel, "__init__")
     def refuse(*args: Any, **kwargs: Any) -> None:
