@@ -125,7 +125,13 @@ class _Check:
         if sources:
             types = [settled(x, whole_type(scope, call.name, x)) for x in sources]
             self.before = types[0] if len(set(types)) == 1 else memory.join(types)[0]
-            self.after = self._result(self.before)
+            # A gradient that is zero here has been cleared on every rank, and goes on being so.
+            is_cleared = self.before and self.before.is_zero and memory.holds_gradient(sources[0])
+            self.after = (
+                self.before
+                if in_place and is_cleared and self.before
+                else self._result(self.before)
+            )
         self.writes = [self._written(target, self._for_buffer(target)) for target in targets]
 
     def _result(self, typ: TensorType | None) -> TensorType:

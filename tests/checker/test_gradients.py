@@ -183,3 +183,12 @@ def test_gradients_that_are_views_of_one_bucket(checking, tp):
         dist.all_reduce(flat, group=tp)
         optimizer.step()
         assert [on_tp(weight.grad) for weight in weights] == [R, R]
+
+
+def test_reducing_a_cleared_gradient_leaves_it_clear(checking, tp):
+    w = parameter(R)
+    total(w * typed(V)).backward()
+    dist.all_reduce(w.grad.zero_(), group=tp)
+    total(w * typed(V)).backward()
+    dist.all_reduce(w.grad, group=tp)
+    assert on_tp(w.grad) is R
