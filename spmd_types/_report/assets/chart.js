@@ -192,6 +192,7 @@ class Chart {
       this.write("text", `one device: ${bytes(view.capacity)}`, GUTTER + 8, this.y(view.capacity) - 9);
     }
     const x = this.x(view.memory[this.totals.indexOf(this.highest)][0]), y = this.y(this.highest);
+    if (x < GUTTER || x > GUTTER + this.width) return;
     const isRight = x > GUTTER + this.width - 110;
     this.box("text", x - 0.5, y - 20, 1, 20);
     this.write("text", `peak ${bytes(this.highest)}`, x + (isRight ? -6 : 6), y - 14, isRight ? "right" : "left");

@@ -104,7 +104,9 @@ function timeline(view) {
   return section("timeline", "Timeline and memory",
     [basis(view), remark("Drag to zoom. Point at anything for its types and its source."), el("span.grow"), chart.reset],
     chart.canvas, chart.tooltip,
-    el("p.row.small", remark("Phases"), seen.map(swatch), el("span.grow"), remark("Memory"), used.map(swatch)),
+    el("p.row.small",
+      el("span.row.grow", remark("Phases"), seen.map(swatch)),
+      el("span.row", remark("Memory"), used.map(swatch))),
     omitted > 0 && el("p.faint.small", `The ${number(omitted)} shortest events are only in trace.json.`));
 }
 

@@ -158,7 +158,7 @@ class Recorder(Observer):
         if not self._is_cut:
             self._note_mesh()
             made = self._values.text((), outputs)
-            gradient = f"backward of {name} → {made}" if torch.is_grad_enabled() else ""
+            gradient = f"backward of {name}, which gave {made}" if torch.is_grad_enabled() else ""
             self._calls.end(self._values.text(operands, outputs), gradient)
 
     def on_declare(self, tensor: Tensor, before: TensorType | None) -> None:
