@@ -139,6 +139,13 @@ def test_each_collective_has_the_bytes_that_real_ranks_saw(predicted, seen):
     assert collectives(predicted) == collectives(seen)
 
 
+def test_sharded_or_not_parameters_and_their_state_are_told_apart(predicted):
+    uses = dict(zip(predicted.data["uses"], predicted.view["peak"]["uses"], strict=True))
+    held = predicted.view["tree"][0]["bytes"]
+    assert uses["parameters"] >= held > 0
+    assert uses["optimizer state"] == pytest.approx(2 * held, rel=0.01)
+
+
 def test_times_say_how_they_were_found(predicted, seen):
     assert predicted.trace["otherData"]["times"] == "estimated"
     assert seen.trace["otherData"]["times"] == "measured"

@@ -111,6 +111,21 @@ def test_backward_has_the_frames_and_dual_types_of_its_forward(report_of):
     assert forward["frames"] == backward["frames"]
 
 
+def test_a_functions_backward_has_its_own_frames_and_its_forwards_module(report_of):
+    class Negate(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.neg())
+        backward = staticmethod(lambda ctx, grad: grad.neg())
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            return Negate.apply(x)
+
+    report = report_of(lambda mesh: Layer()(torch.ones(2, requires_grad=True)).sum().backward())
+    forward, backward = (e["args"] for e in report.events("compute") if e["name"] == "neg")
+    assert forward["module"] == backward["module"] == "Layer"
+    assert f":{Negate.backward.__code__.co_firstlineno} in" in backward["frames"].split("\n")[0]
+
+
 def test_recomputation_is_work_of_backward(report_of):
     def body(mesh):
         x = assert_type(torch.randn(4, 4, requires_grad=True), {"tp": I})

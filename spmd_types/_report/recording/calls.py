@@ -14,6 +14,7 @@ from ..records import Call, Frame, Module, Stack
 
 _MOST_FRAMES: Final = 32
 _COMMAND: Final = run_script.__code__
+_INTERCEPTORS: Final = ("__torch_function__", "__torch_dispatch__")
 _C: Final[Any] = torch._C
 
 
@@ -31,12 +32,12 @@ class Calls:
 
     def current(self, module: Module | None, *, is_collective: bool = False) -> Call:
         stack, node = self._stack(), _C._current_autograd_node()
-        if node is not None and module is None and (not stack or stack is self._starts_backward):
-            forward = self._nodes.get(node._sequence_nr())
-            if forward is not None and is_collective and forward not in self._moves:
-                return Call(forward.stack, forward.module)  # A hook's, which has other types.
-            if forward is not None:
-                return self._reverse(forward)
+        forward = None if node is None or module else self._nodes.get(node._sequence_nr())
+        if forward is not None:
+            module = forward.module
+            if not stack or stack is self._starts_backward:
+                is_hooks = is_collective and forward not in self._moves  # It has other types.
+                return Call(forward.stack, module) if is_hooks else self._reverse(forward)
         call = self._open
         if call is None or call.stack is not stack or call.module is not module:
             call = self._open = Call(stack, module)
@@ -70,7 +71,7 @@ class Calls:
         places: list[int] = []
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and frame.f_code is not _COMMAND and len(frames) < _MOST_FRAMES:
-            if not is_library(frame):
+            if not is_library(frame) and frame.f_code.co_name not in _INTERCEPTORS:
                 frames.append(frame)
                 places += id(frame.f_code), frame.f_lasti
             frame = frame.f_back

@@ -116,4 +116,5 @@ def _named_tensors(tree: Any, path: str, depth: int) -> Iterator[tuple[str, Tens
     elif depth and (isinstance(tree, Mapping) or dataclasses.is_dataclass(tree)):
         items = tree if isinstance(tree, Mapping) else getattr(tree, "__dict__", {})
         for key, item in items.items():
-            yield from _named_tensors(item, f"{path}.{key}" if path else str(key), depth - 1)
+            name = getattr(key, "__name__", key)
+            yield from _named_tensors(item, f"{path}.{name}" if path else str(name), depth - 1)

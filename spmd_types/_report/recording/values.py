@@ -20,8 +20,7 @@ _MOST_LISTED: Final = 4
 
 def local_part(tensor: Tensor) -> Tensor:
     """What holds the memory of a DTensor, or of the result of an asynchronous collective."""
-    inner = vars(tensor)
-    part = inner.get("_local_tensor", inner.get("elem"))
+    part = getattr(tensor, "_local_tensor", getattr(tensor, "elem", None))
     return local_part(part) if isinstance(part, Tensor) else tensor
 
 
