@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,7 +30,8 @@ class Write(NamedTuple):
 
 class Writes:
     def __init__(self, call: OpCall) -> None:
-        self.call = call
+        # The call owns this. A cycle would keep its tensors until the next garbage collection.
+        self.call: OpCall = weakref.proxy(call)
         self.items: list[Write] = []
         self.plan: Plan | None = None
         """The plan for what is written, if it also serves for the call's result."""

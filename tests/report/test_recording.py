@@ -1,5 +1,6 @@
 """What is recorded, against arithmetic."""
 
+import gc
 import time
 
 import pytest
@@ -33,6 +34,23 @@ def test_views_are_counted_once_and_freed_memory_is_not(report_of):
     assert report.view["peak"]["bytes"] == 3 * KIB
     sizes = [e["size"] for e in report.snapshot["device_traces"][0] if e["action"] == "alloc"]
     assert sizes == [KIB, 2 * KIB, 2 * KIB, 2 * KIB]
+
+
+def test_checking_keeps_no_tensor_alive_until_a_garbage_collection(report_of):
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad * 2)
+
+    def body(mesh):
+        x = assert_type(torch.randn(256, requires_grad=True), {"tp": I})
+        for _ in range(20):
+            Twice.apply(x.neg().add_(1)).sum().backward()
+
+    gc.disable()
+    try:
+        assert report_of(body).view["peak"]["bytes"] < 6 * KIB
+    finally:
+        gc.enable()
 
 
 def test_a_resized_storage_is_followed(report_of):
