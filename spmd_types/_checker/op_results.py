@@ -28,16 +28,19 @@ def stamp_views(call: OpCall, outputs: Sequence[Tensor]) -> bool:
     if not all(memory.same_storage(output, base) for output in outputs):
         return False
     parts = memory.parts_of(base)
-    if parts is None or (len({p.type for p in parts}) == 1 and not unrecorded_change(base)):
+    is_uniform = parts is None or len({part.type for part in parts}) == 1
+    if is_uniform:
         stamp_new(call, outputs)
-        for output in outputs:
-            if output is not base:
-                memory.stamp(output, own_type(output) or UNKNOWN)
-        return True
-    own = own_type(base)
+    own, is_current = own_type(base), parts is None or (is_uniform and not unrecorded_change(base))
     for output in outputs:
-        if output is not base and own is not None:
-            setattr(output, TYPE, own.replace(spec=None))
+        if output is base:
+            continue
+        found = own_type(output) or UNKNOWN
+        if is_current:
+            memory.stamp(output, found)
+            continue
+        if own is not None:
+            setattr(output, TYPE, own.replace(spec=found.spec))
         memory.inherit_epoch(output, base)
     return True
 

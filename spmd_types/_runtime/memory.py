@@ -342,7 +342,8 @@ def _as_seen(write: Write, region: Region, own: TensorType | None) -> TensorType
     ):
         dims = [dim for dim, extent in enumerate(extents) if spec and extent == size * stride]
         if entry and dims:
-            spec[max(dims, key=lambda dim: region.shape[dim])] = entry
+            said = own.sharded.get(entry[0]) if own else None
+            spec[max(dims, key=lambda dim: (dim == said, region.shape[dim]))] = entry
     if any(spec) or own is None:
         return typ.replace(spec=tuple(spec) if any(spec) else None)
     # If the write spans a dim that is sharded here, it was sharded along some other dim.

@@ -62,7 +62,9 @@ MUTANTS = {
     "R and V give R": Mutant(_RULES + "_combine", _varying_as_replicated),
     "I with a gradient mixes with anything": Mutant(
         _RULES + "_relax_invariant",
-        lambda real, values: overlooking("INVARIANT_MIXED", {v.kind for v in values})(real, values),
+        lambda real, values, linear: overlooking("INVARIANT_MIXED", {v.kind for v in values})(
+            real, values, linear
+        ),
     ),
     "P passes a nonlinear op": Mutant(_RULES + "_require_linear", overlooking("PARTIAL_NONLINEAR")),
     "P plus R is P": Mutant(_RULES + "_require_linear", overlooking("PARTIAL_AFFINE")),

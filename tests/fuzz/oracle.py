@@ -14,6 +14,7 @@ from tests.fuzz.simulation import FUNCTIONS, Counterexample, World, close
 _KEEP_MEANING = re.compile(r"= (all_gather|all_to_all|convert|redistribute|custom|hooked)\(")
 _SUMS = re.compile(r"= (all_reduce|reduce_scatter)\((?!.*(avg|src=V))")
 _OVERWRITES = re.compile(r"copy_|out=|(?<!\])\] = ")
+_JOINS = re.compile(r"torch\.(cat|stack)\(")
 _GLOBALS = {"torch": torch, "F": torch.nn.functional, "f64": torch.float64}
 
 
@@ -97,12 +98,23 @@ class Oracle:
                 return None
             if _OVERWRITES.search(line) and len({claim.kinds for claim in before}) > 1:
                 return None
+        if not self.local and _JOINS.search(line):
+            wholes = {name: self._repeated(whole, before) for name, whole in wholes.items()}
         names = {**_GLOBALS, **wholes}
         try:
             exec(statement.code, names)
         except (RuntimeError, IndexError) as error:
             raise Counterexample(f"it makes no sense for the whole tensors: {error}") from None
         return names[statement.target]
+
+    def _repeated(self, whole, claims):
+        """What is joined to each piece of length 1 stands for one copy of itself for each piece."""
+        shape = list(whole.shape)
+        for claim in claims:
+            for dim, entry in enumerate(claim.spec):
+                if entry and shape[dim : dim + 1] == [1] and len(claim.spec) == len(shape):
+                    shape[dim] = math.prod(self.mesh[axis] for axis in entry)
+        return whole.expand(shape)
 
     def _has_whole(self, claim):
         return "?" not in claim.kinds and (

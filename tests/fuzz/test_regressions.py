@@ -218,3 +218,28 @@ def test_checking_does_not_make_a_gradient_share_memory_with_the_seed(passes_on,
         passes_on(w).backward(seed)
     assert torch.equal(w.grad, seed)
     assert w.grad.data_ptr() != seed.data_ptr()
+
+
+@pytest.mark.parametrize("read", ["t1[[-1, 0]]", "t1[::2].contiguous()", "t1.to(torch.float32)"])
+def test_an_op_that_may_be_a_view_reads_its_operand_when_it_copies(read):
+    program = f"""
+        w0 = param((4,), I); t1 = w0.clone(); t2 = t1.detach(); w3 = param((4,), V)
+        t2.mul_(w3); t4 = {read}
+    """
+    assert judged(program + backward_from("t4", "V")) == "SPMD208"
+
+
+@pytest.mark.parametrize("join", ["torch.cat([t0, t1], 0)", "torch.stack([t0, t1])"])
+def test_what_is_joined_to_pieces_of_length_one_is_a_broadcast(join):
+    program = "t0 = data((3, {0}), R); t1 = data((3, {0}), S(1)); t2 = " + join
+    assert judged(program.format(1), local=False) == "accepted"
+    assert judged(program.format(2), local=False) == "SPMD303"
+
+
+def test_a_view_of_a_tensor_changed_without_grad_is_sharded_by_its_rule():
+    program = """
+        w0 = param((2,), S(0), S(0)); t1 = w0.clone(); w2 = param((2,), R, S(0))
+        with torch.no_grad(): t1.copy_(w2)
+        t3 = t1.unflatten(0, (-1, 2))
+    """
+    assert judged(program, (2, 2), local=False) == "accepted"
