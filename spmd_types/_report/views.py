@@ -14,7 +14,7 @@ from .hardware import Hardware
 from .records import Change, Event, Phase, Recording
 
 _T = TypeVar("_T")
-_PEAKS_ALIKE: Final = 0.01
+_MEMORY_ALIKE: Final = 0.01
 # The first step differs, since it makes the optimizer's state.
 _TYPICAL_STEP: Final = 2
 
@@ -43,6 +43,7 @@ class View:
         self.totals = list(itertools.accumulate(map(signed_size, self.changes)))
         """The bytes in use after each change."""
         self.peak = max(self.totals, default=0)
+        self.allocated = sum(each.allocation.nbytes for each in self.changes if not each.is_free)
 
     @property
     def label(self) -> str:
@@ -117,7 +118,8 @@ class View:
         return work, modules
 
     def is_like(self, other: View) -> bool:
-        is_close = abs(self.peak - other.peak) <= _PEAKS_ALIKE * self.peak
+        # Not the peaks: on real ranks, a backend's thread lets go of a buffer sooner or later.
+        is_close = abs(self.allocated - other.allocated) <= _MEMORY_ALIKE * self.allocated
         return is_close and self.behaviour == other.behaviour
 
 
