@@ -16,6 +16,11 @@ LinearGroups: TypeAlias = Sequence[frozenset[int]]
 """
 
 _REDUCE_FIRST = 'sum it first: all_reduce(x, "{axis}", src=P, dst=R)'
+_CONVERT = 'pass {0} through convert(x, "{axis}", src=I, dst=R), whose backward sums them'
+_REDUCE_OR_CONVERT = (
+    'if {1} is a share of a sum, sum it first: all_reduce(x, "{axis}", src=P, dst=I)\n'
+    f"otherwise, {_CONVERT}"
+)
 
 
 class AxisValue(NamedTuple):
@@ -53,7 +58,7 @@ def _combine(
 ) -> AxisType | None:
     present = {value.kind for value in values} - {None}
     if I in present and len(present) > 1:
-        present = _relax_invariant(values)
+        present = _relax_invariant(values, linear)
     if P in present:
         _require_linear(values, linear, shares_vary)
     elif V in present:
@@ -63,13 +68,15 @@ def _combine(
     return P if P in present else next(iter(present), None)
 
 
-def _relax_invariant(values: Sequence[AxisValue]) -> set[AxisType | None]:
+def _relax_invariant(values: Sequence[AxisValue], linear: LinearGroups) -> set[AxisType | None]:
     """R and I hold the same values, so one that takes no gradient can be read as the other."""
     bound = [at for at, value in enumerate(values) if value.kind is I and value.takes_gradient]
     if not bound:
         return {R if value.kind is I else value.kind for value in values if value.kind}
     for at, value in enumerate(values):
         if value.kind in (V, P) or (value.kind is R and value.takes_gradient):
+            # A residual that meets a row-parallel product lacks the sum, not the conversion.
+            is_added = value.kind is not R and any({bound[0], at} <= group for group in linear)
             raise Conflict(
                 Code.INVARIANT_MIXED,
                 f"`{{op}}` mixes {{0}}, which is I on `{{axis}}`, "
@@ -77,8 +84,7 @@ def _relax_invariant(values: Sequence[AxisValue]) -> set[AxisType | None]:
                 culprits=[bound[0], at],
                 why="each rank would compute only its own share of the gradient of {0}, "
                 "and nothing would sum the shares",
-                help='pass {0} through convert(x, "{axis}", src=I, dst=R), '
-                "whose backward sums them",
+                help=_REDUCE_OR_CONVERT if is_added else _CONVERT,
             )
     return {I}
 

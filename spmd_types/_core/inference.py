@@ -57,6 +57,8 @@ def infer_local(
         try:
             if strict:
                 _require_declared(values)
+            elif any(value.kind is I and value.takes_gradient for value in values):
+                values = _without_guessed_replicas(operands, values, axis)
             kind = combine(values, linear, shares_vary=shares_vary)
             if kind is P and any(axis in typ.mixed for typ in types):
                 _require_rearrangement(operands, linear, axis)
@@ -105,6 +107,16 @@ def _on_axis(operand: Operand, axis: MeshAxis) -> AxisValue:
         zero=operand.type.is_zero,
         unknown=operand.type.is_unknown_on(axis),
     )
+
+
+def _without_guessed_replicas(
+    operands: Sequence[Operand], values: Sequence[AxisValue], axis: MeshAxis
+) -> list[AxisValue]:
+    """What is only guessed to be R, as an undeclared weight of ones is, may just as well be I."""
+    return [
+        value._replace(kind=None) if value.kind is R and typ and axis in typ.loose else value
+        for (typ, _, _), value in zip(operands, values, strict=True)
+    ]
 
 
 def _require_declared(values: Sequence[AxisValue]) -> None:

@@ -12,6 +12,7 @@ from types import CodeType, FrameType
 _MOST_DECORATOR_LINES = 16
 _WRAPPERS = ("contextlib", "copy", "functools", "runpy", "typing_extensions", "warnings")
 _LIBRARIES = frozenset({"spmd_types", "torch", *_WRAPPERS})
+_INTERCEPTORS = frozenset({"__torch_function__", "__torch_dispatch__"})
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,11 @@ def is_library(frame: FrameType) -> bool:
 
 
 def user_frame() -> FrameType | None:
-    """The innermost frame that belongs neither to this package nor to PyTorch."""
+    """The innermost frame that is not this package's, PyTorch's, or a mode's passing a call on."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _library_modules[frame.f_globals.get("__name__")]:
+    while frame is not None and (
+        _library_modules[frame.f_globals.get("__name__")] or frame.f_code.co_name in _INTERCEPTORS
+    ):
         frame = frame.f_back
     return frame
 

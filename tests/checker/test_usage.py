@@ -1,5 +1,7 @@
 """Everyday training code, which must pass, beside the faults that look most like it."""
 
+import linecache
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import spmd_types as spmd
 from spmd_types import I, P, R, S, V
+from spmd_types.testing import fake_mesh
 
 from .helpers import on_tp, parameter, refused, total, typed
 
@@ -200,3 +203,33 @@ def test_the_advice_on_scaling_shards_passes(checking, tp):
 def test_a_loss_with_no_name_is_called_the_loss(checking):
     with refused(202, "starts from the loss"):
         parameter(R).sum().backward()
+
+
+def test_a_value_that_is_only_guessed_to_be_replicated_may_meet_an_invariant_one():
+    with fake_mesh(tp=2), spmd.typecheck("permissive", on_error="collect") as findings:
+        x = typed(I, grad=True)
+        undeclared = torch.randn(4, requires_grad=True)
+        assert on_tp(x + undeclared * torch.ones(4)) is I
+        assert not findings.errors and findings.summary.ops_unverified
+        x + parameter(R)
+    assert [each.code for each in findings.errors] == ["SPMD102"]
+
+
+def test_a_residual_that_meets_an_unsummed_product_is_told_to_sum_it(checking):
+    x = typed(I, grad=True)
+    with refused(102, "sum it first"):
+        x + typed(V)
+    with refused(102) as caught:
+        x @ typed(V)
+    assert "sum it first" not in str(caught.value)
+
+
+def test_a_finding_is_placed_at_the_call_and_not_in_a_mode_that_passes_it_on():
+    class Passing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    with fake_mesh(tp=2), Passing(), spmd.typecheck(), refused(202) as caught:
+        typed(V, grad=True).sum().backward()
+    location = caught.value.diagnostic.location
+    assert ".backward()" in linecache.getline(location.file, location.line)
