@@ -35,10 +35,12 @@ def as_source(profile: Profile) -> Iterator[str]:
     yield ""
     yield "import spmd_types as spmd"
     yield "from spmd_types import I, P, R, V"
-    if any(map(_UNNAMED_GROUP.fullmatch, profile.axes)):
+    if profile.axes - {WORLD}:
         yield ""
+        yield "# Axis names need `with spmd.set_current_mesh(device_mesh):`, with checking off too."
+        yield "# Without a DeviceMesh, write the process groups in their place."
+    if any(map(_UNNAMED_GROUP.fullmatch, profile.axes)):
         yield "# `group_1` is made by the first line that calls new_group, `group_2` by the second."
-        yield "# Write the groups in their place, or name them with spmd.set_current_mesh({...})."
     buffers = profile.section("buffers")
     state = joined([profile.section("parameters"), buffers])
     for owner, patterns in sorted(state.items()):

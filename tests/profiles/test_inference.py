@@ -404,9 +404,9 @@ def classify(mesh):
 def test_what_is_shown_can_be_pasted_in_place_of_the_profile():
     inferred = record(classify)
     assert codes(inferred, classify) == []
-    imports, state, inputs, loss, *functions = "\n".join(as_source(inferred.profile)).split(
-        "\n\n# "
-    )
+    shown = "\n".join(as_source(inferred.profile))
+    imports, mesh, state, inputs, loss, *functions = shown.split("\n\n# ")
+    assert "set_current_mesh" in mesh
     with fake_mesh(tp=8):
         namespace = {"x": torch.randn(5, 4), "labels": torch.randint(6, (5,))}
         exec(imports, namespace)
