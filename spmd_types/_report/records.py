@@ -57,6 +57,8 @@ class Value(NamedTuple):
 class Parameter(NamedTuple):
     value: Value
     nbytes: int
+    is_tied: bool
+    """Whether it is counted under another name."""
     after_backward: Value | None = None
     at_step: Value | None = None
     """The gradient that the optimizer was given."""

@@ -24,7 +24,8 @@ class _Tree:
             self._children[module.parent].append(module)
             self._sums[module] = collections.Counter()
         for module in view.recording.modules:
-            self._add(module, {"bytes": sum(each.nbytes for each in module.parameters.values())})
+            own = (each.nbytes for each in module.parameters.values() if not each.is_tied)
+            self._add(module, {"bytes": sum(own)})
         for at in view.shown:
             event, (start, end) = view.events[at], view.times[at]
             if event.call.module is not None:

@@ -260,3 +260,14 @@ def test_the_table_of_collectives(llama):
     assert (gathers["count"], gathers["bytes"]) == (17, 17 * 8192 * 16384 * 4)
     assert (scatters["count"], scatters["bytes"]) == (16, 16 * 8192 * 16384 * 2)
     assert rows["dp", "after backward", "all_reduce"]["bytes"] == uses(llama)["parameters"]
+
+
+def test_tied_weights_are_counted_once(report_of):
+    def body(mesh):
+        model = nn.Sequential(nn.Embedding(16, 16), nn.Linear(16, 16, bias=False))
+        model[1].weight = model[0].weight
+        model(torch.arange(4))
+
+    (model,) = report_of(body).view["tree"]
+    assert model["bytes"] == KIB
+    assert [child["parameters"][0]["bytes"] for child in model["children"]] == [KIB, KIB]

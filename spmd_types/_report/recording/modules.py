@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import threading
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
@@ -34,6 +35,8 @@ class Modules:
         self.all: list[Module] = []
         self._values, self._allocations = values, allocations
         self._known: Any = WeakIdKeyDictionary()
+        self._holders: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        """By a parameter's id, since a weak reference to it would break `swap_tensors`."""
         self._running = _Running()
 
     @property
@@ -91,10 +94,20 @@ class Modules:
         parameters = [(n, p) for n, p in own if p is not None and not nn.parameter.is_lazy(p)]
         for name, parameter in parameters:
             self._allocations.mark(parameter, Use.PARAMETER)
-            gradients = record.parameters[name][2:] if name in record.parameters else ()
-            size = size_of([local_part(parameter)])
-            record.parameters[name] = Parameter(self._values.of(parameter), size, *gradients)
+            gradients = record.parameters[name][3:] if name in record.parameters else ()
+            value, size = self._values.of(parameter), size_of([local_part(parameter)])
+            is_tied = self._is_tied(module, name, parameter)
+            record.parameters[name] = Parameter(value, size, is_tied, *gradients)
         return list(parameters)
+
+    def _is_tied(self, module: nn.Module, name: str, parameter: Tensor) -> bool:
+        here = weakref.ref(module), name
+        reference, first_name = self._holders.setdefault(id(parameter), here)
+        holder = reference()
+        if holder is None or holder._parameters.get(first_name) is not parameter:
+            self._holders[id(parameter)] = here
+            return False
+        return holder is not module or first_name != name
 
     def _gradient(self, parameter: Tensor) -> Value | None:
         main = getattr(parameter, "main_grad", None)  # Where Megatron keeps gradients.
