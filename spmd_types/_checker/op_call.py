@@ -180,6 +180,7 @@ class OpCall:
         return (
             plan.verified
             and not (plan.conflict or plan.gap or self.has_scalars or plan.results[0].is_zero)
+            and bool(plan.results[0].axes)
             and self.is_keyed
             and self.scope.memo is self.memo
             and all(
