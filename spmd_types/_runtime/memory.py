@@ -87,9 +87,11 @@ class Part(NamedTuple):
 
 
 def is_tracked(tensor: Any) -> bool:
+    if not isinstance(tensor, torch.Tensor):
+        return False
     try:
         return _storage_id(tensor) in tracked
-    except (RuntimeError, TypeError):  # Sparse tensors and wrappers have no storage.
+    except RuntimeError:  # Sparse tensors and wrappers have no storage.
         return is_wrapper(tensor) and is_tracked(unwrapped(tensor))
 
 

@@ -141,3 +141,17 @@ def test_a_view_is_called_replicated_only_if_all_of_it_is(writes, view):
             found = {on_tp(early + 1), on_tp(base[view] + 1)}
         assert found == {V} or not varies[view].any()
         assert found == {R} or any(kind is V for _, kind in writes)
+
+
+def test_a_stand_in_is_not_asked_for_its_memory(checking):
+    base = typed(R)
+    base[0] = typed(V, 4)  # Now some memory is tracked.
+    shown = []
+
+    class Counting(spmd.rules.NdimWithSpmdType):
+        def __repr__(self):
+            shown.append(self)
+            return "a stand-in"
+
+    assert on_tp(spmd.assert_type(Counting(2), V)) is V
+    assert shown == []
