@@ -21,63 +21,63 @@ from .._core.tensor_type import TensorType
 from .._runtime.control import in_unchecked_code, unchecked_code
 from .._runtime.memory import is_tracked, tracked
 from .._runtime.scope import Scope, current_scope, thread
-from .._runtime.tags import TYPE
+from .._runtime.tags import ORIGIN, TYPE, Origin
 from .._runtime.tracebacks import filter_traceback
 from .._runtime.tracing import Tracing
-from .keys import BY_CLASS, coarse_token, exact_key
+from .keys import BY_CLASS, coarse_token, exact_tokens
 from .operations import operate
 from .routes import UNCHECKED, route_for, routes
 from .values import keep_pinned, stamp_results
-
-_NO_KWARGS: Final[dict[str, Any]] = {}
 
 
 class CheckingMode(TorchFunctionMode):
     """It has no state: what it does depends on the current scope alone."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or _NO_KWARGS
         route = routes.get(func) or route_for(func)
         if route is UNCHECKED:
-            return func(*args, **kwargs)
+            return func(*args, **kwargs) if kwargs else func(*args)
         scope: Any = thread.scope or current_scope()
         memo = scope.memo
         if memo is None or (unchecked_code and in_unchecked_code()):
             if route.paused_handler is None or scope.session is None:
-                return func(*args, **kwargs)
-            return route.paused_handler(scope, func, args, kwargs)
+                return func(*args, **kwargs) if kwargs else func(*args)
+            return route.paused_handler(scope, func, args, kwargs or {})
         try:
             if route.handler is not None:
-                return route.handler(scope, func, args, kwargs)
-            if route.is_view and args and type(args[0]) is Parameter:
-                keep_pinned(args[0])
-            operands: list[Any] = []
-            if scope.local:
-                tokens = [func]
-                for value in args:
-                    cls = type(value)
-                    if cls is Tensor or cls is Parameter:
-                        operands.append(value)
-                        tokens.append(getattr(value, TYPE, Tensor))
-                    else:
-                        tokens.append(cls if cls in BY_CLASS else coarse_token(value, operands))
-                for name, value in kwargs.items():
-                    tokens += name, coarse_token(value, operands)
-                key = tuple(tokens)
-            else:
-                key = exact_key(func, args, kwargs, operands)
+                return route.handler(scope, func, args, kwargs or {})
+            # The key is built here, because a call would cost as much as the rest.
+            tokens, operands, local = [func], [], scope.local
+            for value in args:
+                cls = type(value)
+                if cls is Tensor or cls is Parameter:
+                    operands.append(value)
+                    tokens.append(getattr(value, TYPE, Tensor))
+                    if not (local or value.is_nested):
+                        tokens += value.shape, value.dtype
+                    if cls is Parameter and route.is_view:
+                        keep_pinned(value)
+                elif cls is str or (cls is int and not local):
+                    tokens.append(value)
+                elif local:
+                    tokens.append(cls if cls in BY_CLASS else coarse_token(value, operands))
+                else:
+                    tokens.append(exact_tokens((value,), operands))
+            if kwargs:
+                named = tuple(kwargs.values())
+                tokens += *kwargs, (coarse_token if local else exact_tokens)(named, operands)
+            key = tuple(tokens)
             typ = memo.get(key)
-            if (
-                type(typ) is not TensorType
-                or Tracing.enabled
-                or (tracked and any(map(is_tracked, operands)))
-            ):
-                return operate(scope, route.invocation, func, args, kwargs, shortcut=key)
+            if typ is None or Tracing.enabled or (tracked and any(map(is_tracked, operands))):
+                return operate(scope, route.invocation, func, args, kwargs or {}, shortcut=key)
         except SpmdTypeError as error:
             filter_traceback(error)
             raise
-        result = func(*args, **kwargs)
+        result = func(*args, **kwargs) if kwargs else func(*args)
         scope.session.findings._ops_checked += 1
+        if type(typ) is not TensorType:
+            typ, what = typ
+            setattr(result, ORIGIN, Origin(what))
         if type(result) is Tensor:
             # An op that returns its input has not changed it.
             result.__dict__.setdefault(TYPE, typ)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._core.axis_types import P
@@ -46,8 +47,13 @@ def stamp_views(call: OpCall, outputs: Sequence[Tensor]) -> bool:
 
 
 def stamp_new(
-    call: OpCall, outputs: Sequence[Tensor], shortcut: Any = None, wrote: bool = False
+    call: OpCall,
+    outputs: Sequence[Tensor],
+    shortcut: Any = None,
+    wrote: bool = False,
+    is_lone: bool = False,
 ) -> Plan:
+    """`is_lone` says that the call returned one tensor, and not a container."""
     outs = tensors_in(call.kwargs.get("out"))
     fresh = [t for t in outputs if not any(t is v for v in call.values)] + outs
     if len(fresh) == 1 and call.invocation.op.pointwise and not fresh[0].requires_grad:
@@ -70,15 +76,25 @@ def stamp_new(
             if plan.result(at).is_zero and not call.invocation.op.view:
                 _vouch_for(output)
     typ = plan.results[0]
-    if (
-        not (outs or wrote or P in typ.axes.values())
-        and all(other is typ for other in plan.results)
-        and call.is_plain(plan)
-    ):
+    if outs or wrote or any(other is not typ for other in plan.results) or not call.is_plain(plan):
+        return plan
+    is_pending = P in typ.axes.values()
+    if not is_pending:
         remember(call.scope, call.key, typ)
-        if shortcut is not None and plan.coarse:
+    if shortcut is not None and plan.coarse and (call.scope.local or _has_plain_strides(call)):
+        if not is_pending:
             remember(call.scope, shortcut, typ)
+        elif origin is not None and plan.summed and is_lone and fresh:
+            remember(call.scope, shortcut, (typ, origin.what))
     return plan
+
+
+def _has_plain_strides(call: OpCall) -> bool:
+    """The mode's key leaves strides out. What passes without an expanded dim passes with one."""
+    return all(
+        value.layout is torch.strided and not value.is_nested and 0 not in value.stride()
+        for value in call.values
+    )
 
 
 def _origin(call: OpCall, plan: Plan) -> Origin | None:

@@ -147,7 +147,9 @@ class Operation(OpCall):
         plan = writes.plan
         is_view = self.invocation.op.view and stamp_views(self, outputs)
         if plan is None and not is_view:
-            plan = stamp_new(self, outputs, shortcut, bool(writes.items))
+            plan = stamp_new(
+                self, outputs, shortcut, bool(writes.items), isinstance(result, Tensor)
+            )
         elif plan is not None and plan.results:
             for at, output in enumerate(outputs):
                 if not any(output is value for value in self.values):

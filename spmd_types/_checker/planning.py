@@ -38,7 +38,7 @@ class Plan(NamedTuple):
     """Why it cannot be verified, if the cause is here and not upstream."""
     verified: bool = True
     coarse: bool = False
-    """Whether it holds for other shapes, values and `requires_grad` too."""
+    """Whether it holds whatever `requires_grad` is, and in local mode for any shapes and values."""
     summed: bool = False
     """Whether the call turns a sharding into a pending sum."""
 

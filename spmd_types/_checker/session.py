@@ -13,6 +13,7 @@ from .._core.diagnostics import Diagnostic
 from .._core.dims import require_specs
 from .._core.errors import Conflict
 from .._core.findings import Findings
+from .._core.locations import Site
 from .._core.mesh_axis import MeshAxis
 from .._core.moves import Move, apply_move
 from .._core.tensor_type import UNKNOWN, TensorType
@@ -33,6 +34,7 @@ from .values import is_verified, notify_watches, settled, stamp_result
 from .writes import record
 
 _VERBS = dict.fromkeys(REDUCTIONS, "summed")
+_OWN_FRAMES = 3  # `move`, `invoke` and the public function.
 
 
 class CheckingSession(Session):
@@ -77,17 +79,17 @@ class CheckingSession(Session):
         if memo is None or self.observers or Tracing.enabled or not pop_mode():
             return self._check_move(scope, x, move, run, None)
         try:
-            typ = getattr(x, TYPE, None)
-            shortcut = (typ, move, x.ndim, x.requires_grad and torch.is_grad_enabled())
-            after = memo.get(shortcut)
-            if after is None or (memory.tracked and memory.is_tracked(x)) or _in_transform():
+            takes_gradient = x.requires_grad and torch.is_grad_enabled()
+            shortcut = (getattr(x, TYPE, None), id(move), takes_gradient)
+            known = memo.get(shortcut)
+            if known is None or (memory.tracked and memory.is_tracked(x)) or _in_transform():
                 return self._check_move(scope, x, move, run, shortcut)
-            result = run()
-            origin = Origin(_VERBS.get(move.op, move.op), None, move.axis)
+            result, after = run(), known[0]
+            origin = Origin(_VERBS.get(move.op, move.op), Site.here(_OWN_FRAMES), move.axis)
             if result is x:
                 record(x, after, origin)
             elif type(result) is Tensor:
-                vars(result).update({TYPE: after, ORIGIN: origin})
+                result.__dict__[TYPE], result.__dict__[ORIGIN] = after, origin
             else:
                 stamp_result(result, after, origin)
             self.findings._ops_checked += 1
@@ -134,7 +136,7 @@ class CheckingSession(Session):
                 and not (is_identity(move.op, move.src, move.dst) or _in_transform())
                 and not (memory.allows_more(before, after) or after.is_zero or scope.follows)
             ):
-                remember(scope, shortcut, after)
+                remember(scope, shortcut, (after, move))  # Which keeps its address in use.
             if Tracing.enabled:
                 log_types(move.op, [before], after)
             self.notify(scope, "after_move", move, x, result)

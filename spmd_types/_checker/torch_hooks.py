@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import DisableTorchFunction
+from torch._C import DisableTorchFunction, _is_torch_function_mode_enabled
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.optim import optimizer as optimizer_module
 from torch.utils.hooks import BackwardHook
@@ -24,6 +24,7 @@ from .bound_apply import expect_forward
 from .function_backward import restore_saved, run_function_backward
 from .functions import apply_function, is_checked
 from .hooks import check_module_hooks
+from .mode import MODE, pop_mode, push_mode
 from .patching import Undo, register, replace, wraps
 from .tensor_methods import parameter_type
 
@@ -90,6 +91,26 @@ def _saved_tensors(descriptor: Any) -> property:
 
 
 replace(BackwardCFunction, "saved_tensors", _saved_tensors)
+
+
+def _straight_to_the_mode(original: _Original) -> _Original:
+    """For an op written in Python, PyTorch first sorts out subclasses, which the mode ignores."""
+
+    def handle(func: Any, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_torch_function_mode_enabled() and pop_mode():
+            try:
+                result = MODE.__torch_function__(func, (), args, kwargs)
+            finally:
+                push_mode()
+            if result is not NotImplemented:
+                return result
+        return original(func, relevant, *args, **kwargs)
+
+    return handle
+
+
+for _module in (torch.functional, torch.nn.functional):
+    replace(_module, "handle_torch_function", _straight_to_the_mode)
 
 
 class _Engine:

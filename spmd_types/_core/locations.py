@@ -52,9 +52,9 @@ def is_library(frame: FrameType) -> bool:
     return _library_modules[frame.f_globals.get("__name__")]
 
 
-def user_frame() -> FrameType | None:
+def user_frame(skipped: int = 0) -> FrameType | None:
     """The innermost frame that is not this package's, PyTorch's, or a mode's passing a call on."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1 + skipped)
     while frame is not None and (
         _library_modules[frame.f_globals.get("__name__")] or frame.f_code.co_name in _INTERCEPTORS
     ):
@@ -71,8 +71,9 @@ class Site:
         self.code, self.offset = code, offset
 
     @staticmethod
-    def here() -> Site | None:
-        frame = user_frame()
+    def here(skipped: int = 0) -> Site | None:
+        """`skipped` frames are known to be ours. Looking at a frame has a cost."""
+        frame = user_frame(1 + skipped)
         return None if frame is None else Site(frame.f_code, frame.f_lasti)
 
     def location(self) -> Location:

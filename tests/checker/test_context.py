@@ -19,6 +19,7 @@ from tests.checker.helpers import on_tp, parameter, refused, total, typed
 
 def state_of_torch():
     owners = (
+        *(torch.functional, torch.nn.functional),
         *(torch.Tensor, torch.nn.Parameter, torch.autograd, torch.autograd.Variable),
         *(torch.autograd.Function, _SingleLevelFunction, BackwardCFunction, torch.distributed.Work),
         *(torch.utils.hooks.BackwardHook, torch.utils.checkpoint._CheckpointFrame),

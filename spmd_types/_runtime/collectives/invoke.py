@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch._C import DisableTorchFunction
 from ..._core.axis_types import AxisType, PerMeshAxisSpmdType
 from ..._core.moves import Move
 from ..axes import Backend, DeviceMeshAxis, axis_of_group
-from ..control import is_checking
+from ..control import in_unchecked_code, unchecked_code
 from ..scope import current_scope
 from . import arguments
 from .autograd import differentiable
@@ -20,6 +22,8 @@ from .preparation import Layout, prepare, prepare_cached
 _DEFAULT_LAYOUT = Layout()
 _NO_OPTIONS = Options()
 _KEEPING = ("convert", "reinterpret", "redistribute")
+_MOST_MOVES = 4096
+_moves: dict[tuple[int, int], tuple[object, weakref.ref[Any], Move]] = {}
 
 
 def invoke(
@@ -57,10 +61,21 @@ def invoke(
         arguments.require_divisible_dtype(op, options.op_dtype or dtype)
     if inplace:
         arguments.require_writable(x)
-    if scope.session is None or not is_checking(scope):
+    if scope.session is None or scope.paused or (unchecked_code and in_unchecked_code()):
         return _run(x, calls, group, options)
-    checked = Move(move[0], axis_of_group(group), *move[1:], reduction == "avg")
+    known = _moves.get((id(move), id(group)))
+    checked = known[2] if known and known[1]() is group else _new_move(move, group, reduction)
     return scope.session.move(scope, x, checked, lambda: _run(x, calls, group, options))
+
+
+def _new_move(prepared: tuple[Any, ...], group: Any, reduction: str) -> Move:
+    """One `Move` serves each prepared call on each group, so the checker can go by its address."""
+    move = Move(prepared[0], axis_of_group(group), *prepared[1:], reduction == "avg")
+    if len(_moves) >= _MOST_MOVES:
+        _moves.clear()
+    with contextlib.suppress(TypeError):  # A stand-in for a group may allow no weak reference.
+        _moves[id(prepared), id(group)] = prepared, weakref.ref(group), move
+    return move
 
 
 def _run(x: torch.Tensor, calls: tuple[Call, ...], group: Any, options: Options) -> torch.Tensor:
