@@ -17,7 +17,7 @@ from .._runtime.scope import Phase, Scope, enter
 from .._runtime.tags import ORIGIN, TYPE, origin_of, own_type
 from .._runtime.wrappers import requires_grad
 from .function_backward import CONTRACT, Contract
-from .hidden_writes import note_reads
+from .hidden_writes import unrecorded_change
 from .values import notify_watches, read, tensors_in
 
 
@@ -29,6 +29,8 @@ class FunctionCall:
         self.inputs = tensors_in((args, kwargs) if kwargs else args)
         with DisableTorchFunction():
             self.input_types = [read(tensor) for tensor in self.inputs]
+            # Looked for now, because a declaration that refines an input's type hides them.
+            self._unrecorded = list(map(unrecorded_change, self.inputs if memory.tracked else ()))
         self._origins = [origin_of(tensor) for tensor in self.inputs]
         self.result: Any = None
         self.ctx: Any = None
@@ -94,8 +96,10 @@ class FunctionCall:
                 if own_type(tensor) is before and not any(tensor is o for o in outputs):
                     memory.stamp(tensor, written)
             self._note_aliases(outputs)
+            for tensor, change in zip(self.inputs, self._unrecorded, strict=False):
+                if change is not None:
+                    change.on_read(tensor, outputs)
             if memory.tracked:
-                note_reads(self.inputs, outputs)
                 notify_watches(self.inputs, outputs)
 
     def _note_aliases(self, outputs: Sequence[Tensor]) -> None:

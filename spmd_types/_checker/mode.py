@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from .._core.errors import SpmdTypeError
 from .._core.tensor_type import TensorType
 from .._runtime.control import in_unchecked_code, unchecked_code
-from .._runtime.memory import is_tracked, tracked
+from .._runtime.memory import is_tracked, keep_pinned, tracked
 from .._runtime.scope import Scope, current_scope, thread
 from .._runtime.tags import ORIGIN, TYPE, Origin
 from .._runtime.tracebacks import filter_traceback
@@ -27,7 +27,7 @@ from .._runtime.tracing import Tracing
 from .keys import BY_CLASS, coarse_token, exact_tokens
 from .operations import operate
 from .routes import UNCHECKED, route_for, routes
-from .values import keep_pinned, stamp_results
+from .values import stamp_results
 
 
 class CheckingMode(TorchFunctionMode):

@@ -22,7 +22,7 @@ from .pieces import whole_type
 from .reporting import refuse
 from .routes import handles, never_check
 from .session import session_of
-from .values import keep_pinned, notify_watches, on_mesh, read, undispatched
+from .values import notify_watches, on_mesh, read, undispatched
 from .writes import record, written_type
 
 _Tensor: Any = Tensor
@@ -83,7 +83,7 @@ def _get_data(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
     if typ is None or is_dtensor(tensor):
         return alias
     if memory.is_parameter(tensor):
-        keep_pinned(tensor)
+        memory.keep_pinned(tensor)
         memory.stamp(alias, typ, origin_of(tensor))
     elif typ.is_zero and memory.parts_of(tensor) is None:
         memory.stamp(alias, read(tensor) or typ)
@@ -185,7 +185,7 @@ def _set_item(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
     if not _is_basic(index) or is_dtensor(target) or is_dtensor(value):
         return as_ordinary_op(scope, func, args, kwargs)
     if memory.is_parameter(target):
-        keep_pinned(target)
+        memory.keep_pinned(target)
     with undispatched():
         view = operate(scope, _SLICE, Tensor.__getitem__, (target, index), {})
     invocation, write = (

@@ -16,10 +16,9 @@ from .._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
 from .._ops.op import leaves
 from .._runtime import memory
 from .._runtime.scope import Scope
-from .._runtime.tags import TYPE, Origin, Transient, is_dtensor, own_type
+from .._runtime.tags import TYPE, Origin, is_dtensor
 
 ZERO: Final = TensorType.of({}, content=Content.ZERO)
-_PIN: Final = "_spmd_pin"
 
 
 def read(value: Any) -> TensorType | None:
@@ -105,27 +104,6 @@ def undispatched() -> contextlib.AbstractContextManager[Any]:
     if torch._C._len_torch_dispatch_stack():
         return _disable_current_modes()
     return contextlib.nullcontext()
-
-
-class _Pin(Transient):
-    __slots__ = ("address",)
-
-    def __init__(self, address: int) -> None:
-        self.address = address
-
-
-def keep_pinned(parameter: Tensor) -> None:
-    """See that writes through a new alias find the parameter, even if it has been moved."""
-    try:
-        address = torch._C._storage_id(parameter)  # type: ignore[attr-defined]
-    except RuntimeError:
-        return
-    pin = parameter.__dict__.get(_PIN)
-    if type(pin) is not _Pin or pin.address != address:
-        typ = own_type(parameter)
-        if typ is not None:
-            memory.pin(parameter, typ)
-            parameter.__dict__[_PIN] = _Pin(address)
 
 
 def notify_watches(operands: Iterable[Any], results: Sequence[Tensor]) -> None:

@@ -16,7 +16,7 @@ from .._checker.mode import mode_is_live, unchecked
 from .._checker.patching import wraps
 from .._checker.routes import handles
 from .._checker.session import session_of
-from .._checker.values import keep_pinned, read, tensors_in
+from .._checker.values import read, tensors_in
 from .._core.axis_types import I, P, R, V
 from .._core.tensor_type import UNKNOWN, TensorType
 from .._runtime import memory
@@ -48,7 +48,7 @@ def _carry(source: Tensor, wrapper: Tensor, typ: TensorType | None) -> None:
     if typ is not None:
         memory.stamp(wrapper, typ, origin_of(source))
         if memory.is_parameter(source):
-            keep_pinned(source)
+            memory.keep_pinned(source)
 
 
 @wraps(apis, "vmap_impl")

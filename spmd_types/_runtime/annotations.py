@@ -166,10 +166,10 @@ def relabel(tensor: Any, before: TensorType | None, after: TensorType, what: str
         changed = before is None or after.axes != before.axes or after.spec != before.spec
         is_news = changed or origin_of(tensor) is None
         memory.retype(tensor, before, after, Origin(what) if is_news else None)
-    if memory.is_parameter(tensor):
-        memory.pin(tensor, after)
     if isinstance(tensor, torch.Tensor):
-        if memory.memory_of(tensor) is not None:
+        if memory.is_parameter(tensor):
+            memory.keep_pinned(tensor)
+        elif memory.memory_of(tensor) is not None:
             memory.note_version(tensor)
         scope = current_scope()
         if scope.session is not None:

@@ -22,10 +22,11 @@ from .wrappers import is_wrapper, unwrapped
 
 _ATTRIBUTE: Final = "_spmd_memory"
 _MOST_WRITES_BENEATH: Final = 32
+_PIN: Final = "_spmd_pin"
 _clock = itertools.count(1)
 _storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 
-tracked: Final[set[int]] = set()
+tracked: Final[dict[int, int]] = {}
 """The storages that have a log or a watch. While there are none, reads cost nothing."""
 
 
@@ -56,8 +57,8 @@ class Memory:
     """What is known of one storage. It lives and dies with the storage's Python object."""
 
     def __init__(self, address: int) -> None:
-        self._address = address
-        self._forget = tracked.discard
+        self._address, self.serial = address, next(_clock)
+        self._tracked = tracked  # Globals may be gone by the time that this is deleted.
         self.log: WriteLog | None = None
         self.parameters: WriteLog | None = None
         """The regions that parameters occupy, with their types."""
@@ -70,10 +71,12 @@ class Memory:
         self.histories: dict[int, History] = {}
 
     def track(self) -> None:
-        tracked.add(self._address)
+        tracked[self._address] = id(self)
 
     def __del__(self) -> None:
-        self._forget(self._address)
+        # In a cycle this outlives its storage, whose address may by now be another's.
+        if self._tracked.get(self._address) == id(self):
+            del self._tracked[self._address]
 
 
 class Part(NamedTuple):
@@ -206,6 +209,24 @@ def pin(parameter: torch.Tensor, typ: TensorType) -> None:
     if memory is not None and not torch.nn.parameter.is_lazy(parameter):  # That has no shape yet.
         memory.parameters = memory.parameters or WriteLog()
         memory.parameters.record(Write(region_of(parameter), typ, next(_clock)))
+
+
+class _Pin(Transient):
+    __slots__ = ("place",)
+
+    def __init__(self, place: tuple[Any, ...]) -> None:
+        self.place = place
+
+
+def keep_pinned(parameter: torch.Tensor) -> None:
+    """`pin`, unless the parameter has neither moved nor changed its type since the last time."""
+    typ, memory = own_type(parameter), memory_of(parameter, create=True)
+    if typ is None or memory is None:
+        return
+    known, place = parameter.__dict__.get(_PIN), (memory.serial, typ)
+    if type(known) is not _Pin or known.place != place:
+        pin(parameter, typ)
+        parameter.__dict__[_PIN] = _Pin(place)
 
 
 def parameter_types(tensor: torch.Tensor, region: Region | None = None) -> set[TensorType]:

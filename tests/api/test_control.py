@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from spmd_types.checker import SpmdTypeMode, typecheck
 
 import spmd_types as spmd
 from spmd_types import I, Infer, MeshAxis, P, R, S, Scalar, SpmdTypeError, V
 from spmd_types import PartitionSpec as Spec
+from spmd_types.checker import SpmdTypeMode, typecheck
 
 DP, TP = MeshAxis.of(2, 2), MeshAxis.of(2, 1)
 

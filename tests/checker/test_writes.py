@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import spmd_types as spmd
 from spmd_types import I, P, R, S, V
+from spmd_types._runtime import memory
 from spmd_types.testing import fake_mesh
 from tests.checker.helpers import on_tp, parameter, refused, typed
 
@@ -155,3 +156,11 @@ def test_a_stand_in_is_not_asked_for_its_memory(checking):
 
     assert on_tp(spmd.assert_type(Counting(2), V)) is V
     assert shown == []
+
+
+def test_what_was_known_of_a_dead_storage_does_not_untrack_its_successor(checking):
+    base = typed(R)
+    stale = memory.Memory(base.untyped_storage()._cdata)
+    base[0] = typed(V, 4)
+    del stale
+    assert on_tp(base) is V

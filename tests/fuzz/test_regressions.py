@@ -243,3 +243,11 @@ def test_a_view_of_a_tensor_changed_without_grad_is_sharded_by_its_rule():
         t3 = t1.unflatten(0, (-1, 2))
     """
     assert judged(program, (2, 2), local=False) == "accepted"
+
+
+def test_a_declaration_that_refines_its_input_does_not_hide_an_unrecorded_write():
+    program = """
+        w0 = param((2, 2), I); t1 = w0.clone(); t2 = t1.detach(); t3 = data((2, 1), V)
+        t2[:, :1] = t3; t4 = custom(t1, X, src=S(1), dst=R, backward='sum_piece')
+    """
+    assert judged(program + backward_from("t4", "R")) == "SPMD208"
