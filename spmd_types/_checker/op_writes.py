@@ -132,12 +132,13 @@ class Writes:
             )
         except Conflict as conflict:
             others = [value for value in self.call.values if value is not target][:3]
+            operands = [target, *(others or [target])]  # A conflict may also be about the value.
             shown = (self.call.args, self.call.kwargs)
             refuse(
                 self.call.scope,
                 conflict,
                 self.call.invocation.name,
-                [target, *others],
+                operands,
                 shown,
                 others,
             )

@@ -121,7 +121,7 @@ class CommunicationWriter(OperationWriter):
         if a.requires_grad and not self.slip():
             a = self.assign(f"{a.name}.detach(){self.rng.choice(('.clone()',) * 3 + ('',))}")
         if not a.is_contiguous:
-            a = self.assign(f"{a.name}.contiguous()")
+            a = self.assign(f"{a.name}.contiguous().clone()")
         group, src = self._group_for(a)
         size, calls = self.size_of(group), ["avg"]
         calls += ["sum", "sum"] if src not in ("R", "I") else []

@@ -5,7 +5,8 @@ import math
 from tests.fuzz.program import AXES
 from tests.fuzz.writer import Writer, kinds_of
 
-_LINEAR = ("-{}", "{} * 0.5", "{} / 3", "{}.clone()", "{}.contiguous()", "{} + 0", "{} * 0")
+# The oracle lays results out in its own way, so whether `contiguous` copies must not matter.
+_LINEAR = ("-{}", "{} * 0.5", "{} / 3", "{}.clone()", "{}.contiguous().clone()", "{} + 0", "{} * 0")
 _NONLINEAR = ("{}.tanh()", "{}.sin()", "{} + 1", "1 - {}", "{}.relu()", "{}.clamp(max=0.5)")
 _ALIASES = ("{}.detach()", "{}.data", "{}.view_as({})", "{}[...]")
 _LIKE = ("torch.zeros_like({})", "torch.ones_like({})", "torch.full_like({}, 2)")

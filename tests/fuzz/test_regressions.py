@@ -251,3 +251,12 @@ def test_a_declaration_that_refines_its_input_does_not_hide_an_unrecorded_write(
         t2[:, :1] = t3; t4 = custom(t1, X, src=S(1), dst=R, backward='sum_piece')
     """
     assert judged(program + backward_from("t4", "R")) == "SPMD208"
+
+
+def test_a_refused_write_with_one_operand_is_reported():
+    program = """
+        w0 = param((2, 4), I); t1 = w0.clone(); w3 = param((4,), S(0))
+        t2 = reinterpret(t1, X, src=I, dst=R, expert_mode=True); t2[1] = w3
+        t4 = t1.narrow(0, 0, 1); t4.neg_()
+    """
+    assert judged(program, local=False) == "SPMD102"
