@@ -27,7 +27,7 @@ def cli(tmp_path, monkeypatch, capfd):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         try:
-            status = main(arguments)
+            status = main(list(map(str, arguments)))
         except SystemExit as stop:
             status = stop.code
         return Ran(status, *capfd.readouterr())
