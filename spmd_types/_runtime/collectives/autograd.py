@@ -60,7 +60,7 @@ class Step(torch.autograd.Function):
 
 
 # The checker watches the nodes of other Functions being made. It has no need to watch these.
-Step._backward_cls.__init__ = torch._C._FunctionBase.__init__  # type: ignore[attr-defined]
+Step._backward_cls.__init__ = torch._C._FunctionBase.__init__  # type: ignore[misc]
 # `Function.apply` spends a third of the call on `torch.func`, which has been ruled out by then.
 _apply_step = vars(torch._C._FunctionBase)["apply"].__get__(None, Step)
 

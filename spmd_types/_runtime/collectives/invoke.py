@@ -70,7 +70,8 @@ def invoke(
 
 def _new_move(prepared: tuple[Any, ...], group: Any, reduction: str) -> Move:
     """One `Move` serves each prepared call on each group, so the checker can go by its address."""
-    move = Move(prepared[0], axis_of_group(group), *prepared[1:], reduction == "avg")
+    op, src, dst, removed, inserted = prepared
+    move = Move(op, axis_of_group(group), src, dst, removed, inserted, reduction == "avg")
     if len(_moves) >= _MOST_MOVES:
         _moves.clear()
     with contextlib.suppress(TypeError):  # A stand-in for a group may allow no weak reference.
