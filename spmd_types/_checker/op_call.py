@@ -174,6 +174,12 @@ class OpCall:
     def type_in(self, types: Types, value: Any) -> TensorType | None:
         return next(typ for v, typ in zip(self.values, types, strict=True) if v is value)
 
+    def only_views(self, outputs: Sequence[Tensor]) -> bool:
+        """Indexing, `reshape` and their like may also copy, which is a read."""
+        if not (self.invocation.op.view and self.values):
+            return False
+        return all(memory.same_storage(output, self.values[0]) for output in outputs)
+
     def is_plain(self, plan: Plan) -> bool:
         """Whether every call with the same key comes to the same, with nothing to report."""
         session = self.scope.session

@@ -26,7 +26,7 @@ def stamp_views(call: OpCall, outputs: Sequence[Tensor]) -> bool:
     if not (memory.tracked and outputs and memory.is_tracked(base)):
         return False
     assert isinstance(base, Tensor)
-    if not all(memory.same_storage(output, base) for output in outputs):
+    if not call.only_views(outputs):
         return False
     parts = memory.parts_of(base)
     is_uniform = parts is None or len({part.type for part in parts}) == 1

@@ -140,7 +140,7 @@ class Operation(OpCall):
                 memory.note_version(self.args[0])
             return
         outputs, name, writes = tensors_in(result), self.invocation.name, self.writes
-        reads_tracked = bool(memory.tracked) and not self._only_views(outputs)
+        reads_tracked = bool(memory.tracked) and not self.only_views(outputs)
         if reads_tracked and torch.is_grad_enabled():
             self._note_reads(outputs)
         writes.record()
@@ -163,12 +163,6 @@ class Operation(OpCall):
             log_types(name, self.types, own_type(outputs[0]))
         if session.watches_ops:
             session.notify(self.scope, "on_op", name, self.values, outputs)
-
-    def _only_views(self, outputs: Sequence[Tensor]) -> bool:
-        """Indexing, `reshape` and their like may also copy, which is a read."""
-        if not (self.invocation.op.view and self.values):
-            return False
-        return all(memory.same_storage(output, self.values[0]) for output in outputs)
 
     def _note_reads(self, outputs: Sequence[Tensor]) -> None:
         targets = [write.target for write in self.writes.items]
