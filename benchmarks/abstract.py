@@ -50,7 +50,7 @@ def run_case(kind, layers, world_size):
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     import spmd_types as spmd
-    from spmd_types._runtime.fake_mesh import fake_process_group
+    from spmd_types._runtime.mesh.fake import fake_process_group
 
     checking = spmd.typecheck("permissive") if kind == "fake" else contextlib.nullcontext()
     with fake_process_group(0, world_size), checking:

@@ -5,7 +5,12 @@ package while it is itself half imported.
 """
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
+
+from ._old_paths import OldPaths as _OldPaths
+
+_sys.meta_path.append(_OldPaths())
 
 _SUBMODULES = ("checker", "rulecheck", "rules", "runtime", "testing", "types")
 _HOMES = {
@@ -20,19 +25,20 @@ _HOMES = {
         current_mesh is_type_checking no_typecheck register_no_typecheck local local_map Infer trace
         register_autograd_function register_local_autograd_function register_decomposition""",
     "checker": "typecheck",
-    "_ranks.audit": "Audit",
+    "_audit": "Audit",
     "_ops.custom": "register_op_rule",
-    "_runtime.annotations": "get_axis_local_type maybe_get_axis_local_type reinterpret_mesh",
-    "_runtime.axes": "set_dist",
+    "_runtime.annotations.tensors": """
+        get_axis_local_type maybe_get_axis_local_type reinterpret_mesh""",
+    "_runtime.mesh.axes": "set_dist",
     "_runtime.collectives": """
         all_reduce all_gather reduce_scatter all_to_all redistribute unshard convert reinterpret
         shard invariant_to_replicate""",
     "_runtime.control": "TYPE_CHECKING",
-    "_runtime.current_mesh": "set_current_mesh current_mesh_names current_mesh_all_names",
-    "_runtime.declarations": "register_local_backward_hook",
-    "_runtime.function_decorators": "typed_collective typed_kernel",
-    "_runtime.module_annotations": "annotate",
-    "_runtime.placements": """
+    "_runtime.mesh.current": "set_current_mesh current_mesh_names current_mesh_all_names",
+    "_runtime.functions.registry": "register_local_backward_hook",
+    "_runtime.functions.decorators": "typed_collective typed_kernel",
+    "_runtime.annotations.modules": "annotate",
+    "_runtime.annotations.dtensor": """
         dtensor_placement_to_spmd_type spmd_type_to_dtensor_placement spmd_redistribute""",
     "_runtime.scalar": "Scalar",
     "_runtime.tracebacks": "traceback_filtering",

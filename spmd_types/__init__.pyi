@@ -6,12 +6,19 @@ from . import rules as rules
 from . import runtime as runtime
 from . import testing as testing
 from . import types as types
+from ._audit import Audit as Audit
 from ._ops.custom import register_op_rule as register_op_rule
-from ._ranks.audit import Audit as Audit
-from ._runtime.annotations import get_axis_local_type as get_axis_local_type
-from ._runtime.annotations import maybe_get_axis_local_type as maybe_get_axis_local_type
-from ._runtime.annotations import reinterpret_mesh as reinterpret_mesh
-from ._runtime.axes import set_dist as set_dist
+from ._runtime.annotations.dtensor import (
+    dtensor_placement_to_spmd_type as dtensor_placement_to_spmd_type,
+)
+from ._runtime.annotations.dtensor import spmd_redistribute as spmd_redistribute
+from ._runtime.annotations.dtensor import (
+    spmd_type_to_dtensor_placement as spmd_type_to_dtensor_placement,
+)
+from ._runtime.annotations.modules import annotate as annotate
+from ._runtime.annotations.tensors import get_axis_local_type as get_axis_local_type
+from ._runtime.annotations.tensors import maybe_get_axis_local_type as maybe_get_axis_local_type
+from ._runtime.annotations.tensors import reinterpret_mesh as reinterpret_mesh
 from ._runtime.collectives import all_gather as all_gather
 from ._runtime.collectives import all_reduce as all_reduce
 from ._runtime.collectives import all_to_all as all_to_all
@@ -23,16 +30,15 @@ from ._runtime.collectives import reinterpret as reinterpret
 from ._runtime.collectives import shard as shard
 from ._runtime.collectives import unshard as unshard
 from ._runtime.control import TYPE_CHECKING as TYPE_CHECKING
-from ._runtime.current_mesh import current_mesh_all_names as current_mesh_all_names
-from ._runtime.current_mesh import current_mesh_names as current_mesh_names
-from ._runtime.current_mesh import set_current_mesh as set_current_mesh
-from ._runtime.declarations import register_local_backward_hook as register_local_backward_hook
-from ._runtime.function_decorators import typed_collective as typed_collective
-from ._runtime.function_decorators import typed_kernel as typed_kernel
-from ._runtime.module_annotations import annotate as annotate
-from ._runtime.placements import dtensor_placement_to_spmd_type as dtensor_placement_to_spmd_type
-from ._runtime.placements import spmd_redistribute as spmd_redistribute
-from ._runtime.placements import spmd_type_to_dtensor_placement as spmd_type_to_dtensor_placement
+from ._runtime.functions.decorators import typed_collective as typed_collective
+from ._runtime.functions.decorators import typed_kernel as typed_kernel
+from ._runtime.functions.registry import (
+    register_local_backward_hook as register_local_backward_hook,
+)
+from ._runtime.mesh.axes import set_dist as set_dist
+from ._runtime.mesh.current import current_mesh_all_names as current_mesh_all_names
+from ._runtime.mesh.current import current_mesh_names as current_mesh_names
+from ._runtime.mesh.current import set_current_mesh as set_current_mesh
 from ._runtime.scalar import Scalar as Scalar
 from ._runtime.tracebacks import traceback_filtering as traceback_filtering
 from .checker import typecheck as typecheck

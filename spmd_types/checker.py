@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
 
 from ._checker.context import Checking, SpmdTypeMode, StrictMode
-from ._checker.observers import Observer
+from ._checker.events import Observer
 from ._runtime.control import is_type_checking, local_map, no_typecheck
 from ._runtime.scope import OnError
 
@@ -68,7 +68,7 @@ def typecheck(
         # Loaded on demand: the audit needs the launcher's dependencies.
         found = []
         if audit:
-            found.append(importlib.import_module("spmd_types._ranks.audit").observer_for(audit))
+            found.append(importlib.import_module("spmd_types._audit").observer_for(audit))
         if profile is not None:
             found.append(importlib.import_module("spmd_types._profiles").applier_for(profile))
         if report is not None:

@@ -1,11 +1,11 @@
 """Test an autograd Function's declaration against its kernel, in one process."""
 
-from ._rulecheck.check import rulecheck
-from ._rulecheck.report import (
+from ._compare.rulecheck.check import (
     RuleCheckError,
     RuleCheckPlacement,
     RuleCheckRejection,
     RuleCheckReport,
+    rulecheck,
 )
 
 __all__ = [

@@ -1,8 +1,7 @@
 """Operations on types alone, with which an autograd Function's `spmd_typecheck` is written."""
 
-from ._runtime.annotations import NdimWithSpmdType
-from ._runtime.function_hooks import bind_forward_args, hook_kwargs, hook_shape, run_typecheck
-from ._runtime.typing_rules import (
+from ._runtime.annotations.tensors import NdimWithSpmdType
+from ._runtime.functions.rules import (
     all_gather,
     all_reduce,
     all_to_all,
@@ -12,6 +11,12 @@ from ._runtime.typing_rules import (
     output,
     reduce_scatter,
     reinterpret,
+)
+from ._runtime.functions.typecheck_method import (
+    bind_forward_args,
+    hook_kwargs,
+    hook_shape,
+    run_typecheck,
 )
 
 __all__ = [

@@ -1,6 +1,6 @@
 """Annotations and control of checking. All of it can be left in a program that runs unchecked."""
 
-from ._runtime.annotations import (
+from ._runtime.annotations.tensors import (
     assert_local_type,
     assert_local_type_like,
     assert_type,
@@ -19,14 +19,14 @@ from ._runtime.control import (
     no_typecheck,
     register_no_typecheck,
 )
-from ._runtime.current_mesh import current_mesh
-from ._runtime.declarations import (
+from ._runtime.functions.registry import (
     register_autograd_function,
     register_decomposition,
     register_local_autograd_function,
 )
+from ._runtime.mesh.current import current_mesh
 from ._runtime.specs import merge_types
-from ._runtime.tracing import trace
+from ._runtime.trace_log import trace
 
 __all__ = [
     "Infer",

@@ -3,12 +3,12 @@
 import importlib as _importlib
 import typing as _typing
 
-from ._runtime.fake_mesh import fake_mesh
+from ._runtime.mesh.fake import fake_mesh
 
 if _typing.TYPE_CHECKING:
-    from ._ranks.failures import RankDied, RankError, RankTimeout
-    from ._ranks.pool import RankPool, run
-    from ._ranks.reference import assert_matches_reference
+    from ._compare.reference import assert_matches_reference
+    from ._launch.failures import RankDied, RankError, RankTimeout
+    from ._launch.pool import RankPool, run
 
 __all__ = [
     "RankDied",
@@ -22,19 +22,19 @@ __all__ = [
 
 # Loaded on first use, so that `fake_mesh` needs neither them nor cloudpickle.
 _HOME_OF = {
-    "RankDied": "failures",
-    "RankError": "failures",
-    "RankTimeout": "failures",
-    "RankPool": "pool",
-    "run": "pool",
-    "assert_matches_reference": "reference",
+    "RankDied": "_launch.failures",
+    "RankError": "_launch.failures",
+    "RankTimeout": "_launch.failures",
+    "RankPool": "_launch.pool",
+    "run": "_launch.pool",
+    "assert_matches_reference": "_compare.reference",
 }
 
 
 def __getattr__(name: str) -> _typing.Any:
     if name not in _HOME_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(_importlib.import_module(f"{__package__}._ranks.{_HOME_OF[name]}"), name)
+    return getattr(_importlib.import_module(f"{__package__}.{_HOME_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

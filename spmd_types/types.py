@@ -11,15 +11,15 @@ from ._core.axis_types import (
     V,
     to_local_type,
 )
-from ._core.diagnostics import Diagnostic
-from ._core.errors import (
+from ._core.diagnostics.diagnostic import Diagnostic
+from ._core.diagnostics.errors import (
     DTensorPropagationError,
     RedistributeError,
     SpmdTypeError,
     SpmdTypeWarning,
 )
 from ._core.mesh_axis import MeshAxis
-from ._runtime.axes import DeviceMeshAxis, format_axis, normalize_axis, normalize_mesh
+from ._runtime.mesh.axes import DeviceMeshAxis, format_axis, normalize_axis, normalize_mesh
 from ._runtime.specs import (
     LocalSpmdType,
     PartitionSpec,

@@ -5,6 +5,10 @@ import importlib
 import pytest
 from hypothesis import settings
 
+from spmd_types._cli.main import main
+from spmd_types.testing import fake_mesh
+from tests.helpers import Ran
+
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
@@ -15,7 +19,32 @@ pytest_plugins = ["spmd_types._cli.pytest_plugin"]
 @pytest.fixture(params=["gloo", "nccl"])
 def backend(request):
     """Each backend that can run four ranks here."""
-    pools = importlib.import_module("spmd_types._ranks.pool")
+    pools = importlib.import_module("spmd_types._launch.pool")
     if reason := pools.why_unavailable(request.param, 4):
         pytest.skip(reason)
     return request.param
+
+
+@pytest.fixture
+def mesh():
+    with fake_mesh(dp=2, tp=2) as mesh:
+        yield mesh
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    """Run `spmd-types` in an empty repository, after writing the files given."""
+    (tmp_path / ".git").mkdir()
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, files=()):
+        for name, text in dict(files).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+        return Ran(status, *capfd.readouterr())
+
+    return run

@@ -6,14 +6,13 @@
 import re
 import sys
 import types
-from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
 import spmd_types as spmd
+from tests.helpers import ROOT
 
-ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"(?:<!-- (no-run|raises: \w+) -->\n+)?^```python\n(.*?)^```", re.S | re.M)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -1,13 +1,9 @@
 """The checking engine. Importing it registers its handlers, and changes nothing in PyTorch."""
 
-from . import buckets, raw_collectives, tensor_methods, torch_hooks
+from . import patches  # noqa: F401
 from .context import SpmdTypeMode, typecheck
+from .distributed import check  # noqa: F401
+from .memory import buckets  # noqa: F401
+from .ops import tensor_methods  # noqa: F401
 
-__all__ = [
-    "SpmdTypeMode",
-    "buckets",
-    "raw_collectives",
-    "tensor_methods",
-    "torch_hooks",
-    "typecheck",
-]
+__all__ = ["SpmdTypeMode", "typecheck"]

@@ -10,14 +10,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args
 
-from .._core.errors import SpmdTypeError
-from .._core.findings import Findings
+from .._core.diagnostics.errors import SpmdTypeError
+from .._core.diagnostics.findings import Findings
 from .._runtime.scope import OnError, Scope, current_scope, enter
 from .._runtime.tracebacks import filter_traceback
+from .._torch.patching import patched
+from .events import Observer
+from .loader import load_integrations, with_default_mesh
 from .mode import live_mode, unchecked
-from .observers import Observer
-from .patching import patched
-from .plugins import load_integrations, with_default_mesh
 from .session import CheckingSession
 
 StrictMode: TypeAlias = Literal["strict", "permissive"]

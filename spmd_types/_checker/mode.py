@@ -16,18 +16,18 @@ from torch._C import (
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from .._core.errors import SpmdTypeError
+from .._core.diagnostics.errors import SpmdTypeError
 from .._core.tensor_type import TensorType
 from .._runtime.control import in_unchecked_code, unchecked_code
 from .._runtime.memory import is_tracked, keep_pinned, tracked
 from .._runtime.scope import Scope, current_scope, thread
 from .._runtime.tags import ORIGIN, TYPE, Origin
+from .._runtime.trace_log import Tracing
 from .._runtime.tracebacks import filter_traceback
-from .._runtime.tracing import Tracing
-from .keys import BY_CLASS, coarse_token, exact_tokens
-from .operations import operate
+from .memo import BY_CLASS, coarse_token, exact_tokens
+from .operands import stamp_results
+from .ops.check import operate
 from .routes import UNCHECKED, route_for, routes
-from .values import stamp_results
 
 
 class CheckingMode(TorchFunctionMode):

@@ -9,29 +9,29 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active as _in_transform
 
-from .._core.diagnostics import Diagnostic
-from .._core.dims import require_specs
-from .._core.errors import Conflict
-from .._core.findings import Findings
-from .._core.locations import Site
+from .._core.diagnostics.diagnostic import Diagnostic
+from .._core.diagnostics.errors import Conflict
+from .._core.diagnostics.findings import Findings
+from .._core.diagnostics.locations import Site
 from .._core.mesh_axis import MeshAxis
-from .._core.moves import Move, apply_move
+from .._core.rules.moves import Move, apply_move
+from .._core.rules.sharding import require_specs
+from .._core.rules.transitions import REDUCTIONS, is_identity
 from .._core.tensor_type import UNKNOWN, TensorType
-from .._core.transitions import REDUCTIONS, is_identity
 from .._runtime import memory
 from .._runtime.scope import OnError, Phase, Scope, Session, current_scope
 from .._runtime.tags import ORIGIN, TYPE, Origin
-from .._runtime.tracing import Tracing, log_types
-from .._runtime.wrappers import requires_grad
-from .hidden_writes import note_reads
+from .._runtime.trace_log import Tracing, log_types
+from .._torch.functorch import requires_grad
+from .errors import in_bookkeeping, refuse
+from .events import Observer
 from .memo import remember, table_for
+from .memory.segments import whole_type
+from .memory.untracked import note_reads
+from .memory.write_rules import record
 from .mode import pop_mode, push_mode, unchecked
-from .observers import Observer
-from .pieces import whole_type
-from .planning import Plan
-from .reporting import in_bookkeeping, refuse
-from .values import is_verified, notify_watches, settled, stamp_result
-from .writes import record
+from .operands import is_verified, notify_watches, settled, stamp_result
+from .ops.plan import Plan
 
 _VERBS = dict.fromkeys(REDUCTIONS, "summed")
 _OWN_FRAMES = 3  # `move`, `invoke` and the public function.

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
-from .._core.codes import Code
+from .._core.diagnostics.codes import Code
 
 FOLDER: Final = Path(__file__).with_name("explanations")
 IMPORTS: Final = """\

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final, TypeAlias
 
-from .._core.codes import CODES
-from .._report.formats import FORMATS
+from .._core.diagnostics.codes import CODES
+from .._output.formats import FORMATS
 from .usage import UsageError, require, suggestion
 
 FAIL_ON: Final = ("error", "warning")

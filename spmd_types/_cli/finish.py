@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from .._core.diagnostics import Diagnostic
-from .._report.formats import FORMATS, Outcome, colourise
+from .._core.diagnostics.diagnostic import Diagnostic
+from .._output.formats import FORMATS, Outcome, colourise
 from .config import FAIL_ON, Config, load_config
 from .files import Patterns
 from .suppressions import Judge, Suppressions

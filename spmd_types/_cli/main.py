@@ -16,8 +16,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Final
 
-from .._report.escaping import printable
-from .._report.formats import tool_version
+from .._output.escaping import printable
+from .._output.formats import tool_version
 from .usage import EXIT_FAILED, UsageError
 
 COMMANDS: Final[tuple[str, ...]] = ("lint", "check", "run", "profile", "explain")
@@ -41,7 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        module = importlib.import_module(f"{__package__}.{name}")
+        module = importlib.import_module(f"{__package__}.commands.{name}")
         about = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         module.add_arguments(command)

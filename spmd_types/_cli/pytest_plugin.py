@@ -11,7 +11,7 @@ import pytest
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-    from .._ranks.pool import RankPool
+    from .._launch.pool import RankPool
 
 _USAGE = "spmd(dp=2, tp=4, rank=0, local=True, strict_mode='strict')"
 _CHECKER_OPTIONS = ("local", "strict_mode", "backward")
@@ -48,7 +48,7 @@ def spmd_pool() -> Iterator[Callable[..., RankPool]]:
 
     It skips the test if this machine cannot run the backend.
     """
-    pools = importlib.import_module("spmd_types._ranks.pool")
+    pools = importlib.import_module("spmd_types._launch.pool")
 
     def get(world_size: int, backend: str = "gloo") -> RankPool:
         if backend == "nccl" and (reason := pools.why_unavailable(backend, world_size)):

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Final, TypeAlias
 
-from .._core.codes import CODES, Code
-from .._core.diagnostics import Diagnostic
-from .._core.errors import diagnose
-from .._core.locations import Location
-from .._lint.sources import Source, Unreadable, read_source
+from .._core.diagnostics.codes import CODES, Code
+from .._core.diagnostics.diagnostic import Diagnostic
+from .._core.diagnostics.errors import diagnose
+from .._core.diagnostics.locations import Location
+from .._lint.source.reading import Source, Unreadable, read_source
 
 Judge: TypeAlias = Callable[[str, Sequence[Location]], bool]
 """Whether the command would have found a code, had the fault been in a statement's lines."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from .axis_types import AxisType
-from .codes import Code
-from .errors import Conflict, refusal, verbatim
+from .diagnostics.codes import Code
+from .diagnostics.errors import Conflict, refusal, verbatim
 from .mesh_axis import MeshAxis, axis_label, flatten_axes, outermost_first
 from .tensor_type import Spec, TensorType
 

@@ -187,3 +187,13 @@ def axis_label(axis: MeshAxis) -> str:
     if parts := parts_among(axis, names):
         return "(" + ", ".join(str.__str__(names[part]) for part in parts) + ")"
     return repr(axis)
+
+
+def axis_name(ranks: list[int]) -> str | None:
+    """What the user calls the axis that these ranks make up, if it has a name."""
+    try:
+        axis = axis_from_ranks(ranks)
+    except AssertionError:
+        return None
+    label = axis_label(axis)
+    return None if label.startswith(("MeshAxis(", "default_pg")) else label

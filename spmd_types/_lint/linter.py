@@ -5,19 +5,19 @@ from __future__ import annotations
 import re
 from typing import Final
 
-from .._core.codes import Code
-from .._core.diagnostics import Diagnostic
-from .._core.errors import diagnose
-from .divergence import check_divergence
-from .expressions import TooComplex
-from .flow import Flow
-from .functions import check_functions
-from .program import Program
-from .reach import Reach
-from .relevance import Relevance
-from .results import check_results
-from .scopes import Scope
-from .sources import Source, Unreadable, read_source
+from .._core.diagnostics.codes import Code
+from .._core.diagnostics.diagnostic import Diagnostic
+from .._core.diagnostics.errors import diagnose
+from .checks.divergence import check_divergence
+from .checks.dropped_results import check_results
+from .checks.functions import check_functions
+from .checks.reach import Reach
+from .source.program import Program
+from .source.reading import Source, Unreadable, read_source
+from .source.relevance import Relevance
+from .source.scopes import Scope
+from .types.expressions import TooComplex
+from .types.flow import Flow
 
 OWN_CODES: Final = frozenset(
     code.id

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from .._core.dims import DimMap, Labels, Whole
+from .._core.rules.sharding import DimMap, Labels, Whole
 from .labels import (
     WHOLE,
     Labeller,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from .._core.dims import DimMap
+from .._core.rules.sharding import DimMap
 from .labels import elementwise, unsharded
 from .op import Call, Op, Result, leaves, rows
 

@@ -6,9 +6,9 @@ import dataclasses
 import functools
 from typing import Any
 
-from .._core.dims import DimMap
-from .._core.equations import Equation, LinearIn, dim_map, linear_groups, parse_equation
-from .._core.errors import Conflict
+from .._core.diagnostics.errors import Conflict
+from .._core.rules.equations import Equation, LinearIn, dim_map, linear_groups, parse_equation
+from .._core.rules.sharding import DimMap
 from . import registry
 from .labels import relate
 from .op import Call

@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
-from .._core.dims import DimMap, Sharding, propagate
 from .._core.mesh_axis import MeshAxis
+from .._core.rules.sharding import DimMap, Sharding, propagate
 from .._core.tensor_type import TensorType
 from .._runtime.scalar import plain
 from .op import Call, leaves

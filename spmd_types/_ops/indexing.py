@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._core.dims import DimMap, Labels, Whole
+from .._core.rules.sharding import DimMap, Labels, Whole
 from .labels import (
     WHOLE,
     Labeller,

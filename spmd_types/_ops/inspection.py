@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._core.dims import Whole
+from .._core.rules.sharding import Whole
 from .labels import unsharded
 from .op import Result, rows
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from .._core.dims import DimMap, Labels, Stretch, Whole
+from .._core.rules.sharding import DimMap, Labels, Stretch, Whole
 from .op import Call, leaves
 
 Rule: TypeAlias = Callable[[Call], DimMap | None]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from .._core.dims import DimMap, Labels, Stretch, Whole
+from .._core.rules.sharding import DimMap, Labels, Stretch, Whole
 from .labels import (
     WHOLE,
     Labeller,

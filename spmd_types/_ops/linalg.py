@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._core.dims import DimMap
+from .._core.rules.sharding import DimMap
 from .labels import WHOLE, Rule, along, batched, relate, without
 from .op import Call, Op, rows
 

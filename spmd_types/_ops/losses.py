@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from .._core.dims import DimMap, Labels, Whole
+from .._core.rules.sharding import DimMap, Labels, Whole
 from .labels import MEAN, WHOLE, Labeller, Rule, broadcast, padded, reduced, relate
 from .op import Call, rows
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from .._core.axis_rules import LinearGroups
-from .._core.dims import DimMap
+from .._core.rules.axis import LinearGroups
+from .._core.rules.sharding import DimMap
 from .._runtime.scalar import Scalar, plain
 
 Groups: TypeAlias = str | Callable[["Call"], str]

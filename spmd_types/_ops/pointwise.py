@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._core.dims import DimMap
+from .._core.rules.sharding import DimMap
 from .labels import WHOLE, elementwise, relate
 from .op import Call, Groups, Op, leaves, rows
 

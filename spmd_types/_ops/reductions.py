@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .._core.dims import DimMap, Whole
-from .._core.errors import DTensorPropagationError
+from .._core.diagnostics.errors import DTensorPropagationError
+from .._core.rules.sharding import DimMap, Whole
 from .labels import (
     MEAN,
     WHOLE,

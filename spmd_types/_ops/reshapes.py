@@ -7,8 +7,8 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from .._core.dims import DimMap, Merged, Whole
-from .._core.errors import DTensorPropagationError
+from .._core.diagnostics.errors import DTensorPropagationError
+from .._core.rules.sharding import DimMap, Merged, Whole
 from .labels import chosen, relate, without
 from .op import Call
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._core.dims import DimMap, Labels, Whole
+from .._core.rules.sharding import DimMap, Labels, Whole
 from .labels import (
     WHOLE,
     Rule,

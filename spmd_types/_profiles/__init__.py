@@ -8,4 +8,4 @@ from typing import Any
 
 def applier_for(profile: object) -> Any:
     """The observer that applies `profile`. Pickling this function does not load torch."""
-    return importlib.import_module(f"{__name__}.applier").Applier(profile)
+    return importlib.import_module(f"{__name__}.apply.applier").Applier(profile)

@@ -10,9 +10,9 @@ from typing import Any, Final
 
 import torch.distributed as dist
 
-from .._core.locations import is_library
+from .._core.diagnostics.locations import is_library
 from .._core.mesh_axis import MeshAxis, axis_from_factors, flatten_axes
-from .._runtime.axes import axis_of_group
+from .._runtime.mesh.axes import axis_of_group
 from .._runtime.scope import Scope
 from .profile import WORLD
 

@@ -12,8 +12,8 @@ from typing import Any, Final
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .._core.locations import user_frame
-from .._runtime.function_hooks import forward_signature
+from .._core.diagnostics.locations import user_frame
+from .._runtime.functions.typecheck_method import forward_signature
 
 _WRAPPED: Final = ("_checkpoint_wrapped_module", "_orig_mod")
 _LONGEST_FLAG: Final = 32

@@ -10,7 +10,7 @@ from typing import Any, Final
 from torch import Tensor
 from torch._C import DisableTorchFunction
 
-from .._core.locations import is_library
+from .._core.diagnostics.locations import is_library
 from .._runtime.memory import is_parameter
 from .._runtime.tags import is_dtensor
 

@@ -1,1 +1,1 @@
-"""Findings, written out for people and for other programs."""
+"""The report of a step: a page, a trace and a memory snapshot."""

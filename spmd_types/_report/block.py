@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 import torch.distributed as dist
 
-from .._core.errors import SpmdTypeError
-from .._core.locations import user_location
-from .formats import Outcome
+from .._core.diagnostics.errors import SpmdTypeError
+from .._core.diagnostics.locations import user_location
+from .._output.formats import Outcome
 from .hardware import Hardware
 from .recording.recorder import Recorder
 from .views import Job

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final, TypeVar
 
-from .._ranks.failures import format_ranks
+from .._launch.failures import format_ranks
 from .hardware import Hardware
 from .records import Change, Event, Phase, Recording
 

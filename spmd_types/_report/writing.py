@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Final
 
-from .formats import Outcome
-from .page import as_page
-from .snapshot import as_snapshot
-from .trace import as_trace
+from .._output.formats import Outcome
+from .render.page import as_page
+from .render.snapshot import as_snapshot
+from .render.trace import as_trace
 from .views import Job, fold_ranks
 
 PAGE: Final = "index.html"

@@ -10,9 +10,9 @@ from typing import Any, Final, TypeVar
 import torch
 from torch.utils import _pytree as pytree
 
-from .._core.codes import Code
-from .._core.errors import SpmdTypeError, refusal
-from .annotations import assert_type
+from .._core.diagnostics.codes import Code
+from .._core.diagnostics.errors import SpmdTypeError, refusal
+from .annotations.tensors import assert_type
 from .specs import PartitionSpec
 from .tracebacks import api_boundary
 

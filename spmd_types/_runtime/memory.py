@@ -17,8 +17,8 @@ from .._core.axis_types import AxisType, I, P, R, V
 from .._core.mesh_axis import MeshAxis
 from .._core.regions import Piece, Region, Write, WriteLog
 from .._core.tensor_type import EMPTY, Content, TensorType
+from .._torch.functorch import is_wrapper, unwrapped
 from .tags import EPOCH, ORIGIN, TYPE, Origin, Transient, own_type
-from .wrappers import is_wrapper, unwrapped
 
 _ATTRIBUTE: Final = "_spmd_memory"
 _MOST_WRITES_BENEATH: Final = 32

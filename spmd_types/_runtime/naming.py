@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._C import DisableTorchFunction
 
-from .._core.locations import is_library
+from .._core.diagnostics.locations import is_library
 from .memory import is_leaf, is_parameter, region_of, same_storage, type_of
 from .tags import origin_of
 

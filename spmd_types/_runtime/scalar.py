@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 
 from torch.utils import _pytree as pytree
 
-from .._core.axis_rules import LinearGroups
 from .._core.axis_types import AxisType, R, V
-from .._core.errors import Conflict
-from .._core.inference import Operand, infer_local
+from .._core.diagnostics.errors import Conflict
 from .._core.mesh_axis import MeshAxis
+from .._core.rules.axis import LinearGroups
+from .._core.rules.local import Operand, infer_local
 from .._core.tensor_type import UNKNOWN, TensorType
 from .control import is_type_checking
-from .folding import foldable
+from .dynamo_constants import foldable
 from .scope import current_scope, fail
 from .specs import PerMeshAxisSpmdTypesArg, normalize_local_type
 

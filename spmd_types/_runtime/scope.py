@@ -15,13 +15,13 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-from .._core.diagnostics import Diagnostic
-from .._core.errors import SpmdTypeError, SpmdTypeWarning
-from .._core.findings import Findings
-from .._core.locations import Site
+from .._core.diagnostics.diagnostic import Diagnostic
+from .._core.diagnostics.errors import SpmdTypeError, SpmdTypeWarning
+from .._core.diagnostics.findings import Findings
+from .._core.diagnostics.locations import Site
 from .._core.mesh import Mesh
 from .._core.mesh_axis import Host, MeshAxis
-from .._core.moves import Move
+from .._core.rules.moves import Move
 from .._core.tensor_type import TensorType
 
 OnError: TypeAlias = Literal["raise", "warn", "collect"]
@@ -244,6 +244,13 @@ def fail(scope: Scope, error: SpmdTypeError) -> None:
         raise error
     else:
         session.warn(error.diagnostic)
+
+
+def unverified(reason: str) -> None:
+    """Note a gap at the user's current call, if this thread is checking."""
+    session = current_scope().session
+    if session is not None:
+        session.unverified(reason)
 
 
 def _mesh_names() -> Any:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from .._core.axis_types import AxisType, PerMeshAxisSpmdType, Shard, V, to_local_type
-from .._core.codes import Code
-from .._core.errors import SpmdTypeError, refusal
+from .._core.diagnostics.codes import Code
+from .._core.diagnostics.errors import SpmdTypeError, refusal
 from .._core.mesh import require_orthogonal
 from .._core.mesh_axis import MeshAxis, axis_label
 from .._core.tensor_type import Spec, TensorType
-from .axes import DeviceMeshAxis, format_axis, normalize_axis
+from .mesh.axes import DeviceMeshAxis, format_axis, normalize_axis
 from .scope import current_scope
 
 PartitionSpecEntry: TypeAlias = DeviceMeshAxis | tuple[DeviceMeshAxis, ...] | None

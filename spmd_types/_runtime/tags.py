@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import torch
 
-from .._core.locations import Site
+from .._core.diagnostics.locations import Site
 from .._core.mesh_axis import MeshAxis, axis_label
 from .._core.tensor_type import TensorType
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import ParamSpec, TypeVar
 
-from .._core.errors import SpmdTypeError
-from .._core.locations import is_library
+from .._core.diagnostics.errors import SpmdTypeError
+from .._core.diagnostics.locations import is_library
 
 _VARIABLE = "SPMD_TYPES_TRACEBACK_FILTERING"
 _MODES = ("auto", "off", "tracebackhide", "quiet_remove_frames", "remove_frames")

@@ -1,8 +1,5 @@
 """Short ways to make typed tensors and to read their types."""
 
-import contextlib
-
-import pytest
 import torch
 
 import spmd_types as spmd
@@ -30,10 +27,3 @@ def on_tp(tensor):
 def total(x):
     """A loss: the sum of a varying tensor over all ranks."""
     return spmd.reinterpret(x.sum(), "tp", src=spmd.V, dst=spmd.P)
-
-
-@contextlib.contextmanager
-def refused(number, match=None):
-    with pytest.raises(spmd.SpmdTypeError, match=match) as caught:
-        yield caught
-    assert caught.value.diagnostic.code == f"SPMD{number:03}", caught.value

@@ -14,7 +14,8 @@ import spmd_types as spmd
 from spmd_types import I, P, R, V
 from spmd_types._checker.context import Checking
 from spmd_types.testing import fake_mesh
-from tests.checker.helpers import on_tp, parameter, refused, total, typed
+from tests.checker.helpers import on_tp, parameter, total, typed
+from tests.helpers import refused
 
 
 def state_of_torch():

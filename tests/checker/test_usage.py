@@ -11,8 +11,8 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 import spmd_types as spmd
 from spmd_types import I, P, R, S, V
 from spmd_types.testing import fake_mesh
-
-from .helpers import on_tp, parameter, refused, total, typed
+from tests.checker.helpers import on_tp, parameter, total, typed
+from tests.helpers import refused
 
 
 def test_a_model_is_built_inside_the_block(checking):

@@ -4,15 +4,16 @@ import runpy
 import shlex
 import textwrap
 import warnings
-from pathlib import Path
 
 import pytest
 
-from spmd_types._cli import catalogue, explain
-from spmd_types._core.codes import CODES, Code
-from spmd_types._core.errors import SpmdTypeError, SpmdTypeWarning
+from spmd_types._cli import catalogue
+from spmd_types._cli.commands import explain
+from spmd_types._core.diagnostics.codes import CODES, Code
+from spmd_types._core.diagnostics.errors import SpmdTypeError, SpmdTypeWarning
 from spmd_types._lint.linter import lint_source
-from spmd_types._lint.sources import Source
+from spmd_types._lint.source.reading import Source
+from tests.helpers import ROOT
 
 ENTRIES = [entry for code in Code if (entry := catalogue.explanation(code))]
 
@@ -67,7 +68,7 @@ def test_examples_under_their_command(entry, cli):
 
 
 def test_the_manual_is_up_to_date():
-    page = Path(__file__).parents[2] / "docs" / "diagnostics.md"
+    page = ROOT / "docs" / "diagnostics.md"
     is_current = page.read_text("utf-8") == explain.page() + "\n"
     assert is_current, "run: python -m spmd_types explain --markdown > docs/diagnostics.md"
 

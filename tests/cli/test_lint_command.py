@@ -3,11 +3,11 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.helpers import ROOT
+
 IMPORT = "import torch.distributed as dist\n"
 CLEAN = IMPORT + "dist.all_reduce(x)\n"
 ERROR = IMPORT + "dist.all_reduce(x, async_op=True)\n"
@@ -148,6 +148,6 @@ def test_the_linter_runs_neither_torch_nor_the_file(tmp_path):
     )
     imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
     assert (ran.returncode, ran.stdout.splitlines()[-1]) == (1, "Found 1 error.")
-    assert "spmd_types._lint.flow" in imported
+    assert "spmd_types._lint.types.flow" in imported
     assert "torch" not in imported
     assert not (tmp_path / "ran").exists()

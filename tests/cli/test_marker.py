@@ -2,13 +2,13 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import spmd_types as spmd
+from tests.helpers import ROOT
 
 
 @pytest.mark.spmd(tp=2)
@@ -44,6 +44,4 @@ def test_nothing_is_left_behind():
 
 def test_the_plugin_does_not_import_torch():
     code = "import sys, spmd_types._cli.pytest_plugin; sys.exit('torch' in sys.modules)"
-    assert (
-        subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0
-    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

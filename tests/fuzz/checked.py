@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import spmd_types as spmd
 from spmd_types._runtime import memory
-from spmd_types._runtime.fake_mesh import fake_process_group
+from spmd_types._runtime.mesh.fake import fake_process_group
 from tests.fuzz.program import AXES, Claim, groups_of, parse, ranks_along
 from tests.fuzz.vocabulary import NAMES
 

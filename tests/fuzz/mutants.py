@@ -6,7 +6,7 @@ from unittest import mock
 
 from spmd_types import I, P, R, V
 from spmd_types._checker import memo
-from spmd_types._core.errors import Conflict
+from spmd_types._core.diagnostics.errors import Conflict
 from tests.fuzz.verdicts import try_seed
 
 
@@ -57,7 +57,7 @@ def _also_fitting(expected_kind, found_kind):
     return lambda real, *pair: pair == (expected_kind, found_kind) or real(*pair)
 
 
-_RULES, _FITS = "_core.axis_rules.", "_checker.gradients.gradient_fits"
+_RULES, _FITS = "_core.rules.axis.", "_checker.autograd.gradients.gradient_fits"
 MUTANTS = {
     "R and V give R": Mutant(_RULES + "_combine", _varying_as_replicated),
     "I with a gradient mixes with anything": Mutant(
@@ -69,32 +69,41 @@ MUTANTS = {
     "P passes a nonlinear op": Mutant(_RULES + "_require_linear", overlooking("PARTIAL_NONLINEAR")),
     "P plus R is P": Mutant(_RULES + "_require_linear", overlooking("PARTIAL_AFFINE")),
     "P with V is P": Mutant(_RULES + "_require_linear", overlooking("PARTIAL_VARYING")),
-    "a collective ignores src": Mutant("_core.moves.check_source", overlooking("WRONG_SOURCE")),
-    "a raw sum takes R": Mutant("_core.raw_rules._check_input", overlooking("SUMMED_TWICE")),
-    "a raw maximum takes P": Mutant("_core.raw_rules._check_input", overlooking("WRONG_SOURCE")),
-    "a raw reduce-scatter gives R": Mutant(
-        "_checker.raw_collectives.raw_result", _scatter_as_replicated
+    "a collective ignores src": Mutant(
+        "_core.rules.moves.check_source", overlooking("WRONG_SOURCE")
     ),
-    "any loss will do": Mutant("_checker.backward._check_loss", overlooking("BAD_LOSS", True)),
-    "any seed will do": Mutant("_checker.backward._check_seed", overlooking("BAD_SEED", True)),
+    "a raw sum takes R": Mutant("_core.rules.raw._check_input", overlooking("SUMMED_TWICE")),
+    "a raw maximum takes P": Mutant("_core.rules.raw._check_input", overlooking("WRONG_SOURCE")),
+    "a raw reduce-scatter gives R": Mutant(
+        "_checker.distributed.check.raw_result", _scatter_as_replicated
+    ),
+    "any loss will do": Mutant(
+        "_checker.autograd.backward._check_loss", overlooking("BAD_LOSS", True)
+    ),
+    "any seed will do": Mutant(
+        "_checker.autograd.backward._check_seed", overlooking("BAD_SEED", True)
+    ),
     "a share fits a whole gradient": Mutant(_FITS, _also_fitting(I, P)),
     "a whole gradient fits a share": Mutant(_FITS, _also_fitting(P, R)),
-    "a hook may reduce": Mutant("_checker.hooks._verify", returning(None)),
+    "a hook may reduce": Mutant("_checker.autograd.hooks._verify", returning(None)),
     "a reduced gradient takes new shares": Mutant(
-        "_checker.backward.accumulated", lambda real, old, share: share
+        "_checker.autograd.backward.accumulated", lambda real, old, share: share
     ),
     "aliases do not see writes": Mutant("_runtime.memory._has_aliases", returning(False)),
     "relabelled aliases do not": Mutant("_runtime.memory.allows_more", returning(False)),
     "parameters take any write": Mutant(
-        "_checker.writes._parameter_type", lambda real, scope, own, value, **options: own
+        "_checker.memory.write_rules._parameter_type",
+        lambda real, scope, own, value, **options: own,
     ),
     "raw collectives are differentiable": Mutant(
-        "_checker.raw_collectives.note_hidden_write", returning(None)
+        "_checker.distributed.check.note_hidden_write", returning(None)
     ),
     "writes through .data are too": Mutant("_runtime.memory.unrecorded_writes", returning([])),
-    "a sum over a sharded dim is whole": Mutant("_checker.planning._sharded", _no_pending_sum),
-    "a sharding lands on another dim": Mutant("_checker.planning.propagate", _specs_reversed),
-    "a gather ignores the sharded dim": Mutant("_core.moves._check_sharding", returning(None)),
+    "a sum over a sharded dim is whole": Mutant("_checker.ops.plan._sharded", _no_pending_sum),
+    "a sharding lands on another dim": Mutant("_checker.ops.plan.propagate", _specs_reversed),
+    "a gather ignores the sharded dim": Mutant(
+        "_core.rules.moves._check_sharding", returning(None)
+    ),
 }
 
 

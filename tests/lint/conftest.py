@@ -4,7 +4,7 @@ import textwrap
 import pytest
 
 from spmd_types._lint.linter import lint_source
-from spmd_types._lint.sources import Source
+from spmd_types._lint.source.reading import Source
 
 IMPORTS = (
     "import os, sys, pytest, torch, torch.distributed as dist, torch.nn.functional as F, "

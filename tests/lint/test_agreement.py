@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import spmd_types as spmd
 from spmd_types._lint.linter import lint_file, lint_source
-from spmd_types._lint.sources import Source
+from spmd_types._lint.source.reading import Source
 from spmd_types.testing import fake_mesh
 
 CASES = sorted((Path(__file__).parents[1] / "corpus" / "cases").glob("*.py"))

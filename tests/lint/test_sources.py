@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spmd_types._lint.linter import lint_file
-from spmd_types._lint.sources import LARGEST_SOURCE
+from spmd_types._lint.source.reading import LARGEST_SOURCE
 
 HEAD = "import torch, torch.distributed as dist, spmd_types as spmd\n"
 FAULTY = HEAD + "def f(é):\n    é = 'é'; dist.all_reduce(é, async_op=True)\n"

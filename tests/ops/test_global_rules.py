@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import spmd_types as spmd
 from spmd_types import P, R, S
-from spmd_types._core.errors import DTensorPropagationError
+from spmd_types._core.diagnostics.errors import DTensorPropagationError
 
 attention = F.scaled_dot_product_attention
 IDS = torch.tensor([[0, 1, 2, 1], [3, 2, 0, 1]])

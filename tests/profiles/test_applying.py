@@ -12,7 +12,7 @@ from torch import nn
 import spmd_types as spmd
 from spmd_types import I, R, V
 from spmd_types._profiles.names import content_hash
-from spmd_types._runtime.fake_mesh import fake_process_group
+from spmd_types._runtime.mesh.fake import fake_process_group
 from spmd_types.testing import fake_mesh
 
 LINEAR = "torch.nn.modules.linear.Linear"

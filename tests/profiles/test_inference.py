@@ -12,11 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 import spmd_types as spmd
 from spmd_types._checker.context import Checking
+from spmd_types._profiles.as_annotations import as_source
 from spmd_types._profiles.files import dumps
-from spmd_types._profiles.inference import infer
 from spmd_types._profiles.profile import join
-from spmd_types._profiles.recorder import Recorder
-from spmd_types._profiles.source import as_source
+from spmd_types._profiles.record.conclude import infer
+from spmd_types._profiles.record.recorder import Recorder
 from spmd_types.testing import fake_mesh, run
 
 

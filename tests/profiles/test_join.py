@@ -5,9 +5,9 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spmd_types._profiles.as_annotations import as_source
 from spmd_types._profiles.files import dumps, from_json
 from spmd_types._profiles.profile import LEVELS, TYPES, Profile, entries, join, of_pattern
-from spmd_types._profiles.source import as_source
 
 AXES = ["dp", "tp"]
 names = st.sampled_from(["a", "b", "return", 'x"\n', "é"])

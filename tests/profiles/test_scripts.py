@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import ROOT
+
 SCRIPTS = Path(__file__).with_name("scripts")
 LARGER = ["--tp", "8", "--depth", "3"]
 # The ranks to record on, the arguments at 64 ranks, a fault, and what must be said of it.
@@ -97,5 +99,5 @@ def test_a_configuration_finds_its_profile_from_any_folder(cli, tmp_path, monkey
 
 
 def test_the_manual_shows_a_script_that_is_tested():
-    page = Path(__file__).parents[2] / "docs" / "profiles.md"
+    page = ROOT / "docs" / "profiles.md"
     assert (SCRIPTS / "data_parallel.py").read_text() in page.read_text()

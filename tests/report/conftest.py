@@ -10,8 +10,9 @@ import pytest
 import spmd_types as spmd
 from spmd_types._cli.main import main
 from spmd_types.testing import fake_mesh
+from tests.helpers import ROOT
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 class Written:

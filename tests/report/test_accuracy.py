@@ -5,7 +5,6 @@ import math
 import runpy
 import textwrap
 import time
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,8 +13,9 @@ import torch.distributed as dist
 
 import spmd_types as spmd
 from spmd_types import testing
+from tests.helpers import ROOT
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "transformer.py"
+EXAMPLE = ROOT / "examples" / "transformer.py"
 START = f"""\
 import runpy, torch
 from torch import nn

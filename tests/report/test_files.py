@@ -14,8 +14,8 @@ from torch.cuda import _memory_viz
 
 import spmd_types as spmd
 from spmd_types._cli.main import main
-from spmd_types._ranks import script_job
-from spmd_types._report import page
+from spmd_types._report.render import page
+from spmd_types._script import job
 
 SCRIPT = """\
 import torch, torch.distributed as dist, spmd_types as spmd
@@ -172,5 +172,5 @@ def test_the_405b_page_stays_under_5_mb(llama):
 def test_a_large_recording_passes_between_launched_ranks():
     store = dist.TCPStore("127.0.0.1", 0, 1, is_master=True)
     recording = os.urandom(9 << 20)
-    script_job._post(store, 0, pickle.dumps(recording))
-    assert dict(script_job._results(store, 1)) == {0: recording}
+    job._post(store, 0, pickle.dumps(recording))
+    assert dict(job._results(store, 1)) == {0: recording}

@@ -8,20 +8,20 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from ..._checker.function_call import FunctionCall
-from ..._checker.functions import as_identity, as_local, by_hook, rule_for
+from ..._checker.autograd.function_call import FunctionCall
+from ..._checker.autograd.function_rules import as_identity, as_local, by_hook, rule_for
 from ..._core.axis_types import I, P, PerMeshAxisSpmdType, R, Shard, V
-from ..._core.codes import Code
-from ..._core.errors import refusal
+from ..._core.diagnostics.codes import Code
+from ..._core.diagnostics.errors import refusal
 from ..._core.mesh_axis import axis_label
 from ..._core.tensor_type import EMPTY
 from ..._runtime import memory
-from ..._runtime import typing_rules as rules
-from ..._runtime.annotations import assert_local_type_like
-from ..._runtime.axes import axis_of_group
+from ..._runtime.annotations.tensors import assert_local_type_like
+from ..._runtime.functions import rules as rules
+from ..._runtime.functions.rules import Typed
+from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.scope import current_scope
-from ..._runtime.typing_rules import Typed
-from ..checkpointing import as_replayed
+from ..transforms.checkpointing import as_replayed
 from .meshes import parallel_state
 
 Hook: TypeAlias = Callable[..., Any]

@@ -14,26 +14,27 @@ from typing import Any, Final
 
 from torch import Tensor
 
-from ..._checker import backward, raw_collectives
-from ..._checker.gradients import accumulated, current_gradient, stamp_gradient
+from ..._checker.autograd import backward
+from ..._checker.autograd.gradients import accumulated, current_gradient, stamp_gradient
+from ..._checker.autograd.optimizers import check_update
+from ..._checker.distributed import check
+from ..._checker.errors import refuse
 from ..._checker.mode import live_mode, unchecked
-from ..._checker.optimizers import check_update
-from ..._checker.patching import Undo, register, wraps
-from ..._checker.reporting import refuse
+from ..._checker.operands import ZERO, relied_on
 from ..._checker.session import session_of
-from ..._checker.values import ZERO, relied_on
 from ..._core.axis_types import P, R, V
-from ..._core.inference import mixed_gradient
 from ..._core.mesh_axis import MeshAxis, flatten_axes
-from ..._core.moves import summed_twice
+from ..._core.rules.local import mixed_gradient
+from ..._core.rules.moves import summed_twice
 from ..._core.tensor_type import UNKNOWN, Content, TensorType
 from ..._runtime import memory
-from ..._runtime.axes import axis_of_group
 from ..._runtime.control import is_checking
+from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.scope import Scope, current_scope, enter
 from ..._runtime.tags import Origin, own_type
 from ..._runtime.tracebacks import api_boundary
-from ..data_parallel import Original, claim_axes, require_replicated, run_unchecked, trust
+from ..._torch.patching import Undo, register, wraps
+from ..sdk import Original, claim_axes, require_replicated, run_unchecked, trust
 from .lookup import find
 
 _DDP: Final = find("distributed.distributed_data_parallel:DistributedDataParallel")
@@ -150,12 +151,12 @@ def _reduce(original: Original, group: Any, force_all_reduce: bool = False) -> N
         return
     with unchecked(scope):
         held = [(b, p, memory.type_of(p.main_grad)) for b in group.buckets for p in b.params_list]
-    raw_collectives.on_issue.append(issued.append)
+    check.on_issue.append(issued.append)
     try:
         with enter(scope.when_paused()), live_mode():
             original(group, **arguments)
     finally:
-        raw_collectives.on_issue.remove(issued.append)
+        check.on_issue.remove(issued.append)
     axis, config = flatten_axes(set(map(axis_of_group, issued))), group.ddp_config
     scattered = config.use_distributed_optimizer and not force_all_reduce
     origin = Origin("reduced by Megatron's DDP", None, axis)

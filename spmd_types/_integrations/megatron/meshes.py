@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..._checker import plugins
-from ..._checker.patching import wraps
+from ..._checker import loader
 from ..._core.mesh import Mesh
 from ..._core.mesh_axis import MeshAxis, flatten_axes, outermost_first
-from ..._runtime.axes import axis_of_group
+from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.scope import current_scope, enter
-from ..data_parallel import Original, run_unchecked
+from ..._torch.patching import wraps
+from ..sdk import Original, run_unchecked
 from .lookup import find
 
 parallel_state = find("parallel_state")
@@ -62,7 +62,7 @@ def _default_mesh() -> Mesh | None:
     return None if axes is None else axes.dense_mesh()
 
 
-plugins.default_meshes.append(_default_mesh)
+loader.default_meshes.append(_default_mesh)
 
 
 def _follow_parallel_state(original: Original, *args: Any, **kwargs: Any) -> None:

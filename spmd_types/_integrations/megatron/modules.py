@@ -8,18 +8,18 @@ from typing import Any, Final
 from torch import Tensor, nn
 
 from ..._checker.mode import unchecked
-from ..._checker.patching import Undo, register, wraps
-from ..._checker.values import tensors_in
+from ..._checker.operands import tensors_in
 from ..._core.axis_types import R
 from ..._core.tensor_type import Spec
 from ..._runtime import memory
-from ..._runtime.axes import axis_of_group
 from ..._runtime.control import is_checking, local
+from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.scope import Scope, current_scope, enter
-from ..data_parallel import Original, assume
+from ..._torch.patching import Undo, register, wraps
+from ..sdk import Original, assume
 from .lookup import find
 from .meshes import current_axes
-from .state import declare_batch, declare_stage_input, declare_state
+from .parameters import declare_batch, declare_stage_input, declare_state
 
 _LanguageModule: Final = find("models.common.language_module.language_module:LanguageModule")
 _RotaryEmbedding: Final = find("models.common.embeddings.rotary_pos_embedding:RotaryEmbedding")

@@ -9,7 +9,7 @@ from typing import Final
 from torch import Tensor, UntypedStorage
 
 from ..records import Allocation, Call, Change, Use
-from .values import local_part
+from .tensors import local_part
 
 _BEFORE_RECORDING: Final = Call((), None)
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._checker.raw_calls import ROWS, parse
+from ..._checker.distributed.intercept import ROWS, parse
 from ..._checker.routes import operator_name
-from ..._ranks.audit.traffic import axis_name
+from ..._core.mesh_axis import axis_name
 from ..._runtime.scope import current_scope
 from ..records import Allocation, Event, Group
 from .costs import size_of

@@ -10,7 +10,7 @@ import torch
 from torch._C import DisableTorchFunction, DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..._runtime.axes import Backend
+from ..._runtime.mesh.axes import Backend
 from .costs import flatten
 
 _C: Final[Any] = torch._C

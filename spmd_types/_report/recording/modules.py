@@ -12,14 +12,14 @@ from typing import Any, Final
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._checker.gradients import current_gradient, gradient_of
+from ..._checker.autograd.gradients import current_gradient, gradient_of
 from ..._runtime.memory import is_leaf
 from ..._runtime.naming import running_modules
 from ..._runtime.tags import is_dtensor
 from ..records import Module, Parameter, Use, Value
 from .allocations import Allocations
 from .costs import size_of
-from .values import Values, local_part
+from .tensors import Values, local_part
 
 _MOST_TENSORS: Final = 12
 _MOST_NESTING: Final = 4

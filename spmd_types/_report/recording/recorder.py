@@ -12,24 +12,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..._checker.events import Collective, Observer
 from ..._checker.mode import unchecked
-from ..._checker.observers import Collective, Observer
-from ..._checker.patching import wraps
 from ..._checker.session import session_of
-from ..._core.findings import Findings
+from ..._core.diagnostics.findings import Findings
 from ..._core.mesh import Mesh
-from ..._core.moves import Move
+from ..._core.rules.moves import Move
 from ..._core.tensor_type import TensorType
 from ..._runtime.scope import current_scope
+from ..._torch.patching import wraps
 from ..records import MOST_EVENTS, MOST_STEPS, Call, Event, Phase, Recording, Use
 from . import costs
 from .allocations import Allocations
-from .calls import Calls
+from .call_stacks import Calls
 from .collectives import Collectives, is_collective
 from .dispatch import Kernels
 from .modules import Modules
 from .progress import Progress, in_backward
-from .values import Values
+from .tensors import Values
 from .waste import Waste
 
 _USES: Final = {Phase.FORWARD: Use.ACTIVATION, Phase.BACKWARD: Use.BACKWARD}

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..._checker.observers import Collective
-from ..._checker.raw_calls import reduction_of
+from ..._checker.distributed.intercept import reduction_of
+from ..._checker.events import Collective
 from ..._core.axis_types import I, R, Shard, V
-from ..._core.codes import Code
-from ..._core.diagnostics import Diagnostic
-from ..._core.errors import diagnose
-from ..._core.locations import Location, Site
+from ..._core.diagnostics.codes import Code
+from ..._core.diagnostics.diagnostic import Diagnostic
+from ..._core.diagnostics.errors import diagnose
+from ..._core.diagnostics.locations import Location, Site
 from ..._core.mesh_axis import MeshAxis, axis_label, parts_among
-from ..._core.moves import Move
+from ..._core.rules.moves import Move
 from ..._core.tensor_type import Content
-from ..._runtime.axes import axis_of_group
 from ..._runtime.memory import type_of
+from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.naming import quoted_name, tabulate
 from ..records import Allocation
 from .allocations import Allocations

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..._core.axis_types import PerMeshAxisSpmdType, Shard
 from ..._core.mesh import Mesh
 from ..._core.mesh_axis import MeshAxis
-from ..axes import Backend, DeviceMeshAxis
+from ..mesh.axes import Backend, DeviceMeshAxis
 from ..specs import require_type, resolve_dim
 from ..tags import is_dtensor
 from .call import Options

@@ -7,7 +7,7 @@ from typing import Any, Final, NamedTuple
 
 import torch
 
-from ..._core.transitions import REDUCTIONS, TRANSITIONS
+from ..._core.rules.transitions import REDUCTIONS, TRANSITIONS
 
 _DUAL: Final = {"R": "P", "P": "R", "I": "I", "V": "V", "S": "S"}
 

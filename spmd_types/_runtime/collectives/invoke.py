@@ -10,9 +10,9 @@ import torch
 from torch._C import DisableTorchFunction
 
 from ..._core.axis_types import AxisType, PerMeshAxisSpmdType
-from ..._core.moves import Move
-from ..axes import Backend, DeviceMeshAxis, axis_of_group
+from ..._core.rules.moves import Move
 from ..control import in_unchecked_code, unchecked_code
+from ..mesh.axes import Backend, DeviceMeshAxis, axis_of_group
 from ..scope import current_scope
 from . import arguments
 from .autograd import differentiable

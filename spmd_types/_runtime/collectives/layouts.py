@@ -10,18 +10,18 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
-from ..._core import resharding
 from ..._core.axis_types import PerMeshAxisSpmdType, R, V
-from ..._core.codes import Code
-from ..._core.errors import refusal
+from ..._core.diagnostics.codes import Code
+from ..._core.diagnostics.errors import refusal
 from ..._core.mesh import Mesh, require_orthogonal
 from ..._core.mesh_axis import MeshAxis, axis_label, flatten_axes
-from ..._core.resharding import Placement
+from ..._core.rules import resharding
+from ..._core.rules.resharding import Placement
 from ..._core.tensor_type import TensorType
-from ..axes import axis_of_group, normalize_axis
 from ..control import is_checking
-from ..folding import foldable
+from ..dynamo_constants import foldable
 from ..memory import type_of
+from ..mesh.axes import axis_of_group, normalize_axis
 from ..naming import quoted_name
 from ..scope import Scope, current_scope, fail
 from ..specs import PartitionSpec, SpmdType, entry_axes, merge_parts, resolve_declaration

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from ..._core.axis_types import I, P, PerMeshAxisSpmdType, R, Shard, V
-from ..axes import DeviceMeshAxis
+from ..mesh.axes import DeviceMeshAxis
 from ..tracebacks import api_boundary
 from .call import Options
 from .invoke import invoke

@@ -7,12 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ..._core.axis_types import PerMeshAxisSpmdType, Shard, V
-from ..._core.transitions import (
-    REDUCTIONS,
-    find_transition,
-    is_identity,
-    redistribution,
-)
+from ..._core.rules.transitions import REDUCTIONS, find_transition, is_identity, redistribution
 from . import arguments
 from .call import Call, Options
 

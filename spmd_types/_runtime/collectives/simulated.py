@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..axes import Backend, axis_of_group
+from ..mesh.axes import Backend, axis_of_group
 
 
 def _local_tensor_module() -> Any:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed._functional_collectives import AsyncCollectiveTensor, _are_we_tracing
 
-from ..axes import Backend
+from ..mesh.axes import Backend
 
 _functional = torch.ops._c10d_functional
 _PLAIN = (torch.Tensor, torch.nn.Parameter)

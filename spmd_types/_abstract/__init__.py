@@ -1,1 +1,0 @@
-"""Running a script under the checker, with or without devices."""

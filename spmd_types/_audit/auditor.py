@@ -1,0 +1,224 @@
+"""One audited block, on one rank."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import time
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._core.diagnostics.errors import SpmdTypeError, error_for
+from .._launch.failures import format_ranks, lost_a_peer
+from .._launch.polling import poll
+from .._launch.watchdog import ECHO
+from .._launch.worker import Lockstep
+from .._runtime.scope import current_scope
+from . import hangs
+from .comparison import Ledger
+from .hangs import Failure
+from .heartbeat import Link
+from .intercept import Traffic
+from .matching import Channel
+from .sampling import Values
+from .settings import Audit
+from .store import Board
+
+# A job with no optimizer still hands in its fingerprints, after this many calls on a group.
+_CALLS_TO_A_PAGE = 256
+# Giving up on a slow rank is safe, since the last to finish makes the comparison.
+_VERDICT_SECONDS = 30.0
+
+
+class Auditor:
+    """It joins the other ranks once there is a process group, which may be inside the block."""
+
+    def __init__(self, settings: Audit) -> None:
+        session = current_scope().session
+        assert session is not None
+        self.settings, self._session = settings, session
+        self.traffic = Traffic(self.link, self._written, self._called, session.unverified)
+        Lockstep.blocks += 1
+        self._block, self._thread = Lockstep.blocks, threading.get_ident()
+        self._joined: tuple[Link, Values] | None = None
+        self._leader: int | None = None
+        self._followers: set[int] = set()
+
+    def link(self) -> Link | None:
+        if self._joined is None and _has_other_ranks():
+            board = Board(self._block, self.settings.timeout)
+            in_flight, unverified = self.traffic.is_in_flight, self._session.unverified
+            values = Values(board, self.settings, self._thread, in_flight, unverified)
+            self._joined = Link(board, self._thread), values
+        return self._joined[0] if self._joined else None
+
+    def values(self) -> Values | None:
+        """Also the moment at which this rank raises another's failure."""
+        if not self.traffic.is_the_jobs_thread() or not self.link() or not self._joined:
+            return None
+        self._joined[0].check()
+        return self._joined[1]
+
+    def counts(self) -> tuple[int, int]:
+        """How many collectives were matched, and how many values were handed in."""
+        if self._joined is None:
+            return 0, 0
+        link, values = self._joined
+        calls = sum(min(each.arrivals, each.complete) for each in link.matcher.channels.values())
+        return calls, sum(ledger.handed_in for ledger in values.ledgers.values())
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self.link()
+        try:
+            with (
+                self._joining_at_init(),
+                self.traffic.intercepted(),
+                register_module_forward_pre_hook(self._before_module),
+                register_optimizer_step_pre_hook(self._before_update),
+            ):
+                try:
+                    yield
+                except SystemExit as ending:
+                    if ending.code in (None, 0):
+                        self._finish()
+                    raise
+            self._finish()
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        finally:
+            if self._joined:
+                self._joined[0].close()
+
+    @contextlib.contextmanager
+    def _joining_at_init(self) -> Iterator[None]:
+        """So that even a rank that calls no collective can say when it leaves."""
+        update = dist.distributed_c10d._update_default_pg
+
+        def update_and_join(pg: dist.ProcessGroup | None) -> None:
+            update(pg)
+            self.link()
+
+        dist.distributed_c10d._update_default_pg = update_and_join
+        try:
+            yield
+        finally:
+            dist.distributed_c10d._update_default_pg = update
+
+    def _before_module(self, module: torch.nn.Module, args: object) -> None:
+        if values := self.values():
+            values.module_called(module)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not (values := self.values()):
+            return
+        values.optimizer_steps(optimizer)
+        # Ranks may have different numbers of optimizers, so the steps of only one are counted.
+        if self._leader in (None, id(optimizer)) or id(optimizer) in self._followers:
+            self._leader, self._followers = id(optimizer), set()
+            values.step_ends()
+            for ledger in list(values.ledgers.values()):
+                self._turn(ledger, f"step {values.steps}")
+        else:
+            self._followers.add(id(optimizer))
+
+    def _written(self, tensor: torch.Tensor) -> None:
+        if self._joined:
+            self._joined[1].withdraw(tensor)
+
+    def _called(self, channel: Channel) -> None:
+        if self._joined and channel.arrivals % _CALLS_TO_A_PAGE == 0:
+            for ledger in list(self._joined[1].ledgers.values()):
+                if set(ledger.ranks) <= set(channel.ranks):
+                    self._turn(ledger, f"{channel.name}/{channel.arrivals}")
+
+    def _turn(self, ledger: Ledger, title: str) -> None:
+        if not ledger.is_closed:
+            ledger.turn(title)
+            self._report(ledger)
+
+    def _report(self, ledger: Ledger) -> None:
+        if ledger.is_closed or (verdict := ledger.verdict()) is None:
+            return
+        # From here on, nearly everything would differ.
+        ledger.is_closed, ledger.page = True, []
+        if self._session.on_error == "raise":
+            self._session.found(verdict)
+            raise error_for(verdict)
+        self._session.warn(verdict)
+        self._unverified(f"values are not compared on `{ledger.axis}` after the first that differs")
+
+    def _finish(self) -> None:
+        if not (values := self.values()) or not (link := self.link()):
+            if dist.is_initialized() and dist.get_world_size() > 1:
+                self._unverified("nothing is audited on a fake process group")
+            return
+        values.block_ends()
+        for ledger in values.ledgers.values():
+            ledger.turn("end")
+        link.leave("left the audited block", has_failed=False)
+        while slots := link.matcher.oldest_pending():
+            link.matcher.wait(slots[0], link.check)
+        for ledger in values.ledgers.values():
+            is_whole = ledger.is_closed or self._await_verdict(link, ledger)
+            self._report(ledger)
+            if not ledger.is_closed and (not is_whole or ledger.has_gaps()):
+                self._unverified(f"some values were not seen on every rank of `{ledger.axis}`")
+            ledger.close()
+        link.listen()
+        link.check()
+        link.matcher.close()
+
+    def _await_verdict(self, link: Link, ledger: Ledger) -> bool:
+        board, next_look = link.board, time.monotonic() + 0.1
+
+        def is_over() -> bool:
+            nonlocal next_look
+            link.check()
+            if ledger.is_judged():
+                return True
+            if time.monotonic() < next_look:
+                return False
+            next_look = time.monotonic() + max(0.1, len(ledger.ranks) / 100)
+            statuses = board.statuses(ledger.ranks).values()
+            ended = sum(each.has_left(board.block) or each.is_gone() for each in statuses)
+            return ended == len(ledger.ranks)
+
+        poll(is_over, min(_VERDICT_SECONDS, self.settings.timeout))
+        return ledger.is_judged()
+
+    def _abandon(self, error: BaseException) -> None:
+        """Tell the other ranks, and raise the real cause of a lost connection."""
+        if not (link := self._joined and self._joined[0]):
+            return
+        if isinstance(error, SystemExit) and error.code in (None, 0):
+            return
+        try:
+            if isinstance(error, SpmdTypeError) and ECHO not in vars(error):
+                found = error.diagnostic
+                note = f"found on {format_ranks([link.board.rank])}"
+                notes = found.notes if found.code.startswith("SPMD6") else (*found.notes, note)
+                link.announce(Failure(dataclasses.replace(found, notes=notes), is_echo=True))
+            summary = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+            link.leave(f"raised {summary}", has_failed=True)
+            link.listen()
+        except dist.DistError as lost:
+            link.announce(hangs.store_lost(lost, None))
+        is_lost = isinstance(error, dist.DistNetworkError) or lost_a_peer(str(error))
+        if is_lost and not isinstance(error, SpmdTypeError):
+            link.check()
+
+    def _unverified(self, reason: str) -> None:
+        self._session.findings._add_unverified(reason, None)
+
+
+def _has_other_ranks() -> bool:
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return False
+    return "fake" not in str(dist.get_backend())

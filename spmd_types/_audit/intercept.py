@@ -1,0 +1,221 @@
+"""Seeing every collective of the job, and every wait for one.
+
+The dispatcher is the one place that they all pass: those of DDP's reducer, FSDP and DTensor, and
+those made while checking is paused.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
+
+from .._core.mesh_axis import axis_name
+from .._launch.failures import format_ranks
+from .._torch.c10d import OPS, Call, Row, describe
+from . import hangs
+from .heartbeat import Link
+from .matching import Channel, Mismatch, Slot
+from .status import locate, user_frames
+
+_KEY = torch._C.DispatchKey.BackendSelect
+_FROM_ONE_LINE = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_storage_id = torch._C._storage_id  # type: ignore[attr-defined]
+
+
+class Intent(NamedTuple):
+    """What the checker knows of the collective that is about to be issued."""
+
+    types: Mapping[str, str]
+    text: str
+
+
+@dataclass
+class _Flight:
+    """An asynchronous call that has not been waited for."""
+
+    work: Any
+    slot: Slot | None
+    storages: set[int]
+
+
+class _ThreadState(threading.local):
+    intent: Intent | None = None
+
+
+class Traffic:
+    """`link()` is None while there are no ranks to talk to."""
+
+    def __init__(
+        self,
+        link: Callable[[], Link | None],
+        on_write: Callable[[torch.Tensor], None],
+        on_call: Callable[[Channel], None],
+        unverified: Callable[[str], None],
+    ) -> None:
+        self._link, self._on_write, self._on_call = link, on_write, on_call
+        self._unverified = unverified
+        self._owner = threading.get_ident()
+        self._flights: dict[int, _Flight] = {}
+        self.thread = _ThreadState()
+
+    def is_in_flight(self, tensor: torch.Tensor) -> bool:
+        flights = list(self._flights.values())
+        return any(_storage(tensor) in each.storages for each in flights)
+
+    def is_the_jobs_thread(self) -> bool:
+        """Autograd's threads are. One that saves a checkpoint keeps no step with the block."""
+        if threading.get_ident() == self._owner:
+            return True
+        return isinstance(threading.current_thread(), threading._DummyThread)
+
+    @contextlib.contextmanager
+    def intercepted(self) -> Iterator[None]:
+        c10d = torch.library.Library("c10d", "IMPL")
+        functional = torch.library.Library("_c10d_functional", "IMPL")
+        wait = vars(dist.Work)["wait"]
+
+        def wait_for_ranks_first(work: Any, *args: Any, **kwargs: Any) -> Any:
+            if not args and not kwargs:  # A timeout of the job's own is left to it.
+                self._land(id(work))
+            result = wait.__get__(work)(*args, **kwargs)
+            self._flights.pop(id(work), None)
+            return result
+
+        try:
+            for name, row in OPS.items():
+                if hasattr(torch.ops.c10d, name):
+                    op = getattr(torch.ops.c10d, name).default
+                    names = [argument.name for argument in op._schema.arguments]
+                    kernel = functools.partial(self._issue, op, row, names)
+                    c10d.impl(name, kernel, _KEY.name, with_keyset=True)
+            functional.impl("wait_tensor", self._wait_tensor, _KEY.name, with_keyset=True)
+            dist.Work.wait = wait_for_ranks_first  # type: ignore[assignment]
+            yield
+        finally:
+            dist.Work.wait = wait  # type: ignore[method-assign]
+            c10d._destroy()
+            functional._destroy()
+            self._flights.clear()
+
+    def _issue(self, op: Any, row: Row, names: list[str], keys: Any, *args: Any) -> Any:
+        link = self._link() if self.is_the_jobs_thread() else None
+        if link is None:
+            return op.redispatch(keys.remove(_KEY), *args)
+        arguments = dict(zip(names, args, strict=False))
+        is_async = arguments.get("async_op", True)
+        with torch._C.DisableTorchFunction():
+            slot = self._match(link, row, arguments)
+            if slot is not None and not is_async:
+                link.matcher.wait(slot, link.check)
+            written = tree_leaves(arguments[row.written]) if row.written else []
+            for tensor in written:
+                self._on_write(tensor)
+        result = op.redispatch(keys.remove(_KEY), *args)
+        for key, each in list(self._flights.items()):
+            if (each.slot is None or each.slot.is_complete) and each.work.is_completed():
+                self._flights.pop(key, None)
+        if is_async:
+            # While we hold it, the job is given this same Python object.
+            work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+            if work is not None:
+                self._flights[id(work)] = _Flight(work, slot, set(map(_storage, written)))
+        return result
+
+    def _match(self, link: Link, row: Row, arguments: dict[str, Any]) -> Slot | None:
+        link.check()
+        intent, self.thread.intent = self.thread.intent, None
+        group = dist.ProcessGroup.unbox(arguments["process_group"])
+        if group.size() == 1:
+            return None
+        channel = _channel_of_group(link, group)
+        if channel is None:
+            self._unverified("a process group that torch.distributed does not list is not audited")
+            return None
+        call = describe(row, arguments, channel.ranks, group.rank())
+        if "tag" in arguments:
+            channel = self._channel_of_transfer(link, channel, arguments)
+            if channel is None:
+                return None
+        if intent is not None:
+            call = Call(call.signature, f"{call.text} {intent.text}", call.balance)
+        frames = user_frames(self._owner)
+        location = locate(frames[0]) if frames else None
+        types = intent.types if intent else {}
+        try:
+            slot = link.matcher.arrive(channel, call, types, location, row.kind in _FROM_ONE_LINE)
+        except Mismatch as found:
+            link.announce(hangs.mismatch(link.board, found))
+        else:
+            if "tag" not in arguments:
+                self._on_call(channel)
+            return slot
+        link.check()
+        return None
+
+    def _channel_of_transfer(
+        self, link: Link, group: Channel, arguments: dict[str, Any]
+    ) -> Channel | None:
+        me, tag = link.board.rank, arguments["tag"]
+
+        def between(sender: int, receiver: int) -> Channel:
+            name = f"{group.name}/{sender}>{receiver}#{tag}"
+            label = f"from rank {sender} to rank {receiver}"
+            channel = Channel(name, (sender, receiver), label, group.axis, is_transfer=True)
+            return link.matcher.channels.setdefault(name, channel)
+
+        if "src" not in arguments and "dst" not in arguments:
+            for sender in group.ranks:
+                link.matcher.give_up(between(sender, me))
+            self._unverified("after a recv from any rank, the sends to this one are not matched")
+            return None
+        peer = group.ranks[arguments["dst" if "dst" in arguments else "src"]]
+        channel = between(me, peer) if "dst" in arguments else between(peer, me)
+        return None if peer == me or link.matcher.is_given_up(channel) else channel
+
+    def _wait_tensor(self, keys: Any, tensor: torch.Tensor) -> Any:
+        storage = _storage(tensor)
+        landing = [key for key, each in list(self._flights.items()) if storage in each.storages]
+        for key in landing:
+            self._land(key)
+        wait_tensor = torch.ops._c10d_functional.wait_tensor.default
+        result = wait_tensor.redispatch(keys.remove(_KEY), tensor)
+        for key in landing:
+            self._flights.pop(key, None)
+        return result
+
+    def _land(self, key: int) -> None:
+        flight = self._flights.get(key)
+        if flight and flight.slot and self.is_the_jobs_thread() and (link := self._link()):
+            link.matcher.wait(flight.slot, link.check)
+
+
+def _channel_of_group(link: Link, group: dist.ProcessGroup) -> Channel | None:
+    channels = link.matcher.channels
+    if group not in channels:
+        try:
+            ranks = dist.get_process_group_ranks(group)
+        except KeyError:
+            return None
+        # A job that is started again in one block uses the same names again.
+        name = f"{group.group_name}@{ranks[0]}+{len(ranks)}"
+        while any(each.name == name for each in channels.values()):
+            name += "'"
+        axis = axis_name(ranks)
+        label = f"over `{axis}`" if axis else f"over {format_ranks(ranks)}"
+        channels[group] = Channel(name, ranks, label, axis)
+    return channels[group]
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    try:
+        return int(_storage_id(tensor))
+    except RuntimeError:  # A sparse tensor has none.
+        return id(tensor)

@@ -1,0 +1,1 @@
+"""Backward passes, hooks, autograd Functions and optimizers."""

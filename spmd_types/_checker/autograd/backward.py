@@ -1,0 +1,311 @@
+"""A backward pass, from the one place that every way of starting one goes through."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+
+from ..._core.axis_types import R, V
+from ..._core.diagnostics.codes import Code
+from ..._core.diagnostics.errors import Conflict
+from ..._core.mesh_axis import MeshAxis
+from ..._core.rules.local import missing_type
+from ..._core.tensor_type import UNKNOWN, TensorType
+from ..._runtime import memory
+from ..._runtime.control import is_checking
+from ..._runtime.scope import Phase, Scope, current_scope, enter
+from ..._runtime.tags import Origin, Transient, is_dtensor, own_type
+from ..._torch.functorch import is_wrapper
+from ..errors import refuse
+from ..memory.untracked import HiddenWrite, hidden_write_behind
+from ..mode import live_mode
+from ..operands import fresh_alias, notify_watches, on_mesh, read, relied_on
+from ..session import session_of
+from . import gradients
+from .gradients import Pending, accumulated, after_hook, current_gradient, gradient_type, misfits
+from .hooks import handed_back, typed_gradient
+
+IMPLICIT: Final = "_spmd_implicit_seed"
+"""Set on the ones that PyTorch makes for a loss that was given no gradient."""
+
+_WRAPPED: Final = "_spmd_wrapped"
+_AccumulateGrad: Final = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+class Leaf:
+    """Follows the gradient of one leaf through its hooks and into `.grad`."""
+
+    def __init__(self, tensor: Tensor, expected: TensorType, origin: Origin) -> None:
+        self.tensor, self.expected, self.origin = tensor, expected, origin
+        self.share = expected
+        """The type of the gradient that is on its way."""
+
+    def checked_hook(self, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def checked(grad: Any) -> Any:
+            scope = current_scope()
+            if scope.backward is None or grad is None:
+                return hook(grad)
+            given = typed_gradient(grad, self.share)
+            result = hook(given)
+            self.share = after_hook(scope, self.share, given if result is None else result)
+            return handed_back(result, [given], [grad])
+
+        return checked
+
+    def before_accumulating(self, grads: Sequence[Tensor | None]) -> None:
+        share, self.share = self.share, self.expected
+        if grads[0] is not None:
+            with DisableTorchFunction():
+                old = current_gradient(self.tensor)
+            typ = accumulated(old, share) if current_scope().backward else UNKNOWN
+            gradients.pending[id(self.tensor)] = Pending(self.tensor, typ, self.origin)
+
+
+leaves: Final[dict[int, Leaf]] = {}
+"""The leaves of the passes that are running, by address. A nested pass shares its parent's."""
+
+
+around_passes: Final[list[Callable[[Scope], contextlib.AbstractContextManager[None]]]] = []
+"""Integrations' contexts for each outermost pass, checked or not."""
+
+
+class BackwardPass:
+    def __init__(self, roots: Sequence[Any]) -> None:
+        starts = (_node_of(root) for root in roots)
+        self.nodes = list(dict.fromkeys(node for node in starts if node is not None))
+        seen = set(self.nodes)
+        for node in self.nodes:
+            for following, _ in node.next_functions:
+                if following is not None and following not in seen:
+                    seen.add(following)
+                    self.nodes.append(following)
+        self._consumers: dict[Any, list[Any]] = {}
+
+    def consumers_of(self, node: Any) -> list[Any]:
+        """The nodes that send a gradient to `node`."""
+        if not self._consumers:
+            for consumer in self.nodes:
+                for following, _ in consumer.next_functions:
+                    self._consumers.setdefault(following, []).append(consumer)
+        return self._consumers.get(node, [])
+
+
+def _node_of(root: Any) -> Any:
+    if not isinstance(root, Tensor):
+        return getattr(root, "node", None)
+    has_edge = root.requires_grad and root.layout is torch.strided and not is_wrapper(root)
+    if root.grad_fn is None and has_edge:
+        return torch.autograd.graph.get_gradient_edge(root).node
+    return root.grad_fn
+
+
+def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Stands for the engine's `run_backward`."""
+    scope = current_scope()
+    if scope.session is None:
+        return run(*args, **kwargs)
+    with contextlib.ExitStack() as stack:
+        for context in around_passes if torch._C._current_graph_task_id() == -1 else ():
+            stack.enter_context(context(scope))
+        return _run_in_session(scope, run, args, kwargs)
+
+
+def _run_in_session(scope: Scope, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    session = session_of(scope)
+    names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
+    given = dict(zip(names, args, strict=False)) | kwargs
+    roots = given["tensors"]
+    is_nested = scope.backward is not None or torch._C._current_graph_task_id() != -1
+    session.notify(scope, "before_backward", roots)
+    if scope.memo is not None and is_checking(scope) and scope.phase is not Phase.FORWARD:
+        if session.check_backward:
+            result = _run_checked(scope, given, lambda: run(*args, **kwargs))
+            session.notify(scope, "after_backward", roots)
+            return result
+        session.unverified("backward is not checked")
+    elif scope.phase is not Phase.FORWARD and not is_nested:
+        session.unverified("backward runs while checking is paused")
+    seen = live_mode() if session.observers else contextlib.nullcontext()
+    with enter(scope.replace(paused=True, backward=None)), seen:
+        result = run(*args, **kwargs)
+    session.notify(scope, "after_backward", roots)
+    return result
+
+
+def _run_checked(scope: Scope, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+    roots, inputs = given["tensors"], given.get("inputs") or ()
+    with contextlib.ExitStack() as stack:
+        with DisableTorchFunction():
+            if memory.tracked:
+                for root in roots:
+                    notify_watches([root], [root] if isinstance(root, Tensor) else [])
+            backward = BackwardPass(roots)
+            starts = list(zip(roots, given["grad_tensors"], strict=False))
+            if HiddenWrite.alive and _refuse_hidden_writes(scope, backward, bool(inputs), stack):
+                starts = []  # The loss has its type from the write that was refused.
+            for root, seed in starts:
+                if isinstance(root, Tensor) and isinstance(seed, Tensor) and not is_dtensor(root):
+                    _check_start(scope, root, seed)
+            stack.enter_context(_following_leaves(scope, backward))
+        with enter(scope.replace(phase=Phase.BACKWARD, call=None, backward=backward)), live_mode():
+            result = run()
+        if given.get("accumulate_grad") or not isinstance(result, tuple):
+            return result
+        return tuple(map(lambda x, grad: _typed_result(scope, x, grad), inputs, result))
+
+
+def _typed_result(scope: Scope, x: Any, grad: Tensor | None) -> Tensor | None:
+    if grad is None:
+        return None
+    if not isinstance(x, Tensor):  # An edge, which may lead to a leaf.
+        x = getattr(x.node, "variable", None)
+    with DisableTorchFunction():
+        typ = gradient_type(scope, read(x) if isinstance(x, Tensor) else None)
+    leaf = leaves.get(id(x))
+    if leaf is not None:
+        typ, leaf.share = leaf.share, leaf.expected
+    return fresh_alias(grad, typ, Origin("computed as a gradient"))
+
+
+@contextlib.contextmanager
+def _following_leaves(scope: Scope, backward: BackwardPass) -> Iterator[None]:
+    origin = Origin("left by backward")
+    mine: list[tuple[Tensor, Any, dict[Any, Any], dict[Any, tuple[Any, Any]]]] = []
+    try:
+        for node in backward.nodes:
+            if type(node) is not _AccumulateGrad:
+                continue
+            tensor = node.variable
+            if id(tensor) in leaves or own_type(tensor) is None:
+                continue
+            leaf = leaves[id(tensor)] = Leaf(tensor, gradient_type(scope, read(tensor)), origin)
+            # Hooks are wrapped now, and not when registered, which may have been before checking.
+            hooks = tensor._backward_hooks or {}
+            wrapped = {key: (hook, leaf.checked_hook(hook)) for key, hook in hooks.items()}
+            hooks.update({key: checked for key, (_, checked) in wrapped.items()})
+            mine.append((tensor, node.register_prehook(leaf.before_accumulating), hooks, wrapped))
+        yield
+    finally:
+        for tensor, handle, hooks, wrapped in mine:
+            handle.remove()
+            del leaves[id(tensor)]
+            gradients.settle(tensor)
+            for key, (hook, checked) in wrapped.items():
+                if hooks.get(key) is checked:
+                    hooks[key] = hook
+
+
+def _refuse_hidden_writes(
+    scope: Scope, backward: BackwardPass, partial: bool, stack: contextlib.ExitStack
+) -> bool:
+    """Whether one was refused now. A `partial` pass refuses those that it reaches, later."""
+    writes = {node: write for node in backward.nodes if (write := hidden_write_behind(node))}
+    if partial:
+        for node, write in writes.items():
+            stack.callback(node.register_prehook(lambda _, w=write: w.refuse(scope)).remove)
+        return False
+    for write in dict.fromkeys(writes.values()):
+        write.refuse(scope)
+    return bool(writes)
+
+
+def _check_start(scope: Scope, root: Tensor, seed: Tensor) -> None:
+    session = session_of(scope)
+    # The tensor's own type, since reducing an alias of a loss for logging leaves its graph alone.
+    typ = own_type(root)
+    try:
+        if IMPLICIT in seed.__dict__:
+            verified = _check_loss(scope, root, typ)
+        else:
+            verified = _check_seed(scope, typ, seed)
+    except Conflict as conflict:
+        refuse(scope, conflict, "backward", [root, seed])
+        return
+    if not verified and not scope.follows:
+        session.unverified("backward starts from a value or a gradient of unknown type")
+
+
+def _check_loss(scope: Scope, loss: Tensor, typ: TensorType | None) -> bool:
+    # A Function that was applied while checking was paused has been noted as unverified.
+    if typ is None and not isinstance(loss.grad_fn, torch.autograd.function.BackwardCFunction):
+        if scope.strict and not scope.follows:
+            raise Conflict(
+                Code.MISSING_TYPE,
+                "backward starts from {0}, which has no type",
+                culprits=[0],
+                help="compute it with checking on, or declare it: assert_type(loss, {{axis: P}})",
+            )
+        return False
+    with contextlib.suppress(Conflict):
+        typ = on_mesh(scope, typ or UNKNOWN)
+    typ = relied_on(scope, typ)
+    for axis, kind in typ.axes.items():
+        if kind is R or (kind is V and not _is_reduced_by_wrapper(scope, loss, axis)):
+            raise _bad_loss(typ, axis)
+    missing = [axis for axis in scope.mesh_axes if axis not in typ.axes]
+    if missing and scope.strict and not (typ.open or scope.follows):
+        raise missing_type(0, missing[0])
+    return not missing and not (typ.open and not typ.axes)
+
+
+class _Wrapped(Transient):
+    __slots__ = ("axis",)
+
+    def __init__(self, axis: MeshAxis) -> None:
+        self.axis = axis
+
+
+def note_wrapped(parameter: Tensor, axis: MeshAxis) -> None:
+    """Remember, for a backward in a later block, that DDP or FSDP reduces this gradient."""
+    parameter.__dict__[_WRAPPED] = _Wrapped(axis)
+
+
+def _is_reduced_by_wrapper(scope: Scope, loss: Tensor, axis: MeshAxis) -> bool:
+    if any(axis <= reduced for reduced in session_of(scope).reduced_axes):
+        return True
+    variables = (getattr(node, "variable", None) for node in BackwardPass([loss]).nodes)
+    notes = (getattr(variable, _WRAPPED, None) for variable in variables)
+    return any(isinstance(note, _Wrapped) and axis <= note.axis for note in notes)
+
+
+def _bad_loss(typ: TensorType, axis: Any) -> Conflict:
+    message = f"backward starts from {{0}}, which is {typ.label(axis)} on `{{axis}}`"
+    if typ.axes[axis] is R:
+        return Conflict(
+            Code.BAD_LOSS,
+            message,
+            axis,
+            [0],
+            why=f"every rank would count it, so gradients would be {axis.size()} times too large",
+            help='reduce it with all_reduce(x, "{axis}", dst=I); if it never varied on `{axis}`, '
+            "declare what it comes from I instead of R",
+        )
+    return Conflict(
+        Code.BAD_LOSS,
+        message,
+        axis,
+        [0],
+        why="each rank has its own value, and nothing says which loss is meant",
+        help='if it is their sum, say so: reinterpret(loss, "{axis}", src=V, dst=P)',
+    )
+
+
+def _check_seed(scope: Scope, typ: TensorType | None, seed: Tensor) -> bool:
+    expected = gradient_type(scope, typ)
+    wrong = misfits(scope, expected, seed)
+    for axis, wanted, found in wrong or ():
+        raise Conflict(
+            Code.BAD_SEED,
+            f"backward is given {{1}}, which is {found!r} on `{{axis}}`, as the gradient of {{0}}, "
+            f"which must be {wanted!r}",
+            axis,
+            [0, 1],
+            why=(wrong or [])[0].why,
+            help=f'pass it through redistribute(grad, "{{axis}}", src={found!r}, dst={wanted!r})',
+        )
+    return wrong is not None and bool(expected.axes)

@@ -1,0 +1,260 @@
+"""Checking calls of `torch.distributed`, raw and functional."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..._core.axis_types import I, R
+from ..._core.diagnostics.codes import Code
+from ..._core.diagnostics.errors import Conflict, diagnose
+from ..._core.mesh_axis import MeshAxis
+from ..._core.rules.raw import RawCall, raw_result, received
+from ..._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
+from ..._runtime import memory
+from ..._runtime.mesh.axes import axis_of_group
+from ..._runtime.naming import quoted_name
+from ..._runtime.scope import Phase, Scope
+from ..._runtime.tags import Origin, origin_of, own_type
+from ..._runtime.trace_log import Tracing, log_types
+from ..errors import refuse
+from ..events import Collective
+from ..memory.segments import Piece, cut_into_pieces, record_pieces, whole_type
+from ..memory.untracked import note_hidden_write, note_unfinished
+from ..memory.write_rules import commit, written_type
+from ..operands import is_verified, notify_watches, read, settled, stamp_result, tensors_in
+from ..ops.plan import Plan
+from ..routes import handles
+from ..session import session_of
+from .intercept import ROWS, Issued, is_pytorchs_own, parse
+
+on_issue: list[Callable[[Any], None]] = []
+"""Integrations' listeners, which are given the group of each collective."""
+
+
+def _issue(scope: Scope, call: Issued, func: Any, args: Any, kwargs: Any, checked: bool) -> Any:
+    session = session_of(scope)
+    for listener in on_issue:
+        listener(call.group)
+    if not session.observers:
+        return func(*args, **kwargs)
+    event = Collective(
+        call.row.kind, call.group, call.sources, call.targets, call.arguments, checked
+    )
+    session.notify(scope, "before_collective", event)
+    result = func(*args, **kwargs)
+    event = event._replace(outputs=call.targets or tensors_in(result))
+    session.notify(scope, "after_collective", event, result)
+    return result
+
+
+@handles(*ROWS, paused=True)
+def _unchecked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    call = parse(func, args, kwargs)
+    if call is None:
+        return func(*args, **kwargs)
+    result = _issue(scope, call, func, args, kwargs, checked=False)
+    for target in call.targets:
+        # It goes on reporting its type, but that is no longer relied on.
+        typ = memory.type_of(target)
+        if (
+            typ is not None
+            and not memory.is_parameter(target)
+            and not memory.parameter_types(target)
+        ):
+            kept = _survives_broadcast(call, typ)
+            memory.record_write(target, typ.firm() if kept else typ.replace(content=Content.OPAQUE))
+    return result
+
+
+def _survives_broadcast(call: Issued, typ: TensorType) -> bool:
+    is_equal = all(kind in (R, I) for kind in typ.axes.values())
+    return call.row.kind == "broadcast" and is_equal and typ.content is not Content.OPAQUE
+
+
+@handles(*ROWS)
+def _checked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    call = parse(func, args, kwargs)
+    if call is None:
+        return func(*args, **kwargs)
+    axis, row = axis_of_group(call.group), call.row
+    batches = [([x], call.targets[at : at + 1]) for at, x in enumerate(call.sources)]
+    batches = batches if row.itemwise else [(call.sources, call.targets)]
+    checks = [_Check(scope, call, axis, sources, targets) for sources, targets in batches]
+    result = _issue(scope, call, func, args, kwargs, checked=True)
+    returned = [] if row.target or row.kind == "send" else tensors_in(result)
+    for at, check in enumerate(checks):
+        check.finish(returned[at : at + 1])
+    is_running = isinstance(result, dist.Work) and not call.is_coalesced
+    if is_running and call.targets and scope.phase is not Phase.FORWARD and not is_pytorchs_own():
+        note_unfinished(result, call.targets, call.name, scope)
+    return result
+
+
+class _Check:
+    """One collective: its types are decided before it is issued, and recorded after."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        call: Issued,
+        axis: MeshAxis,
+        sources: list[Tensor],
+        targets: list[Tensor],
+    ) -> None:
+        self.scope, self.call, self.axis = scope, call, axis
+        self.sources, self.targets = sources, targets
+        self.pieces: list[tuple[Piece, TensorType | None]] = []
+        self.before: TensorType | None = None
+        self.after = UNKNOWN
+        self.writes: list[TensorType | None] = []
+        if call.row.kind == "send":
+            return
+        in_place = len(sources) == 1 and len(targets) == 1 and sources[0] is targets[0]
+        if in_place and (pieces := cut_into_pieces(sources, sources[0])):
+            for piece in pieces:
+                self.before = piece.types[0]
+                is_padding = self.before is not None and self.before.is_zero
+                typ = None if is_padding else self._result(self.before)
+                self.pieces.append((piece, typ and self._written(targets[0], typ, piece)))
+            return
+        if sources:
+            types = [settled(x, whole_type(scope, call.name, x)) for x in sources]
+            self.before = types[0] if len(set(types)) == 1 else memory.join(types)[0]
+            # A gradient that is zero here has been cleared on every rank, and goes on being so.
+            is_cleared = self.before and self.before.is_zero and memory.holds_gradient(sources[0])
+            self.after = (
+                self.before
+                if in_place and is_cleared and self.before
+                else self._result(self.before)
+            )
+        self.writes = [self._written(target, self._for_buffer(target)) for target in targets]
+
+    def _result(self, typ: TensorType | None) -> TensorType:
+        scope, call = self.scope, self.call
+        is_differentiable = not call.row.target and torch.is_grad_enabled()
+        described = RawCall(
+            call.row.kind,
+            self.axis,
+            call.reduction,
+            is_differentiable and self.sources[0].requires_grad,
+        )
+        typ = typ or EMPTY
+        strict = scope.strict and not scope.follows
+        typ = typ if scope.strict else typ.certain()
+        typ = typ.replace(open=True) if scope.follows else typ
+        try:
+            try:
+                return raw_result(typ, described, scope.mesh, strict=strict)
+            except Conflict as conflict:
+                if conflict.code is not Code.MISSING_TYPE or not is_pytorchs_own():
+                    raise
+                return raw_result(typ, described, scope.mesh, strict=False)
+        except Conflict as conflict:
+            # PyTorch's own hooks fill their buckets where we cannot see.
+            if not (scope.phase is Phase.BACKWARD and is_pytorchs_own()):
+                refuse(scope, conflict, call.name, self.sources)
+            return UNKNOWN
+
+    def _for_buffer(self, buffer: Tensor) -> TensorType:
+        annotated = read(buffer)
+        if not self.sources:
+            return received(annotated, self.axis, self.scope.mesh, self.call.peer_offsets)
+        after, source = self.after, self.sources[0]
+        spec = after.spec if buffer.ndim == source.ndim else None
+        after = after.replace(spec=spec)
+        if annotated is None or annotated.content is not Content.DATA:
+            # The sum of gradients lands in a buffer that is made like the parameter's shard.
+            if self.call.row.kind == "reduce_scatter" and annotated and not after.sharded:
+                return after.replace(spec=annotated.spec or spec)
+            return after
+        # A buffer that was declared I, or with a sharding, says what the table leaves open.
+        declared = {a: I for a, k in annotated.axes.items() if k is I and after.axes.get(a) is R}
+        after = after.with_axes(declared) if declared else after
+        has_own_spec = annotated.spec is not None and buffer is not source
+        return after.replace(spec=annotated.spec) if has_own_spec else after
+
+    def _written(self, target: Tensor, typ: TensorType, piece: Piece | None = None) -> Any:
+        is_parameter = memory.is_parameter(target)
+        before = own_type(target) if is_parameter else None
+        if is_parameter and before is None:
+            # A pipeline receives activations in a leaf that requires grad.
+            return None if isinstance(target, torch.nn.Parameter) else typ
+        try:
+            self._require_whole_parameter(target)
+            region = piece and piece.region_in(target)
+            return written_type(self.scope, target, before, typ, replaces=True, region=region)
+        except Conflict as conflict:
+            refuse(self.scope, conflict, self.call.name, [target])
+            return None
+
+    def _require_whole_parameter(self, target: Tensor) -> None:
+        if self.call.row.kind not in ("broadcast", "all_reduce"):
+            return
+        shards = [axis for axis in (own_type(target) or EMPTY).sharded if axis <= self.axis]
+        if shards and (memory.is_parameter(target) or memory.parameter_types(target)):
+            raise Conflict(
+                Code.PARAMETER_OVERWRITTEN,
+                "`{op}` gives every rank of `{axis}` the same values for {0}, "
+                "a parameter that `{axis}` shards",
+                shards[0],
+                [0],
+                why="its shards would become copies of each other",
+                help="synchronise a parameter only over the axes on which it is R or I",
+            )
+
+    def finish(self, returned: Sequence[Tensor]) -> None:
+        scope, name, axis = self.scope, self.call.name, self.axis
+        summed = self.call.row.kind in ("all_reduce", "reduce", "reduce_scatter")
+        origin = Origin("reduced" if summed else name, None, axis)
+        if self.pieces:
+            record_pieces(self.targets[0], self.pieces)
+        for target, typ in zip(self.targets, self.writes, strict=False):
+            if typ is not None and not memory.is_parameter(target):
+                memory.record_write(target, typ, origin)
+            else:
+                commit(target, typ)
+        for output in returned:
+            stamp_result(output, self.after, origin)
+        if self.call.row.kind == "reduce_scatter" and all(map(memory.holds_gradient, self.sources)):
+            for target in self.targets:
+                if found := memory.memory_of(target, create=True):
+                    found.holds_gradient = True
+        if returned and memory.tracked:
+            notify_watches(self.sources, returned)
+        if scope.phase is Phase.PROGRAM and axis.size() > 1:
+            self._note_autograd()
+        if self.sources and self.call.row.kind != "send":
+            verified = is_verified(scope, self.before or UNKNOWN)
+            gap = None if self.before or is_pytorchs_own() else "a collective's input has no type"
+            session_of(scope).count(scope, Plan((self.before or UNKNOWN,), None, gap, verified))
+        if Tracing.enabled:
+            log_types(name, [self.before], own_type(returned[0]) if returned else None)
+
+    def _note_autograd(self) -> None:
+        for target in self.targets:
+            note_hidden_write(target, self.call.name, self.axis)
+        row = self.call.row
+        cut = [x for x in self.sources if x.requires_grad]
+        if cut and row.target not in ("", row.source) and torch.is_grad_enabled():
+            warning = diagnose(
+                Code.GRADIENT_CUT,
+                f"`{self.call.name}` takes {quoted_name(cut[0], 'a tensor')}, which requires grad, "
+                "but no gradient will flow back through it",
+                help="use the differentiable form, such as spmd.all_gather; "
+                "if no gradient is wanted, pass x.detach()",
+                axis=self.axis,
+            )
+            session_of(self.scope).warn(warning)
+
+
+@handles("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
+def _hand_on(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result, typ = func(*args, **kwargs), read(args[0])
+    if typ is not None and result is not args[0]:
+        stamp_result(result, typ, origin_of(args[0]))
+    return result

@@ -1,0 +1,202 @@
+"""Turning a rule's objection into an error in the user's own names."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from .._core.axis_types import P
+from .._core.diagnostics.codes import Code
+from .._core.diagnostics.errors import Conflict, SpmdTypeError
+from .._core.diagnostics.locations import is_library
+from .._core.mesh_axis import MeshAxis
+from .._runtime import memory
+from .._runtime.naming import describe, module_name, name_of, tabulate
+from .._runtime.scalar import Scalar
+from .._runtime.scope import Phase, Scope, fail
+
+_MISUSES_OF_P = (Code.PARTIAL_NONLINEAR, Code.PARTIAL_AFFINE, Code.PARTIAL_VARYING)
+_MOST_ARGUMENTS_SHOWN = 12
+_ROLES = {"backward": ("the loss", "the seed"), "optimizer.step": ("a parameter", "its gradient")}
+_MIXES_WITH_V = (Code.INVARIANT_MIXED, Code.PARTIAL_VARYING)
+_MODULE_BOOKKEEPING = ("_load_from_state_dict", "_apply", "state_dict")
+_CONSTRUCTION = ("__init__", "reset_parameters")
+_BOOKKEEPING = tuple(
+    f"torch.{name}"
+    for name in (
+        *("amp", "cuda.amp", "nn.utils.clip_grad", "nn.init", "distributed"),
+        *("serialization", "_utils", "random", "utils.data", "testing", "_dynamo"),
+        "distributions",
+    )
+)
+
+
+def refuse(
+    scope: Scope,
+    conflict: Conflict,
+    op: str,
+    operands: Sequence[Any],
+    call: tuple[Sequence[Any], dict[str, Any]] | None = None,
+    others: Sequence[Any] = (),
+) -> None:
+    """Report `conflict`. If this returns, the caller must recover.
+
+    `others` are more values worth showing.
+    """
+    if scope.phase is Phase.FORWARD:
+        scope.call.tolerate(conflict, op)
+    else:
+        fail(scope, _error(scope, conflict, op, operands, call, others))
+
+
+def _error(
+    scope: Scope,
+    conflict: Conflict,
+    op: str,
+    operands: Sequence[Any],
+    call: tuple[Sequence[Any], dict[str, Any]] | None,
+    others: Sequence[Any],
+) -> SpmdTypeError:
+    names = [""] * len(operands)
+    for at in conflict.culprits:
+        names[at] = _name(operands[at], at, len(operands))
+        if op in _ROLES and not names[at].startswith("`"):
+            names[at] = _ROLES[op][at]
+    rows = [(names[at], operands[at]) for at in dict.fromkeys(conflict.culprits)]
+    rows += [(_name(value, at + 1, 2), value) for at, value in enumerate(others)]
+    if conflict.code in _MIXES_WITH_V and op == "mul" and called_from("torch.amp.grad_scaler"):
+        conflict = _as_varying_scale(conflict)
+    elif conflict.code in _MISUSES_OF_P:
+        conflict = _as_unreduced(conflict, operands, names)
+    elif conflict.code is Code.MISSING_TYPE and isinstance(rows[0][1], Parameter):
+        conflict = _as_undeclared_parameter(conflict)
+    if conflict.code is Code.UNREDUCED_GRADIENT:
+        _advise_on_wrapper(scope, conflict)
+    notes = tabulate([row for row in rows if isinstance(row[1], (Tensor, Scalar))])
+    if module := module_name():
+        notes.append(f"in module `{module}`")
+    error = conflict.error(op, names, notes)
+    if call is not None:
+        error.context = _context(scope, op, *call)
+    return error
+
+
+def _name(value: Any, at: int, count: int) -> str:
+    if not isinstance(value, Tensor):
+        return repr(value) if isinstance(value, Scalar) else f"the number {value}"
+    name = name_of(value, search_heap=memory.holds_gradient(value))
+    return f"`{name}`" if name else "its operand" if count == 1 else f"operand {at + 1}"
+
+
+def _as_unreduced(conflict: Conflict, operands: Sequence[Any], names: list[str]) -> Conflict:
+    at, axis = conflict.culprits[0], conflict.axis
+    typ = memory.type_of(operands[at])
+    if not (axis and typ and typ.axes.get(axis) is P and memory.holds_gradient(operands[at])):
+        return conflict
+    if not names[at].startswith("`"):
+        names[at] = f"in {names[at]}"
+    return unreduced_gradient(at, axis)
+
+
+def _advise_on_wrapper(scope: Scope, conflict: Conflict) -> None:
+    """Where a wrapper owns the axis, an all-reduce by hand is seldom the cure."""
+    axis, wrapped = conflict.axis, scope.session.wrapped_axes if scope.session else ()
+    if axis and "dist.all_reduce" in (conflict.help or "") and any(axis <= a for a in wrapped):
+        conflict.help = (
+            "DDP or FSDP reduces over `{axis}`, but did not reduce this gradient: put the\n"
+            "parameter in the wrapper, call the wrapper and not its module, make the last "
+            "pass\noutside no_sync(), and give DDP find_unused_parameters=True if some are unused"
+        )
+
+
+def _as_varying_scale(conflict: Conflict) -> Conflict:
+    return Conflict(
+        conflict.code,
+        "GradScaler multiplies the loss by a scale that may differ across `{axis}`",
+        conflict.axis,
+        conflict.culprits,
+        why="each rank looked for overflows in its own gradients, so only some may skip a step",
+        help="sum replicated gradients before unscale_; for sharded ones, use ShardedGradScaler "
+        "with a process_group that spans `{axis}`",
+    )
+
+
+def _as_undeclared_parameter(conflict: Conflict) -> Conflict:
+    return Conflict(
+        conflict.code,
+        conflict.message,
+        conflict.axis,
+        conflict.culprits,
+        help='declare it with spmd.annotate(model, {{"*": {{"{axis}": ...}}}}) or assert_type, '
+        "once nothing\nwill replace it; "
+        'or leave it out of the check with typecheck(strict_mode="permissive")',
+    )
+
+
+def unreduced_gradient(at: int, axis: MeshAxis) -> Conflict:
+    return Conflict(
+        Code.UNREDUCED_GRADIENT,
+        "`{op}` uses the gradient {0} before it is summed over `{axis}`",
+        axis,
+        [at],
+        why="each rank holds only its own share of that gradient",
+        help="call dist.all_reduce(p.grad, group={axis}) first",
+    )
+
+
+def _context(scope: Scope, op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    shown = [*map(_show, args), *(f"{name}={_show(value)}" for name, value in kwargs.items())]
+    mesh = "no current mesh" if scope.mesh is None else f"the mesh {scope.mesh}"
+    return f"In {op}({', '.join(shown)}), with {mesh}."
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return describe(value)
+    if isinstance(value, (list, tuple)):
+        more = ["..."] if len(value) > _MOST_ARGUMENTS_SHOWN else []
+        return "[" + ", ".join([*map(_show, value[:_MOST_ARGUMENTS_SHOWN]), *more]) + "]"
+    return repr(value)[:80]
+
+
+def called_from(package: str) -> bool:
+    """Whether the user's current call went through a module of `package`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library(frame):
+        if str(frame.f_globals.get("__name__")).startswith(package):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def makes_own_values() -> bool:
+    """Whether a module is being built or a sample drawn, from values that nobody could declare."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_call_impl":
+        if frame.f_code.co_name in _CONSTRUCTION and issubclass(
+            type(frame.f_locals.get("self")), Module
+        ):
+            return True
+        frame = frame.f_back
+    return called_from("torch.distributions")
+
+
+def in_bookkeeping(*, optimizers: bool = True) -> bool:
+    """Whether PyTorch makes this call for its own ends, on tensors that users cannot annotate."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library(frame) and frame.f_code.co_name != "_call_impl":
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("torch.optim"):
+            return optimizers
+        is_listed = module.startswith(_BOOKKEEPING)
+        if is_listed or (
+            module.startswith("torch.nn") and frame.f_code.co_name in _MODULE_BOOKKEEPING
+        ):
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,1 @@
+"""Writes, and tensors whose parts differ in type."""

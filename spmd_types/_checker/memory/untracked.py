@@ -1,0 +1,215 @@
+"""Writes that autograd does not see, and raw collectives that have not finished."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+from torch.distributed import Work
+
+from ..._core.axis_types import AxisType, I, P, R, V
+from ..._core.diagnostics.codes import Code
+from ..._core.diagnostics.errors import diagnose, refusal
+from ..._core.diagnostics.locations import Site
+from ..._core.mesh_axis import MeshAxis, axis_label
+from ..._core.tensor_type import Content, TensorType
+from ..._runtime import memory
+from ..._runtime.naming import quoted_name
+from ..._runtime.scope import Scope, current_scope, fail
+from ..._torch.patching import wraps
+
+_MARK: Final = "spmd_types.hidden_write"
+
+_unfinished: Final[weakref.WeakKeyDictionary[Any, list[tuple[memory.Memory, memory.Watch]]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class HiddenWrite:
+    """An in-place collective on a tensor that autograd tracks."""
+
+    alive = 0
+    """While there are none, backward need not look for them."""
+
+    def __init__(self, op: str, name: str, axis: MeshAxis) -> None:
+        self.op, self.name, self.axis, self.site = op, name, axis, Site.here()
+        HiddenWrite.alive += 1
+
+    def __del__(self) -> None:
+        type(self).alive -= 1
+
+    def on_read(self, operand: Tensor, results: list[Tensor]) -> None:
+        for result in results:
+            if operand.requires_grad and result.grad_fn is not None:
+                result.grad_fn.metadata[_MARK] = self  # type: ignore[index]
+
+    def refuse(self, scope: Scope) -> None:
+        error = refusal(
+            Code.HIDDEN_COLLECTIVE,
+            f"backward flows through {self.name}, which `{self.op}` changed in place "
+            "where autograd could not see it",
+            notes=["the values are right, but backward lacks the matching collective"],
+            help="use the differentiable form, such as x = spmd.all_reduce(x, axis, dst=I); "
+            "to log a value, reduce x.detach().clone()",
+            axis=self.axis,
+            location=self.site and self.site.location(),
+        )
+        fail(scope, error)
+
+
+class _WriteThroughAlias(HiddenWrite):
+    """The same, on memory that a tracked tensor may share, as `x.data` does."""
+
+    def __init__(self, op: str, axis: MeshAxis) -> None:
+        super().__init__(op, "a tensor", axis)
+        self._time = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+    def on_read(self, operand: Tensor, results: list[Tensor]) -> None:
+        node = (operand if operand._base is None else operand._base).grad_fn
+        # Backward may start from a loss whose alias was reduced for logging.
+        if node is not None and node._sequence_nr() < self._time:
+            super().on_read(operand, [result for result in results if result is not operand])
+
+
+class UnrecordedChange(HiddenWrite):
+    """A write through `.data` or `detach()`, or without grad, that changed a tracked type."""
+
+    def __init__(self, name: str, axis: MeshAxis, was: AxisType, now: AxisType) -> None:
+        super().__init__("a write", name, axis)
+        self.was, self.now = was, now
+
+    def refuse(self, scope: Scope) -> None:
+        error = refusal(
+            Code.HIDDEN_COLLECTIVE,
+            f"backward flows through {self.name}, which was changed from {self.was!r} to "
+            f"{self.now!r} on `{axis_label(self.axis)}` where autograd could not see it",
+            notes=[
+                f"its gradient would be {self.now.backward_type()!r}, but the ops that "
+                f"computed it need one that is {self.was.backward_type()!r}"
+            ],
+            help="do not write to it through .data or detach(), or under no_grad; use an op or "
+            "a collective that autograd records, such as x = spmd.all_reduce(x, axis, dst=I)",
+            axis=self.axis,
+            location=self.site and self.site.location(),
+        )
+        fail(scope, error)
+
+
+# The gradient of the second fits the first.
+_HARMLESS: Final = {(R, I), (I, R), (R, V), (V, P)}
+
+
+def changes_gradient(before: TensorType | None, after: TensorType) -> MeshAxis | None:
+    """An axis on which a tensor that was `before` cannot take the gradient of an `after`."""
+    if before is None or before.content is not Content.DATA:
+        return None
+    pairs = ((axis, was, after.known(axis) or was) for axis, was in before.axes.items())
+    return next(
+        (a for a, was, now in pairs if was is not now and (was, now) not in _HARMLESS), None
+    )
+
+
+def unrecorded_change(tensor: Any) -> UnrecordedChange | None:
+    for before, after in memory.unrecorded_writes(tensor):
+        if (axis := changes_gradient(before, after)) is not None:
+            name = quoted_name(tensor, "a tensor")
+            return UnrecordedChange(name, axis, before.axes[axis], after.axes[axis])
+    return None
+
+
+def note_reads(operands: Sequence[Any], results: Sequence[Tensor]) -> None:
+    """Have backward refuse to pass from `results` to an operand that was changed unrecorded."""
+    for operand in operands:
+        if (change := unrecorded_change(operand)) is not None:
+            change.on_read(operand, list(results))
+
+
+def _watch(tensor: Tensor, on_read: Any) -> list[tuple[memory.Memory, memory.Watch]]:
+    found = memory.memory_of(tensor, create=True)
+    if found is None:
+        return []
+    watch = memory.Watch(memory.region_of(tensor), on_read)
+    found.watches.append(watch)
+    found.track()
+    return [(found, watch)]
+
+
+def note_hidden_write(tensor: Tensor, op: str, axis: MeshAxis) -> None:
+    if tensor.requires_grad:
+        if not tensor.is_leaf:
+            _watch(tensor, HiddenWrite(op, quoted_name(tensor, "a tensor"), axis).on_read)
+        return
+    found = memory.memory_of(tensor)
+    # Memory has a log if it has aliases, and a write has changed its type.
+    if found is not None and found.log and not (found.holds_gradient or found.parameters):
+        region = memory.region_of(tensor)
+        found.watches[:] = [
+            watch
+            for watch in found.watches
+            if not (watch.region == region and _is_through_alias(watch))
+        ]
+        _watch(tensor, _WriteThroughAlias(op, axis).on_read)
+
+
+def _is_through_alias(watch: memory.Watch) -> bool:
+    return isinstance(getattr(watch.on_read, "__self__", None), _WriteThroughAlias)
+
+
+def hidden_write_behind(node: Any) -> HiddenWrite | None:
+    """The hidden write whose result the op of `node` read."""
+    write: HiddenWrite | None = node.metadata.get(_MARK)
+    return write
+
+
+def note_unfinished(work: Any, tensors: Sequence[Tensor], op: str, scope: Scope) -> None:
+    """Warn if `tensors` are read before `work` has been waited for."""
+    site, findings = Site.here(), scope.session and scope.session.findings
+    watches: list[tuple[memory.Memory, memory.Watch]] = []
+
+    def on_read(operand: Tensor, results: list[Tensor]) -> None:
+        _stop(watches)
+        session = current_scope().session
+        # Between two blocks, a wait would have gone unseen.
+        if session is not None and session.findings is findings:
+            warning = diagnose(
+                Code.READ_BEFORE_WAIT,
+                f"{quoted_name(operand, 'a tensor')} is used before the asynchronous `{op}` "
+                "that writes it has been waited for",
+                notes=[f"it was started at {site.location()}"] if site else [],
+                help="call wait() on the handle that it returned, first",
+            )
+            session.warn(warning)
+
+    for tensor in tensors:
+        watches += _watch(tensor, on_read)
+    _unfinished.setdefault(work, []).extend(watches)
+    _watch_waits()
+
+
+@functools.cache
+def _watch_waits() -> None:
+    """Programs that start no asynchronous collective do not pay for this."""
+
+    def finish(original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
+        note_finished(work)
+        return original(work, *args, **kwargs)
+
+    for kind in (Work, *Work.__subclasses__()):
+        for name in ("wait", "get_future", "is_completed", "block_current_stream", "synchronize"):
+            if name in vars(kind):
+                wraps(kind, name)(finish)
+
+
+def note_finished(work: Any) -> None:
+    if _unfinished:
+        _stop(_unfinished.pop(work, []))
+
+
+def _stop(watches: list[tuple[memory.Memory, memory.Watch]]) -> None:
+    for found, watch in watches:
+        found.watches[:] = [other for other in found.watches if other is not watch]
+    watches.clear()

@@ -1,0 +1,1 @@
+"""An ordinary op, in order: check, call, plan, fallbacks, writes, results."""

@@ -1,0 +1,158 @@
+"""The writes of one call: decided before it runs, and recorded after."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core.diagnostics.errors import Conflict
+from ..._core.tensor_type import UNKNOWN, Content, TensorType
+from ..._ops import Call
+from ..._runtime import memory
+from ..._torch.functorch import requires_grad
+from ..errors import refuse
+from ..memory.segments import Piece, cut_into_pieces, record_pieces
+from ..memory.write_rules import as_part_of_shard, beside_the_rest, commit, written_type
+from ..operands import tensors_in
+from .call import OpCall
+from .plan import Plan
+
+
+class Write(NamedTuple):
+    target: Tensor
+    type: TensorType | None
+    pieces: Sequence[tuple[Piece, TensorType | None]] = ()
+
+
+class Writes:
+    def __init__(self, call: OpCall) -> None:
+        # The call owns this. A cycle would keep its tensors until the next garbage collection.
+        self.call: OpCall = weakref.proxy(call)
+        self.items: list[Write] = []
+        self.plan: Plan | None = None
+        """The plan for what is written, if it also serves for the call's result."""
+        self._check()
+
+    def record(self) -> None:
+        for target, typ, pieces in self.items:
+            if pieces:
+                record_pieces(target, pieces)
+            else:
+                commit(target, typ, f"written by `{self.call.invocation.name}`")
+
+    def _check(self) -> None:
+        """Decide what the call's writes will do, so that a refused one does not happen."""
+        invocation, kwargs = self.call.invocation, self.call.kwargs
+        op = invocation.op
+        outs = tensors_in(kwargs["out"]) if kwargs.get("out") is not None else []
+        targets = outs
+        if not outs and (invocation.inplace or self._has_inplace_flag()):
+            targets = tensors_in(
+                self.call.args[0] if self.call.args else next(iter(kwargs.values()))
+            )[:1]
+        others = Call(op, self.call.args, kwargs).written() if op.writes else []
+        others = [tensor for tensor in others if not any(tensor is t for t in targets)]
+        if not (targets or others) or any(out.numel() == 0 for out in outs):
+            return  # An empty `out` is about to be resized, and so is as good as new.
+        replaces = bool(outs) or (bool(targets) and op.overwrites)
+        if len(targets) == 1 and not others and self._check_pieces(targets[0], replaces):
+            return
+        self.call.types = types = self.call.read(targets if replaces else ())
+        receiver = targets[0] if replaces and not outs else None
+        outputs = targets or (others[:1] if op.pointwise else [])
+        plan = self.call.plan(outputs, types, receiver, before_running=True)
+        self.plan = plan if targets or op.pointwise else None
+        if not plan.results:
+            return
+        for at, target in enumerate(targets):
+            after = self._written(
+                target, self.call.type_in(types, target), plan.result(at), replaces
+            )
+            self.items.append(Write(target, after))
+        for target in others:
+            before = self.call.type_in(types, target)
+            value = plan.result(0).replace(spec=before and before.spec, content=Content.DATA)
+            if before is not None and before.is_zero and op.pointwise:
+                value = value.replace(spec=plan.result(0).spec)
+            self.items.append(Write(target, self._written(target, before, value, False)))
+
+    def _has_inplace_flag(self) -> bool:
+        if "inplace" in self.call.kwargs:
+            return bool(self.call.kwargs["inplace"])
+        op = self.call.invocation.op
+        return "inplace" in op.params and bool(
+            Call(op, self.call.args, self.call.kwargs)["inplace"]
+        )
+
+    def _check_pieces(self, target: Tensor, replaces: bool) -> bool:
+        """An elementwise write into a bucket treats each part of it by itself."""
+        pieces = self.call.invocation.op.pointwise and cut_into_pieces(self.call.values, target)
+        if not pieces:
+            return False
+        receiver = target if replaces and "out" not in self.call.kwargs else None
+        parts = []
+        for piece in pieces:
+            self.plan = self.call.plan([target], piece.types, receiver, before_running=True)
+            before, value = self.call.type_in(piece.types, target), self.plan.result(0)
+            parts.append((piece, self._written(target, before, value, replaces, piece)))
+        self.items.append(Write(target, None, parts))
+        return True
+
+    def _written(
+        self,
+        target: Tensor,
+        before: TensorType | None,
+        value: TensorType,
+        replaces: bool,
+        piece: Piece | None = None,
+    ) -> TensorType | None:
+        takes_gradient = torch.is_grad_enabled() and any(map(requires_grad, self.call.values))
+        try:
+            if target._base is not None and target.numel() < target._base.numel():
+                others = [v for v in self.call.values if not (replaces and v is target)]
+                if takes_gradient:
+                    brings_gradient = any(map(requires_grad, others))
+                    value = beside_the_rest(self.call.scope, target._base, value, brings_gradient)
+                if replaces and before is not None and not self.call.scope.local:
+                    value = as_part_of_shard(target._base, before, value, others)
+            if takes_gradient and memory.tracked:
+                memory.begin_history(target)
+            return written_type(
+                self.call.scope,
+                target,
+                before,
+                value,
+                replaces=replaces,
+                takes_gradient=takes_gradient,
+                region=piece and piece.region_in(target),
+            )
+        except Conflict as conflict:
+            others = [value for value in self.call.values if value is not target][:3]
+            operands = [target, *(others or [target])]  # A conflict may also be about the value.
+            shown = (self.call.args, self.call.kwargs)
+            refuse(
+                self.call.scope,
+                conflict,
+                self.call.invocation.name,
+                operands,
+                shown,
+                others,
+            )
+            return None if memory.is_parameter(target) else UNKNOWN
+
+    def is_plain_rewrite(self) -> bool:
+        """Whether the call wrote its receiver alone, with the type that it had."""
+        plan, writes = self.plan, self.items
+        return (
+            plan is not None
+            and len(writes) == 1
+            and bool(plan.results and self.call.args)
+            and writes[0].target is self.call.args[0]
+            and writes[0].type is plan.results[0] is (self.call.types and self.call.types[0])
+            and not (torch.is_grad_enabled() and any(map(requires_grad, self.call.values)))
+            and self.call.is_plain(plan)
+        )

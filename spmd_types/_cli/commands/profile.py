@@ -1,0 +1,90 @@
+"""Show or merge the profiles that `run --record` writes."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ..._core.diagnostics.codes import Code
+from ..._core.diagnostics.diagnostic import Diagnostic
+from ..._output.escaping import printable, printable_lines
+from ..._output.formats import counted
+from ..._profiles import applier_for, files
+from ..._profiles.as_annotations import as_source
+from ..._profiles.profile import Profile, axis_of, join, subject
+from ..usage import EXIT_CLEAN, EXIT_FINDINGS, UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    about = "Print a profile as annotations that are ready to paste."
+    show = actions.add_parser("show", help=about, description=about)
+    show.add_argument("file", metavar="FILE")
+    about = "Add the observations of other profiles to FILE, which need not exist."
+    merge = actions.add_parser("merge", help=about, description=about)
+    merge.add_argument("file", metavar="FILE")
+    merge.add_argument("others", nargs="+", metavar="OTHER")
+
+
+def main(options: argparse.Namespace) -> int:
+    with as_usage_errors():
+        if options.action == "show":
+            print(*as_source(files.load(options.file)), sep="\n")
+            return EXIT_CLEAN
+        merged = save(options.file, join([files.load(other) for other in options.others]))
+    for conflict in conflicts(merged):
+        print(printable_lines(str(conflict)))
+    return EXIT_FINDINGS if merged.conflicts() else EXIT_CLEAN
+
+
+@contextlib.contextmanager
+def as_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except files.ProfileError as error:
+        raise UsageError(str(error)) from None
+
+
+def applying(file: str | None) -> Mapping[str, Callable[[], Any]]:
+    """What makes each rank apply the profile in `file`."""
+    with as_usage_errors():
+        return {} if file is None else {"profile": functools.partial(applier_for, files.load(file))}
+
+
+def save(file: str, profile: Profile) -> Profile:
+    with as_usage_errors():
+        merged = files.merge_into(file, profile)
+    state = (merged.section(name) for name in ("parameters", "buffers", "variables"))
+    patterns = sum(len(owner) for section in state for owner in section.values())
+    functions = counted(len(merged.section("functions")), "Function")
+    axes = ", ".join(sorted(merged.axes)) or "no axis"
+    tell(f"{file} has {counted(patterns, 'pattern')} and {functions}, on {axes}")
+    return merged
+
+
+def tell(text: str) -> None:
+    print(printable_lines(printable(text)), file=sys.stderr, flush=True)
+
+
+def conflicts(profile: Profile) -> list[Diagnostic]:
+    """One for each axis."""
+    found: dict[str, list[str]] = {}
+    for path, words in profile.conflicts():
+        seen = f"{subject(path)} was seen as {' and as '.join(sorted(words))}"
+        found.setdefault(axis_of(path), []).append(printable(seen))
+    code = Code.PROFILE_CONFLICT
+    return [
+        Diagnostic(
+            code.id,
+            code.severity,
+            f"the profile has conflicting types on `{printable(axis)}`",
+            notes=tuple(notes),
+            help="keep one in the file, or record each configuration into a file of its own",
+            axis=axis,
+        )
+        for axis, notes in found.items()
+    ]

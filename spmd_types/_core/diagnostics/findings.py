@@ -1,0 +1,100 @@
+"""What one checked run found, and what it could not check."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from dataclasses import dataclass
+
+from .diagnostic import Diagnostic
+from .locations import Location, Site
+
+_MOST_MERGED_MESSAGES = 8
+
+
+@dataclass(frozen=True)
+class Unverified:
+    """A place where types could not be followed."""
+
+    reason: str
+    location: Location | None
+    count: int
+
+    def __str__(self) -> str:
+        times = f" ({self.count} times)" if self.count > 1 else ""
+        return f"{self.location or 'unknown location'}: {self.reason}{times}"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """How much of a run was checked."""
+
+    ops_checked: int
+    """Operations whose result has a known type."""
+    ops_unverified: int
+    """Operations on values whose type is unknown or undeclared."""
+    unverified: tuple[Unverified, ...]
+
+    def __str__(self) -> str:
+        head = f"{self.ops_checked} ops checked, {self.ops_unverified} unverified"
+        return "\n".join([head, *(f"  {region}" for region in self.unverified)])
+
+
+class Findings:
+    """The diagnostics and the summary of a `typecheck` block. It fills as the block runs."""
+
+    def __init__(self) -> None:
+        self._ops_checked = 0
+        self._ops_unverified = 0
+        self._diagnostics: dict[object, Diagnostic] = {}
+        self._unverified: dict[tuple[str, object, int], tuple[Site | None, int]] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        """Errors and warnings, in the order found. Repeats from one line are merged."""
+        return list(self._diagnostics.values())
+
+    @property
+    def errors(self) -> list[Diagnostic]:
+        return [found for found in self.diagnostics if found.severity == "error"]
+
+    @property
+    def summary(self) -> Summary:
+        counts: dict[tuple[str, Location | None], int] = {}
+        for (reason, _, _), (site, count) in list(self._unverified.items()):
+            where = site.location() if site else None
+            key = (reason, Location(where.file, where.line) if where else None)
+            counts[key] = counts.get(key, 0) + count
+        regions = tuple(Unverified(*key, count) for key, count in counts.items())
+        return Summary(self._ops_checked, self._ops_unverified, regions)
+
+    def __str__(self) -> str:
+        return "\n\n".join([*map(str, self.diagnostics), str(self.summary)])
+
+    def _add(self, found: Diagnostic) -> bool:
+        """Record a finding, and return whether it is the first of its kind from its line."""
+        key = (
+            found.code,
+            found.axis,
+            found.location and (found.location.file, found.location.line),
+        )
+        with self._lock:
+            first = self._diagnostics.get(key)
+            if first is not None:
+                also = f"also: {found.message}"
+                is_new = found.message != first.message and also not in first.notes
+                extra = (also,) if is_new and first.count < _MOST_MERGED_MESSAGES else ()
+                found = dataclasses.replace(first, count=first.count + 1, notes=first.notes + extra)
+            self._diagnostics[key] = found
+        return first is None
+
+    def _add_unverified(self, reason: str, site: Site | None, count: int = 1) -> None:
+        key = (reason, site and site.code, site.offset if site else 0)
+        self._unverified[key] = (site, self._unverified.get(key, (site, 0))[1] + count)
+
+    def _add_summary_of(self, nested: Findings) -> None:
+        self._ops_checked += nested._ops_checked
+        self._ops_unverified += nested._ops_unverified
+        for (reason, _, _), (site, count) in list(nested._unverified.items()):
+            self._add_unverified(reason, site, count)

@@ -1,0 +1,1 @@
+"""The typing rules. Each depends on its arguments alone."""

@@ -1,0 +1,114 @@
+"""What a call of `torch.distributed` does to a tensor's type."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..axis_types import I, P, R, V
+from ..diagnostics.codes import Code
+from ..diagnostics.errors import Conflict
+from ..mesh import Mesh, move_to_mesh
+from ..mesh_axis import MeshAxis
+from ..tensor_type import UNKNOWN, Content, TensorType
+from .local import missing_type, mixed_gradient
+from .moves import locate_axis, summed_twice
+
+_REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
+_REPLICATING = ("all_reduce", "broadcast", "all_gather")
+
+
+class RawCall(NamedTuple):
+    kind: str
+    axis: MeshAxis
+    reduction: str = "sum"
+    takes_gradient: bool = False
+    """Whether it has a backward, which for all of them is the backward of a result that is R."""
+
+
+def raw_result(typ: TensorType, call: RawCall, mesh: Mesh | None, *, strict: bool) -> TensorType:
+    """The type of the output, for an input of type `typ`. Raises a `Conflict` about operand 0."""
+    if typ.content is Content.OPAQUE or (typ.is_zero and call.kind == "broadcast"):
+        typ = UNKNOWN  # On a rank that receives, the buffer says nothing of what arrives.
+    if call.axis.size() == 1:
+        return typ
+    typ, parts = _locate(typ, call.axis, mesh)
+    for part in parts:
+        if part in typ.axes:
+            _check_input(typ, call, part)
+        elif strict and not (typ.open or typ.is_zero or call.kind == "broadcast"):
+            raise missing_type(0, part)
+    known = [part for part in parts if part in typ.axes or mesh is None or part in mesh.axes]
+    # Other ranks need not hold zeros.
+    typ = typ.firm().replace(literal=typ.axes) if typ.is_zero else typ
+    return typ.with_axes(dict.fromkeys(known, R if call.kind in _REPLICATING else V))
+
+
+def _locate(
+    typ: TensorType, axis: MeshAxis, mesh: Mesh | None
+) -> tuple[TensorType, tuple[MeshAxis, ...]]:
+    try:
+        return locate_axis(typ, axis, mesh, lambda _: False)
+    except Conflict:
+        # A group may span more than the types speak of, as the world does over pipeline stages.
+        inside = tuple(other for other in typ.axes if other <= axis)
+        if inside and all(other in inside or axis.isorthogonal(other) for other in typ.axes):
+            return typ, inside
+        raise
+
+
+def _check_input(typ: TensorType, call: RawCall, axis: MeshAxis) -> None:
+    found = typ.axes[axis]
+    reduction = call.reduction if call.kind in _REDUCTIONS else None
+    if found is I and call.takes_gradient:
+        raise gradient_not_summed(axis)
+    if typ.is_zero or reduction in ("avg", "premul_sum"):
+        return
+    if axis in typ.mixed:
+        raise mixed_gradient(0, axis)
+    if reduction == "sum":
+        if found in (R, I) and axis not in typ.literal:
+            raise summed_twice(found, axis)
+    elif found is P:
+        taken = f"the {reduction.upper()} of" if reduction else "the values of"
+        raise Conflict(
+            Code.WRONG_SOURCE,
+            f"`{{op}}` takes {taken} {{0}}, which is a pending sum (P) on `{{axis}}`",
+            axis,
+            [0],
+            why="each rank holds only a share of it, which means nothing by itself",
+            help="sum it over `{axis}` first",
+        )
+
+
+def gradient_not_summed(axis: MeshAxis) -> Conflict:
+    return Conflict(
+        Code.INVARIANT_MIXED,
+        "`{op}` takes {0}, which is I on `{axis}` and takes a gradient",
+        axis,
+        [0],
+        why="its backward gives each rank only its own share of that gradient",
+        help='pass {0} through convert(x, "{axis}", src=I, dst=R), whose backward sums them',
+    )
+
+
+def _position(axis: MeshAxis, offset: int) -> list[int]:
+    return [offset // stride % size for size, stride in axis._factors]
+
+
+def received(
+    buffer: TensorType | None, axis: MeshAxis, mesh: Mesh | None, ranks: tuple[int, int] | None
+) -> TensorType:
+    """The type of what arrives in a buffer. `ranks` are the offsets of receiver and sender."""
+    is_annotated = buffer is not None and buffer.content is Content.DATA and not buffer.literal
+    typ = buffer if buffer is not None and is_annotated and buffer.axes else UNKNOWN
+    if mesh is not None:
+        try:
+            typ = move_to_mesh(typ, mesh.axes, lambda _: False)
+        except Conflict:
+            mesh = None
+    axes = mesh.axes if mesh is not None else tuple(typ.axes) or (axis,)
+    parts = [part for part in axes if part.size() > 1 and not part.isorthogonal(axis)]
+    if ranks is not None and parts != [axis]:
+        # Of a group that spans several axes, it crosses only those on which the two differ.
+        parts = [part for part in parts if _position(part, ranks[0]) != _position(part, ranks[1])]
+    return typ.with_axes(dict.fromkeys(parts, V))

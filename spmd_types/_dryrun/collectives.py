@@ -1,0 +1,266 @@
+"""The other ranks, as a replayed one meets them.
+
+Each collective is recorded. Its result is what it would be if all ranks held what this one does,
+unless an earlier replay knows better: ranks that share a result must go on to act alike.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import pickle
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d
+from torch.utils._pytree import tree_leaves
+
+from .._core.diagnostics.locations import Site
+from .._core.mesh_axis import axis_name
+from .._launch.failures import format_ranks
+from .._runtime.scope import unverified
+from .._torch.c10d import OPS, Row, describe
+from .._torch.replacing import instead_of
+from .dataless import forget_values, is_hollow
+from .records import Issued, Lane
+
+_MOST_SHARED_ELEMENTS: Final = 1 << 16
+_MOST_SHARED_BYTES: Final = 64 << 20
+_SAME_ON_ALL: Final = ("all_reduce", "all_gather", "broadcast")
+_C10D: Any = torch._C._distributed_c10d
+_SUM: Final = dist.ReduceOp.SUM.value
+
+
+class Network:
+    def __init__(self, rank: int, known: Mapping[Any, Any]) -> None:
+        self.lanes: dict[Any, Lane] = {}
+        self.groups: list[Sequence[int]] = []
+        self.learnt: dict[Any, bytes] = {}
+        self.missed: list[int] = []
+        self._rank, self._known, self._room = rank, known, _MOST_SHARED_BYTES
+        self._keys: dict[Any, Any] = {}
+        self._repeats: collections.Counter[Any] = collections.Counter()
+        self._locate = functools.cache(lambda code, offset: Site(code, offset).location())
+
+    def install(self) -> None:
+        @instead_of(distributed_c10d, "_new_group_with_tag")
+        def new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
+            group = original(*args, **kwargs)
+            if isinstance(group, dist.ProcessGroup):
+                self._key_of(group)
+            return group
+
+        for name in ("all_gather", "gather"):
+            instead_of(distributed_c10d, f"{name}_object", dist)(getattr(self, f"_{name}_object"))
+        for name in ("broadcast", "scatter", "send", "recv"):
+            stand_in = getattr(self, f"_{name}_objects")
+            instead_of(distributed_c10d, f"{name}_object_list", dist)(stand_in)
+
+    def _key_of(self, group: Any) -> Any:
+        """The same on all of its ranks."""
+        group = group or dist.group.WORLD
+        if group not in self._keys:
+            ranks = tuple(dist.get_process_group_ranks(group))
+            self._repeats[ranks] += 1
+            key = self._keys[group] = hash(ranks), self._repeats[ranks]
+            self.lanes[key] = Lane(ranks, "")
+            self.groups.append(ranks)
+        return self._keys[group]
+
+    def _between(self, group_key: Any, sender: int, receiver: int) -> Any:
+        key = group_key, sender, receiver
+        label = f"from rank {sender} to rank {receiver}"
+        self.lanes.setdefault(key, Lane((sender, receiver), label, is_transfer=True))
+        return key
+
+    def _record(self, key: Any, signature: str, text: str) -> Any:
+        """Returns what names this call on every rank."""
+        lane, site = self.lanes[key], Site.here()
+        if not lane.label:  # An axis gets its name after its group is made.
+            lane.axis = axis_name(list(lane.ranks))
+            few = format_ranks(lane.ranks) if len(lane.ranks) <= 8 else f"{len(lane.ranks)} ranks"
+            lane.label = f"over `{lane.axis}`" if lane.axis else f"over {few}"
+        location = self._locate(site.code, site.offset) if site else None
+        lane.calls.append(Issued(signature, text, location, bool(self.missed)))
+        return key, len(lane.calls), signature
+
+    def _share(self, call: Any, value: Any) -> None:
+        if call not in self._known and self._room > 0:
+            self.learnt[call] = pickle.dumps(value)
+            self._room -= len(self.learnt[call])
+
+    def _receive(self, call: Any, otherwise: Any) -> Any:
+        return pickle.loads(self._known[call]) if call in self._known else otherwise
+
+    def _await(self, call: Any, sender: int) -> None:
+        if sender != self._rank and call not in self._known:
+            unverified("what another rank would send here is not known")
+            self.missed.append(sender)
+
+    def communicate(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Stand for one of the ops of `torch.ops.c10d`."""
+        row = OPS.get(func.overloadpacket.__name__)
+        if row is None:
+            return func(*args, **kwargs)
+        names = (argument.name for argument in func._schema.arguments)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        outputs = tree_leaves(given[row.written]) if row.written else []
+        group = dist.ProcessGroup.unbox(given["process_group"])
+        if row.written and row.kind != "recv":
+            _imitate(row, given, outputs, group.rank(), group.size())
+        # A thread that saves a checkpoint keeps no step with the others.
+        if threading.current_thread() is threading.main_thread():
+            self._exchange(row, given, outputs, group)
+        done: torch.futures.Future[Any] = torch.futures.Future()
+        done.set_result(outputs)
+        work = _C10D._create_work_from_future(done).boxed()
+        return (args[0], work) if len(func._schema.returns) == 2 else work
+
+    def _exchange(self, row: Row, given: dict[str, Any], outputs: list[Tensor], group: Any) -> None:
+        key = self._key_of(group)
+        ranks, sender = self.lanes[key].ranks, None
+        if row.kind == "send":
+            key, outputs = self._between(key, self._rank, ranks[given["dst"]]), given["tensors"]
+        elif row.kind == "recv" and "src" not in given:
+            unverified("a recv from any rank is not matched")
+            self.missed.append(self._rank)
+            return
+        elif row.kind == "recv":
+            sender = ranks[given["src"]]
+            key = self._between(key, sender, self._rank)
+        elif row.kind == "broadcast":
+            sender = ranks[given["root_rank"]]
+        described = describe(row, given, ranks, group.rank())
+        call = self._record(key, described.signature, described.text)
+        if not (row.kind.startswith(_SAME_ON_ALL) or row.kind in ("send", "recv")):
+            return
+        if sum(each.numel() for each in outputs) > _MOST_SHARED_ELEMENTS:
+            return
+        if any(each.layout is not torch.strided or is_hollow(each) for each in outputs):
+            return
+        if call in self._known and sender != self._rank and row.kind != "send":
+            for output, values in zip(outputs, self._receive(call, ()), strict=False):
+                output.copy_(torch.tensor(values, dtype=output.dtype).view(output.shape))
+        elif sender in (None, self._rank):
+            self._share(call, [each.flatten().tolist() for each in outputs])
+        elif not outputs[0].is_floating_point():
+            self._await(call, sender)
+
+    def _global(self, group: Any, rank: int | None, index: int | None) -> int:
+        return (rank or 0) if index is None else self.lanes[self._key_of(group)].ranks[index]
+
+    def _collective(self, group: Any, name: str, root: int | None = None) -> Any:
+        text = f"{name}({'' if root is None else f'root {root}'})"
+        return self._record(self._key_of(group), text, text)
+
+    def _all_gather_object(self, _: Any, object_list: Any, obj: Any, group: Any = None) -> None:
+        if _is_member(group):
+            call = self._collective(group, "all_gather_object")
+            self._share(call, obj)
+            object_list[:] = [self._receive(call, obj)] * dist.get_world_size(group)
+
+    def _gather_object(
+        self, _: Any, obj: Any, object_gather_list: Any = None, dst: Any = None,
+        group: Any = None, group_dst: Any = None,
+    ) -> None:  # fmt: skip
+        if _is_member(group):
+            self._collective(group, "gather_object", self._global(group, dst, group_dst))
+            if object_gather_list is not None:
+                object_gather_list[:] = [obj] * dist.get_world_size(group)
+
+    def _broadcast_objects(
+        self, _: Any, object_list: Any, src: Any = None, group: Any = None,
+        device: Any = None, group_src: Any = None,
+    ) -> None:  # fmt: skip
+        if _is_member(group):
+            root = self._global(group, src, group_src)
+            call = self._collective(group, "broadcast_object_list", root)
+            object_list[:] = self._from(root, call, object_list)
+
+    def _scatter_objects(
+        self, _: Any, scatter_object_output_list: Any, scatter_object_input_list: Any = None,
+        src: Any = None, group: Any = None, group_src: Any = None,
+    ) -> None:  # fmt: skip
+        if _is_member(group):
+            root = self._global(group, src, group_src)
+            call = self._collective(group, "scatter_object_list", root)
+            if objects := self._from(root, call, scatter_object_input_list):
+                scatter_object_output_list[0] = objects[dist.get_rank(group)]
+
+    def _send_objects(
+        self, _: Any, object_list: Any, dst: Any = None, group: Any = None,
+        device: Any = None, group_dst: Any = None, use_batch: bool = False,
+    ) -> None:  # fmt: skip
+        key = self._between(self._key_of(group), self._rank, self._global(group, dst, group_dst))
+        self._share(self._record(key, "objects", "send_object_list()"), object_list)
+
+    def _recv_objects(
+        self, _: Any, object_list: Any, src: Any = None, group: Any = None,
+        device: Any = None, group_src: Any = None, use_batch: bool = False,
+    ) -> int:  # fmt: skip
+        sender = self._global(group, src, group_src)
+        key = self._between(self._key_of(group), sender, self._rank)
+        call = self._record(key, "objects", "recv_object_list()")
+        object_list[:] = self._from(sender, call, object_list)
+        return sender
+
+    def _from(self, sender: int, call: Any, own: Any) -> Any:
+        if sender == self._rank:
+            self._share(call, own)
+            return own
+        self._await(call, sender)
+        return self._receive(call, own)
+
+
+def _is_member(group: Any) -> bool:
+    return not distributed_c10d._rank_not_in_group(group)
+
+
+def _imitate(row: Row, given: dict[str, Any], outputs: list[Tensor], index: int, size: int) -> None:
+    """Write the result of a collective in which every rank gives what this one does."""
+    named = (value for name, value in given.items() if name.startswith("input"))
+    inputs = [each for each in tree_leaves(list(named)) if isinstance(each, Tensor)]
+    _require_fit(row, inputs, outputs, size)
+    if any(map(is_hollow, (*inputs, *outputs))):
+        for output in outputs:
+            forget_values(output)
+        return
+    if inputs and outputs:
+        source = torch.cat([each.flatten() for each in inputs])
+        wanted = sum(each.numel() for each in outputs)
+        if "scatter" in row.kind:
+            source = (
+                source[index * wanted :][:wanted] if source.numel() == size * wanted else source
+            )
+        elif row.kind == "all_to_all" and not given.get("input_split_sizes"):
+            source = source.chunk(size)[index] if source.numel() % size == 0 < wanted else source
+        if source.numel():
+            values = source.repeat(-(-wanted // source.numel()))[:wanted]
+            parts = values.split([each.numel() for each in outputs])
+            for output, part in zip(outputs, parts, strict=True):
+                output.copy_(part.view(output.shape))
+    if "reduce_op" in given and given["reduce_op"].op() == _SUM:
+        for output in outputs:
+            if output.dtype is not torch.bool:
+                output.mul_(size)
+
+
+def _require_fit(row: Row, inputs: list[Tensor], outputs: list[Tensor], size: int) -> None:
+    """What a real backend would refuse."""
+    if row.kind == "all_gather" and len(outputs) == 1:
+        whole, part = outputs[0], inputs[0]
+    elif row.kind == "reduce_scatter" and len(inputs) == 1:
+        whole, part = inputs[0], outputs[0]
+    else:
+        if row.kind == "all_gather" and len(outputs) != size:
+            raise RuntimeError(f"all_gather: {len(outputs)} output tensors for {size} ranks")
+        return
+    if whole.numel() != size * part.numel():
+        raise RuntimeError(
+            f"{row.kind} over {size} ranks: a tensor of shape {list(whole.shape)} is not "
+            f"{size} of shape {list(part.shape)}"
+        )

@@ -1,0 +1,86 @@
+"""Choosing the ranks to replay, and replaying them in turn."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from typing import Any, Final
+
+from .._launch.failures import died
+from .._launch.fork_server import Request, Surroundings
+from .._launch.launcher import Rank
+from .._launch.watchdog import format_dump
+from .records import Order, Replay, Setup
+
+MOST_DEFAULT_RANKS: Final = 5
+_MOST_EXTRA_REPLAYS: Final = 32
+
+Show = Callable[[int, str], None]
+"""Takes a rank and what it is doing."""
+
+
+def replay_ranks(setup: Setup, show: Show) -> list[Replay]:
+    """In the order of their ranks. It gives up at the first whose script fails."""
+    replays: dict[int, Replay] = {}
+    known: dict[Any, Any] = {}
+    spare = _MOST_EXTRA_REPLAYS
+
+    def replay(rank: int) -> Replay:
+        nonlocal spare
+        waiting = [rank]
+        while True:
+            made = replays[waiting[-1]] = _replay(Order(setup, waiting[-1], shelf, known), show)
+            known.update(made.learnt)
+            # It may have failed for want of what another rank sends. If so, that one goes first.
+            needed = [each for each in made.missed[-1:] if made.failure and each != made.rank]
+            if needed and spare > 0 and (made.learnt or needed[0] not in replays):
+                spare -= 1
+                del replays[made.rank]
+                waiting = [*(each for each in waiting if each != needed[0]), needed[0]]
+            elif made.failure or len(waiting) == 1:
+                return made
+            else:
+                waiting.pop()
+
+    with tempfile.TemporaryDirectory(prefix="spmd-types-") as shelf:
+        first = replay(min(setup.ranks or [0]))
+        for rank in sorted(setup.ranks or peers(first, setup.world_size)):
+            if rank not in replays and not any(each.failure for each in replays.values()):
+                replay(rank)
+    return [replays[rank] for rank in sorted(replays)]
+
+
+def peers(first: Replay, world_size: int) -> list[int]:
+    """For each axis, the rank that is farthest from `first` along it."""
+    if not first.depends_on_rank:
+        return []
+    chosen: list[int] = []
+    for ranks in (*sorted(first.groups, key=len), range(world_size)):
+        if len(ranks) > 1 and not any(rank in ranks for rank in chosen):
+            chosen.append(max(ranks))
+    partners = (lane.ranks for lane in first.lanes.values() if lane.is_transfer)
+    chosen += [rank for pair in partners for rank in pair]
+    return [rank for rank in dict.fromkeys(chosen) if rank != first.rank][: MOST_DEFAULT_RANKS - 1]
+
+
+def _replay(order: Order, show: Show) -> Replay:
+    show(order.rank, "starting")
+    here = dataclasses.replace(Surroundings.here(), directory=order.setup.directory)
+    rank = Rank(order.rank, Request(f"{__package__}.rank", "serve", here, ()))
+    try:
+        rank.await_start()
+        with contextlib.suppress(EOFError, OSError):
+            rank.channel.send(order)
+            while rank.channel.fileno() in wait([rank.channel.fileno(), rank.leash]):
+                message = rank.channel.recv()
+                if isinstance(message, Replay):
+                    return message
+                show(order.rank, message)
+        death = died(order.rank, rank.exit_status(), format_dump(rank.dump()))
+        return Replay(order.rank, failure=str(death))
+    finally:
+        rank.kill()
+        rank.close()

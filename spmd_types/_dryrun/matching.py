@@ -1,0 +1,119 @@
+"""One report from the replays of a script."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from .._core.diagnostics.codes import Code
+from .._core.diagnostics.diagnostic import Diagnostic
+from .._core.diagnostics.errors import diagnose
+from .._core.diagnostics.findings import Unverified
+from .._core.diagnostics.locations import Location
+from .._launch.failures import format_ranks
+from .records import Issued, Lane, Replay, Setup
+
+
+@dataclass(frozen=True)
+class Verdict:
+    diagnostics: list[Diagnostic]
+    unverified: list[Unverified]
+    collectives_matched: int
+
+
+def judge(setup: Setup, replays: Sequence[Replay]) -> Verdict:
+    diagnostics, unverified = list(_merged(replays)), _unverified(replays)
+    matched = 0
+    for key in dict.fromkeys(key for replay in replays for key in replay.lanes):
+        lane = max((r.lanes[key] for r in replays if key in r.lanes), key=lambda x: len(x.calls))
+        members = [replay for replay in replays if replay.rank in lane.ranks]
+        if len(members) < 2:
+            continue
+        calls = [each.lanes[key].calls if key in each.lanes else [] for each in members]
+        for number, together in enumerate(itertools.zip_longest(*calls), 1):
+            made = list(zip(members, together, strict=True))
+            if all(together) and len({call.signature for call in together}) == 1:
+                matched += 1
+                continue
+            found = _mismatch(lane, number, made)
+            if found and any(call.follows_guess if call else r.missed for r, call in made):
+                reason = "the ranks' collectives differ, perhaps for want of a value that was sent"
+                unverified.append(Unverified(reason, found.location, 1))
+            elif found:
+                diagnostics.append(found)
+            break
+    has_errors = any(each.severity == "error" for each in diagnostics)
+    if all(each.finished for each in replays) and not has_errors:
+        diagnostics += _nothing_checked(setup, replays)
+    return Verdict(diagnostics, unverified, matched)
+
+
+def _merged(replays: Sequence[Replay]) -> Iterator[Diagnostic]:
+    found: dict[object, tuple[Diagnostic, list[int]]] = {}
+    for replay in replays:
+        for each in replay.diagnostics:
+            found.setdefault((each.code, each.axis, each.location), (each, []))[1].append(
+                replay.rank
+            )
+    for each, ranks in found.values():
+        only = [f"on {format_ranks(ranks)}"] if len(ranks) < len(replays) else []
+        yield dataclasses.replace(each, notes=(*each.notes, *only))
+
+
+def _unverified(replays: Sequence[Replay]) -> list[Unverified]:
+    regions: dict[object, Unverified] = {}
+    for region in (region for replay in replays for region in replay.summary.unverified):
+        key = region.reason, region.location
+        regions[key] = max(regions.get(key, region), region, key=lambda each: each.count)
+    return list(regions.values())
+
+
+def _mismatch(
+    lane: Lane, number: int, made: Sequence[tuple[Replay, Issued | None]]
+) -> Diagnostic | None:
+    """What is wrong with the ranks' `number`th calls, which are not all alike."""
+    ranks_at: dict[str, list[int]] = {}
+    for replay, call in made:
+        ending = f"no more calls in {replay.steps} steps" if replay.stopped else "no more calls"
+        if call or replay.finished:
+            what = f"{call.text} at {call.location}" if call else ending
+            ranks_at.setdefault(what, []).append(replay.rank)
+    notes = [f"{format_ranks(ranks)}: {what}" for what, ranks in ranks_at.items()]
+    calls = [call for _, call in made if call]
+    if len({call.signature for call in calls}) > 1:
+        code, message = Code.COLLECTIVES_DIFFER, f"call {number} {lane.label} differs between ranks"
+        advice = "make the same calls on every rank, in one order and with the same shapes"
+    else:
+        # One stage of a pipeline may be ahead of the next when both are stopped.
+        absent = [
+            replay.rank
+            for replay, call in made
+            if not call and replay.finished and not (lane.is_transfer and replay.stopped)
+        ]
+        if not absent:
+            return None
+        code = Code.RANK_MISSING
+        message = f"{format_ranks(absent)} would not come to {calls[0].text} {lane.label}"
+        advice = "the others would wait for ever; move the call out of the test on the rank"
+    found = diagnose(code, message, help=advice, location=calls[0].location)
+    return dataclasses.replace(found, notes=tuple(notes), axis=lane.axis)
+
+
+def _nothing_checked(setup: Setup, replays: Sequence[Replay]) -> list[Diagnostic]:
+    if any(each.saw_wrapper or (each.saw_types and each.summary.ops_checked) for each in replays):
+        return []
+    if setup.world_size == 1:
+        why, advice = "with one rank, no axis has a type", "give a --world-size above 1"
+    elif any(each.saw_types for each in replays):
+        why = "types were declared, but no operation used one on an axis of more than one rank"
+        advice = "check that the script's arguments make it train, outside no_typecheck()"
+    else:
+        why = "the script declared no type, and used neither DDP nor fully_shard"
+        advice = (
+            "declare the types of its parameters and inputs with assert_type, or give --profile"
+        )
+    where = None if setup.is_module else Location(setup.target, 1)
+    found = diagnose(Code.NOTHING_CHECKED, f"nothing was checked: {why}", help=advice)
+    return [dataclasses.replace(found, location=where)]

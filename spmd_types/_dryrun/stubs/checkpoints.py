@@ -1,0 +1,121 @@
+"""Keeping a script's checkpoints, whose values mean nothing, from replacing real ones."""
+
+from __future__ import annotations
+
+import builtins
+import concurrent.futures
+import hashlib
+import inspect
+import io
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch._C import DisableTorchFunction
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..._runtime.scope import unverified
+from ..._torch.replacing import instead_of
+from ..dataless import is_hollow, placeholder
+
+
+def install(shelf: str) -> None:
+    """What is saved to a path goes into the folder `shelf`, and is loaded from there."""
+    _shelve_files(shelf)
+    _save_no_data()
+    _skip_distributed_checkpoints()
+
+
+def _shelve_files(shelf: str) -> None:
+    def place(path: Any) -> str | None:
+        if not isinstance(path, (str, os.PathLike)):
+            return None
+        return os.path.join(shelf, hashlib.sha256(os.fsencode(os.path.abspath(path))).hexdigest())
+
+    def shelved(path: Any) -> str | None:
+        found = place(path)
+        return found if found and os.access(found, os.F_OK) else None
+
+    @instead_of(torch.serialization, "save", torch)
+    def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        original(obj, place(f) or f, *args, **kwargs)
+
+    @instead_of(torch.serialization, "load", torch)
+    def load(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(shelved(f) or f, *args, **kwargs)
+
+    @instead_of(os, "stat")  # `os.path.exists`, `getsize` and the like call it.
+    def look(original: Any, path: Any, **kwargs: Any) -> Any:
+        found = shelved(path) if kwargs.get("dir_fd") is None else None
+        return original(found or path, **kwargs)
+
+    os.supports_follow_symlinks.add(os.stat)  # `shutil` looks it up there.
+
+    @instead_of(io, "open", builtins)
+    def read(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        return original((mode == "rb" and shelved(file)) or file, mode, *args, **kwargs)
+
+    def move(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
+        if found := shelved(src):
+            src, dst = found, place(dst)
+        return original(src, dst, *args, **kwargs)
+
+    def remove(original: Any, path: Any, **kwargs: Any) -> None:
+        # It stays on the shelf, for a rank that is replayed later.
+        if kwargs.get("dir_fd") is not None or not shelved(path):
+            original(path, **kwargs)
+
+    for name in ("replace", "rename"):
+        instead_of(os, name)(move)
+    for name in ("copyfile", "copymode", "copystat"):
+        instead_of(shutil, name)(move)
+    for name in ("remove", "unlink"):
+        instead_of(os, name)(remove)
+
+    @instead_of(Path, "stat")  # Python 3.10 has kept the original `os.stat` for it.
+    def stat(original: Any, path: Path, **kwargs: Any) -> Any:
+        return original(Path(shelved(path) or path), **kwargs)
+
+
+def _save_no_data() -> None:
+    """A hollow tensor is saved as one value, repeated."""
+
+    @instead_of(torch.Tensor, "_reduce_ex_internal")
+    def reduce(original: Any, tensor: torch.Tensor, protocol: int) -> Any:
+        with DisableTorchFunction(), _disable_current_modes():
+            if type(tensor) is torch.Tensor and is_hollow(tensor):
+                filled = placeholder(tensor).expand(tensor.shape)
+                return original(filled.requires_grad_(tensor.requires_grad), protocol)
+        return original(tensor, protocol)
+
+    @instead_of(torch._utils, "_rebuild_tensor")
+    def rebuild(original: Any, *args: Any) -> Any:
+        tensor = original(*args)
+        with DisableTorchFunction():
+            if tensor.is_floating_point() and tensor.numel() > 1 and not any(tensor.stride()):
+                return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+        return tensor
+
+
+def _skip_distributed_checkpoints() -> None:
+    def skip(original: Any, *args: Any, **kwargs: Any) -> None:
+        unverified("torch.distributed.checkpoint neither saves nor loads here")
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        is_alone = given.get("no_dist") or not given.get("use_collectives", True)
+        if dist.is_initialized() and not is_alone:  # Every rank must come to the real one too.
+            dist.barrier(given.get("process_group"))
+
+    def skip_later(*args: Any, **kwargs: Any) -> concurrent.futures.Future[None]:
+        done: concurrent.futures.Future[None] = concurrent.futures.Future()
+        done.set_result(skip(*args, **kwargs))  # type: ignore[func-returns-value]
+        return done
+
+    for name in ("save", "save_state_dict"):
+        instead_of(dcp.state_dict_saver, name, dcp)(skip)
+    for name in ("load", "load_state_dict"):
+        instead_of(dcp.state_dict_loader, name, dcp)(skip)
+    instead_of(dcp.state_dict_saver, "async_save", dcp)(skip_later)

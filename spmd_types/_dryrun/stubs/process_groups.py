@@ -1,0 +1,135 @@
+"""Being one rank of a job that has no others: torchrun's variables, and fake process groups."""
+
+from __future__ import annotations
+
+import os
+import types
+from collections.abc import Callable
+from typing import Any, Final
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
+from torch.distributed import device_mesh, distributed_c10d
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..._torch.replacing import called_by_program, instead_of, tell_program
+from .devices import on_cpu
+
+_RANK_VARIABLES: Final = ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK")
+_MOST_RANKS_PER_NODE: Final = 8
+_IMPORTERS: Final = (dist, device_mesh)
+
+
+def ranks_per_node(world_size: int) -> int:
+    return max(n for n in range(1, _MOST_RANKS_PER_NODE + 1) if world_size % n == 0)
+
+
+def install(rank: int, world_size: int, on_rank_read: Callable[[], None]) -> None:
+    per_node = ranks_per_node(world_size)
+    variables = {
+        "RANK": rank,
+        "ROLE_RANK": rank,
+        "LOCAL_RANK": rank % per_node,
+        "GROUP_RANK": rank // per_node,
+        "WORLD_SIZE": world_size,
+        "ROLE_WORLD_SIZE": world_size,
+        "LOCAL_WORLD_SIZE": per_node,
+        "GROUP_WORLD_SIZE": world_size // per_node,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 29500,
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    _fake_groups(rank, world_size)
+    _watch_rank(on_rank_read)
+
+    def spawn(original: Any, fn: Any, args: Any = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
+        on_rank_read()
+        fn(rank % nprocs, *args)
+
+    for name in ("spawn", "start_processes"):
+        instead_of(torch.multiprocessing, name)(spawn)
+
+
+def _fake_groups(own_rank: int, size: int) -> None:
+    asked = "nccl"
+
+    @instead_of(distributed_c10d, "init_process_group", *_IMPORTERS)
+    def init_process_group(
+        original: Any,
+        backend: str | None = None,
+        init_method: Any = None,
+        timeout: Any = None,
+        world_size: int = -1,
+        rank: int = -1,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        nonlocal asked
+        if backend == "fake" and world_size > 0:  # The script has chosen its own pretence.
+            original(backend, rank=rank, world_size=world_size, store=HashStore())
+            return
+        if world_size not in (-1, size):
+            raise ValueError(f"the script asks for {world_size} ranks, but --world-size is {size}")
+        asked = backend or asked
+        original("fake", rank=own_rank, world_size=size, store=HashStore())
+
+    @instead_of(distributed_c10d, "_new_group_with_tag")
+    def new_group(original: Any, ranks: Any = None, *_: Any, **named: Any) -> Any:
+        kept = ("pg_tag", "use_local_synchronization", "group_desc", "sort_ranks")
+        return original(ranks, **{name: named[name] for name in kept if name in named})
+
+    @instead_of(distributed_c10d, "split_group", *_IMPORTERS)
+    def split_group(
+        original: Any, parent_pg: Any = None, split_ranks: Any = (), *_: Any, **named: Any
+    ) -> Any:
+        parent = dist.get_process_group_ranks(parent_pg or dist.group.WORLD)
+        parts = ([parent[index] for index in part] for part in split_ranks)
+        own = next((part for part in parts if own_rank in part), None)
+        return own and dist.new_group(own, group_desc=named.get("group_desc"))
+
+    @instead_of(distributed_c10d, "monitored_barrier", dist)
+    def monitored_barrier(original: Any, group: Any = None, *_: Any, **__: Any) -> None:
+        dist.barrier(group)
+
+    @instead_of(DeviceMesh, "__init__")
+    def make_mesh(original: Any, self: Any, device_type: str, *rest: Any, **named: Any) -> None:
+        original(self, on_cpu(device_type), *rest, **named)
+
+    tell_program(dist, "get_backend", lambda group=None: asked)
+    tell_program(dist, "is_nccl_available", lambda: True)
+    # A real one would listen on a port, and wait for the other ranks.
+    tell_program(dist, "TCPStore", lambda *args, **kwargs: HashStore())
+    if not hasattr(dist, "ProcessGroupNCCL"):
+        vars(dist)["ProcessGroupNCCL"] = type("ProcessGroupNCCL", (), {"Options": _Options})
+
+
+class _Options:
+    _timeout = None
+
+    def __init__(self, is_high_priority_stream: bool = False) -> None:
+        self.is_high_priority_stream = is_high_priority_stream
+        self.config = types.SimpleNamespace()
+
+
+def _watch_rank(on_rank_read: Callable[[], None]) -> None:
+    def read(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if called_by_program():
+            on_rank_read()
+        return original(*args, **kwargs)
+
+    for name in ("get_rank", "get_node_local_rank", "get_process_group_ranks", "get_global_rank"):
+        instead_of(dist, name)(read)
+    for name in ("get_rank", "get_local_rank", "get_coordinate"):
+        instead_of(DeviceMesh, name)(read)
+    instead_of(dist.ProcessGroup, "rank")(read)
+
+    @instead_of(type(os.environ), "__getitem__")
+    def read_variable(original: Any, environment: Any, name: str) -> Any:
+        if name in _RANK_VARIABLES and called_by_program():
+            on_rank_read()
+        return original(environment, name)

@@ -1,0 +1,1 @@
+"""PyTorch's own kinds of parallelism."""

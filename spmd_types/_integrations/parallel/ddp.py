@@ -1,0 +1,232 @@
+"""`DistributedDataParallel`. Its reducer is out of sight, so we state what that does."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, Final
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch._C._distributed_c10d import GradBucket, Reducer, _register_comm_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from ..._checker.autograd import backward
+from ..._checker.autograd.function_call import FunctionCall
+from ..._checker.autograd.function_rules import as_identity, rule_for
+from ..._checker.autograd.gradients import current_gradient, gradient_of, stamp_gradient
+from ..._checker.distributed import check
+from ..._checker.errors import refuse
+from ..._checker.mode import unchecked
+from ..._checker.operands import on_mesh, read, tensors_in
+from ..._checker.ops.plan import infer
+from ..._core.axis_types import R
+from ..._core.diagnostics.errors import Conflict
+from ..._core.mesh_axis import MeshAxis
+from ..._core.rules.local import Operand
+from ..._core.tensor_type import UNKNOWN, TensorType
+from ..._runtime import memory
+from ..._runtime.control import is_checking
+from ..._runtime.mesh.axes import axis_of_group
+from ..._runtime.scope import Scope, current_scope
+from ..._runtime.tags import Origin
+from ..._torch.patching import wraps
+from ..sdk import (
+    Original,
+    assume,
+    carry_types,
+    claim_axes,
+    reduced,
+    require_replicated,
+    trust,
+    unequal_axes,
+)
+
+_armed: Final[weakref.WeakKeyDictionary[Any, Any]] = weakref.WeakKeyDictionary()
+"""For each wrapper that has run: if its next backward will reduce, the run that said so."""
+
+rule_for("torch.nn.parallel.distributed._DDPSink")(as_identity)
+trust(DistributedDataParallel, "__init__", "__setstate__", "_clear_grad_buffer")
+
+
+@rule_for("torch.nn.modules._functions.SyncBatchNorm")
+def _as_batch_norm(call: FunctionCall) -> Any:
+    """It leaves the gradients of its weights to DDP, and its statistics equal on all ranks."""
+    scope, output = call.scope, call.run_unchecked()
+    inputs = tensors_in(call.args[:3])
+    with unchecked(scope):
+        try:
+            operands = [Operand(on_mesh(scope, read(x)), x.requires_grad) for x in inputs]
+            typ = infer(scope, operands, ()).replace(spec=(read(inputs[0]) or UNKNOWN).spec)
+        except Conflict as conflict:
+            refuse(scope, conflict, "SyncBatchNorm", inputs)
+            typ = UNKNOWN
+    memory.stamp(output, typ)
+    return output
+
+
+@wraps(DistributedDataParallel, "_pre_forward")
+def _before_forward(original: Original, ddp: Any, /, *inputs: Any, **kwargs: Any) -> Any:
+    scope = current_scope()
+    if scope.session is None:
+        return original(ddp, *inputs, **kwargs)
+    if _armed.get(ddp) is not scope.session.findings:  # A backward may have run between blocks.
+        _armed[ddp] = None
+    if is_checking(scope):
+        with unchecked(scope):
+            _declare_state(scope, ddp, (inputs, kwargs))
+    _let_run_on_fake_group(ddp)
+    with unchecked(scope, observed=True):
+        moved = original(ddp, *inputs, **kwargs)
+        carry_types((inputs, kwargs), moved)
+    return moved
+
+
+def _parameters_of(ddp: Any) -> list[Tensor]:
+    return [*ddp._module_parameters, *ddp._delay_all_reduce_params]
+
+
+def _declare_state(scope: Scope, ddp: Any, inputs: Any) -> None:
+    axis = axis_of_group(ddp.process_group)
+    parameters = _parameters_of(ddp)
+    axes = claim_axes(scope, axis, (parameters, inputs))
+    for parameter in parameters:
+        require_replicated(scope, parameter, axis, "DistributedDataParallel")
+        assume(parameter, axes, R, "replicated by DDP")
+        backward.note_wrapped(parameter, axis)
+    for name, buffer in ddp.module.named_buffers():
+        if name not in ddp.parameters_to_ignore:
+            assume(buffer, axes, R, "replicated by DDP", loose=True)
+
+
+@wraps(DistributedDataParallel, "_default_broadcast_coalesced")
+def _broadcast_buffers(original: Original, ddp: Any, bufs: Any = None, **kwargs: Any) -> None:
+    buffers, axis = bufs or ddp.modules_buffers, axis_of_group(ddp.process_group)
+    types = [memory.type_of(buffer) for buffer in buffers]
+    original(ddp, bufs, **kwargs)
+    if current_scope().session is None:
+        return
+    with DisableTorchFunction():
+        for buffer, typ in zip(buffers, types, strict=True):
+            if typ is not None:
+                equal = dict.fromkeys(unequal_axes(typ, axis), R)
+                typ = typ.replace(axes={**typ.axes, **equal}, loose={*typ.loose, *equal})
+                memory.record_write(buffer, typ)
+
+
+def _let_run_on_fake_group(ddp: Any) -> None:
+    """The reducer's own all-reduce reads a result that the fake backend does not give."""
+
+    def average(group: Any, bucket: Any) -> Any:
+        buffer = bucket.buffer()
+        dist.all_reduce(buffer, dist.ReduceOp.AVG, group=group)
+        done: Any = torch.futures.Future()
+        done.set_result(buffer)
+        return done
+
+    group = ddp.process_group
+    if dist.get_backend(group) == "fake" and getattr(ddp, "_comm_hooks", None) == []:
+        ddp._comm_hooks.append((average, group))
+        with contextlib.suppress(RuntimeError):  # It has a built-in hook.
+            _register_comm_hook(ddp.reducer, group, average)
+
+
+@wraps(Reducer, "prepare_for_backward")
+def _arm(original: Original, reducer: Any, *args: Any) -> None:
+    original(reducer, *args)
+    session = current_scope().session
+    for ddp in list(_armed):
+        if session is not None and getattr(ddp, "reducer", None) is reducer:
+            _armed[ddp] = session.findings
+
+
+def _hand_to_hook(original: Original, bucket: Any) -> Any:
+    """Comm hooks may compress in ways that no type allows, so their arithmetic is not checked."""
+    result = original(bucket)
+    if current_scope().session is not None:
+        for tensor in tensors_in(result):
+            memory.stamp(tensor, UNKNOWN)
+    return result
+
+
+wraps(GradBucket, "buffer")(_hand_to_hook)
+wraps(GradBucket, "gradients")(_hand_to_hook)
+
+
+def _bucket_of_running_hook() -> Any:
+    """DDP requires a comm hook to call its second parameter `bucket`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if "bucket" in code.co_varnames[: code.co_argcount]:
+            bucket = frame.f_locals.get("bucket")
+            if isinstance(bucket, GradBucket):
+                return bucket
+        frame = frame.f_back
+    return None
+
+
+class _Reduction:
+    """What one wrapper does to its gradients in one backward pass."""
+
+    def __init__(self, ddp: Any) -> None:
+        self.ddp, self.has_hook = ddp, bool(getattr(ddp, "_comm_hooks", None))
+        self.parameters = [p for p in _parameters_of(ddp) if p.requires_grad]
+        self.taken: dict[int, TensorType | None] = {}
+        """The type of each gradient as the reducer took it, by the address of its parameter."""
+        self.hook_axes: dict[int, set[MeshAxis]] = {}
+
+    def take(self, parameter: Tensor) -> None:
+        with DisableTorchFunction():
+            self.taken[id(parameter)] = current_gradient(parameter)
+
+    def on_collective(self, group: Any) -> None:
+        bucket = _bucket_of_running_hook()
+        for parameter in bucket.parameters() if bucket else ():
+            self.hook_axes.setdefault(id(parameter), set()).add(axis_of_group(group))
+
+    def finish(self) -> None:
+        try:
+            self.ddp.reducer._check_reducer_finalized()
+        except RuntimeError:  # It still waits for the gradient of some parameter.
+            return
+        _armed[self.ddp] = None
+        axis = axis_of_group(self.ddp.process_group)
+        delayed = set(map(id, self.ddp._delay_all_reduce_params))
+        origin = Origin("left by a comm hook" if self.has_hook else "averaged by DDP")
+        for parameter in self.parameters:
+            grad = gradient_of(parameter)
+            if grad is not None:
+                # The reducer also fills the gradients that only other ranks computed.
+                unused = (memory.type_of(grad) or UNKNOWN).firm().certain()
+                typ = self.taken.get(id(parameter), unused) or UNKNOWN
+                by_hook = self.has_hook and id(parameter) not in delayed
+                axes = self.hook_axes.get(id(parameter), ()) if by_hook else [axis]
+                stamp_gradient(grad, reduced(typ, axes), origin)
+
+
+@contextlib.contextmanager
+def _reducing(scope: Scope) -> Iterator[None]:
+    reductions = [_Reduction(ddp) for ddp, run in list(_armed.items()) if run is not None]
+    with contextlib.ExitStack() as stack:
+        with unchecked(scope):
+            for reduction in reductions:
+                for parameter in reduction.parameters:
+                    handle = parameter.register_post_accumulate_grad_hook(reduction.take)
+                    stack.callback(handle.remove)
+                if reduction.has_hook:
+                    check.on_issue.append(reduction.on_collective)
+                    stack.callback(check.on_issue.remove, reduction.on_collective)
+        yield
+    with unchecked(scope):
+        for reduction in reductions:
+            if reduction.taken:
+                reduction.finish()
+
+
+backward.around_passes.append(_reducing)

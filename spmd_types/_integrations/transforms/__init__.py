@@ -1,0 +1,1 @@
+"""What reruns or rewrites a function: checkpointing, `torch.func`, compiling, control flow."""

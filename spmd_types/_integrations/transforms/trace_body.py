@@ -1,0 +1,181 @@
+"""Running the body of a higher-order op for its types alone.
+
+It runs on fake tensors, so a branch that would not be taken computes nothing, draws no random
+numbers and sends nothing. Tensors that it captures are the real ones, with their own types.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..._checker.autograd.backward import BackwardPass
+from ..._checker.autograd.function_backward import CONTRACT
+from ..._checker.events import Collective, Observer
+from ..._checker.mode import live_mode
+from ..._checker.operands import tensors_in
+from ..._checker.routes import route_for, routes
+from ..._checker.session import session_of
+from ..._core.diagnostics.locations import Site
+from ..._core.mesh_axis import MeshAxis
+from ..._core.rules.moves import Move
+from ..._core.rules.transitions import TRANSITIONS, letter
+from ..._core.tensor_type import TensorType
+from ..._ops import Call
+from ..._runtime import memory
+from ..._runtime.mesh.axes import axis_of_group
+from ..._runtime.scope import Phase, Scope, current_scope, enter
+from ..._torch.functorch import requires_grad, unwrapped
+from .mapped_dims import MappedDim, observed_by
+
+_LOCAL_MOVES = ("convert", "reinterpret")
+
+
+class Exchange(NamedTuple):
+    """A call that all the ranks of `axis` must make together."""
+
+    name: str
+    axis: MeshAxis
+    site: Site | None
+
+
+class Effects(Observer):
+    """What a body does besides computing its results."""
+
+    watches_ops = True
+
+    def __init__(self) -> None:
+        self.exchanges: list[Exchange] = []
+        self.written: dict[int, Tensor] = {}
+        """The real tensors that it writes to."""
+        self.nodes: list[tuple[Any, Sequence[Any]]] = []
+        """The nodes of its autograd Functions, with their outputs."""
+
+    def before_move(self, move: Move, x: Tensor) -> None:
+        if move.op not in _LOCAL_MOVES:
+            self._exchange(f"`{move.op}`", move.axis)
+        elif torch.is_grad_enabled() and requires_grad(x):
+            row = TRANSITIONS.get((move.op, letter(move.src), letter(move.dst)))
+            if row is not None and row.backward not in _LOCAL_MOVES:
+                self._exchange(f"the `{row.backward}` in the backward of `{move.op}`", move.axis)
+
+    def before_collective(self, collective: Collective) -> None:
+        if collective.kind not in ("send", "recv"):
+            self._exchange(f"`{collective.kind}`", axis_of_group(collective.group))
+
+    def _exchange(self, name: str, axis: MeshAxis) -> None:
+        self.exchanges.append(Exchange(name, axis, Site.here()))
+
+    def on_op(self, name: str, operands: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+        self.on_function(object, operands, tuple(outputs))
+
+    def on_function(self, cls: type, args: Sequence[Any], result: Any) -> None:
+        outputs = result if isinstance(result, tuple) else (result,)
+        nodes = [x.grad_fn for x in outputs if isinstance(x, FakeTensor) and x.grad_fn]
+        if nodes and isinstance(nodes[0], torch.autograd.function.BackwardCFunction):
+            self.nodes.append((nodes[0], outputs))
+
+
+class _Writes(TorchFunctionMode):
+    """Sees writes to real tensors. It is below the checker's mode, which has checked them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        invocation = (routes.get(func) or route_for(func)).invocation
+        targets = tensors_in((args[:1] if invocation.inplace else (), kwargs.get("out")))
+        if invocation.op.writes:
+            targets += Call(invocation.op, args, kwargs).written()
+        for target in targets:
+            base = target if target._base is None else target._base
+            if not isinstance(unwrapped(base), FakeTensor):
+                self._note(base, tensors_in((args, kwargs)))
+        return func(*args, **kwargs)
+
+    def _note(self, target: Tensor, operands: Sequence[Tensor]) -> None:
+        if torch.is_grad_enabled() and any(map(requires_grad, operands)):
+            raise RuntimeError("a rehearsal must not change the history of a real tensor")
+        for observer in session_of(current_scope()).observers:
+            if isinstance(observer, Effects):
+                observer.written[id(target)] = target
+
+
+def is_rehearsing(scope: Scope) -> bool:
+    return any(isinstance(observer, Effects) for observer in session_of(scope).observers)
+
+
+@contextlib.contextmanager
+def rehearsing(scope: Scope) -> Iterator[Effects]:
+    """Inside, the current scope is the rehearsal's, and the mode is as it was."""
+    effects = Effects()
+    # Other observers follow what really runs.
+    kept = [o for o in session_of(scope).observers if isinstance(o, (Effects, MappedDim))]
+    with contextlib.ExitStack() as stack:
+        if not is_rehearsing(scope):
+            stack.callback(random.setstate, random.getstate())
+            stack.enter_context(_faking())
+        stack.enter_context(enter(observed_by(scope, (*kept, effects))))
+        yield effects
+        rehearse_backward(effects)
+
+
+@contextlib.contextmanager
+def _faking() -> Iterator[None]:
+    active = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(
+            active or FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+        )
+        # Autocast would keep the fake casts of real weights, and use them afterwards.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        stack.enter_context(_Writes())
+        # Activation checkpointing counts the tensors that are saved.
+        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
+        yield
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def stand_in(
+    like: Tensor,
+    typ: TensorType | None,
+    shape: Sequence[int] | None = None,
+    *,
+    tracked: bool | None = None,
+) -> Tensor:
+    """A fake tensor of type `typ`. Autograd tracks it if it does `like`, unless `tracked` says."""
+    tracked = requires_grad(like) if tracked is None else tracked
+    size = like.shape if shape is None else shape
+    tensor = torch.empty(size, dtype=like.dtype, device=like.device, requires_grad=tracked)
+    if tracked:
+        tensor = tensor.clone()  # A leaf would be taken for a parameter.
+    if typ is not None:
+        memory.stamp(tensor, typ)
+    return tensor
+
+
+def rehearse_backward(effects: Effects) -> None:
+    """Check the `backward` of each Function, which the real run traces into a graph unseen."""
+    scope = current_scope()
+    if not session_of(scope).check_backward:
+        return
+    while effects.nodes:
+        node, outputs = effects.nodes.pop()
+        if CONTRACT in vars(node):
+            grads = [torch.empty_like(x) if isinstance(x, Tensor) else None for x in outputs]
+            backward = scope.replace(phase=Phase.BACKWARD, call=None, backward=BackwardPass([]))
+            with torch.no_grad(), enter(backward), live_mode():
+                node.apply(*grads)

@@ -1,0 +1,1 @@
+"""Local processes that act as ranks. It knows nothing of scripts."""

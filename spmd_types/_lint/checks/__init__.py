@@ -1,0 +1,1 @@
+"""The mistakes that show without types."""

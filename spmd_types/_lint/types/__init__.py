@@ -1,0 +1,1 @@
+"""Following types through the text."""

@@ -1,0 +1,1 @@
+"""Giving a program the types of a profile."""

@@ -1,0 +1,1 @@
+"""Inferring a profile from real ranks."""

@@ -1,0 +1,279 @@
+"""Taking fingerprints on one rank. They are compared when the run is over, so nothing is sent."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Final, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
+from torch.autograd.function import BackwardCFunction
+from torch.distributed import ProcessGroup
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..._checker.autograd.function_call import FunctionCall
+from ..._checker.autograd.function_rules import Rule
+from ..._checker.distributed.intercept import reduction_of
+from ..._checker.events import Collective
+from ..._checker.operands import tensors_in, undispatched
+from ..._compare.fingerprints import can_fingerprint, fingerprint, read
+from ..._core.axis_types import I
+from ..._core.diagnostics.locations import user_location
+from ..._core.rules.moves import Move
+from ..._core.tensor_type import UNKNOWN
+from ..._runtime import memory
+from ..._runtime.collectives.autograd import Step
+from ..._runtime.scope import Scope, current_scope
+from ..._torch.patching import wraps
+from ..groups import axis_or_none
+from ..names import call_of, calling_function, content_hash, named_arguments, qualified
+from ..observer import Place, Watcher, in_backward, losses_among, stated_axes, watcher_in
+from ..profile import IN_BACKWARD, IN_FORWARD, RESULT
+from ..variables import parameters_in_variables
+from .traces import Callee, Key, Moment, Sample, Sent, Trace, summed_key
+
+MOST_PASSES: Final = 16
+MOST_CALLS_IN_A_PASS: Final = 256
+MOST_UPDATES: Final = 256
+_RECORD: Final = "_spmd_recorded_call"
+
+
+class _Call(NamedTuple):
+    callee: Callee
+    moment: Moment
+    inputs: Sequence[Key | None] = ()
+    """One for each argument that takes a gradient."""
+    outputs: Sequence[Key | None] = ()
+
+
+class _Inside(threading.local):
+    call: tuple[str, _Call] | None = None
+
+
+class Recorder(Watcher):
+    def __init__(self, exact: bool) -> None:
+        super().__init__()
+        self._exact, self._trace = exact, Trace()
+        self._passes = 0
+        self._counts: collections.Counter[object] = collections.Counter()
+        self._state: dict[Key, Tensor] = {}
+        self._updates = self._updates_seen = 0
+        self._parameters: Any = WeakIdKeyDictionary()
+        self._handles: list[RemovableHandle] = []
+        self._inside = _Inside()
+
+    def result(self) -> Trace:
+        return self._trace
+
+    def _moment(self, of: object) -> Moment | None:
+        """Evaluation is counted apart, since it may be the work of one rank."""
+        moment = (self._passes, torch.is_grad_enabled())
+        self._counts[of, moment] += 1
+        count = self._counts[of, moment]
+        is_early = self._passes < MOST_PASSES and count <= MOST_CALLS_IN_A_PASS
+        return (*moment, count) if is_early else None
+
+    def _take(self, key: Key | None, moment: Moment | None, *tensors: Any) -> None:
+        if key is None or moment is None:
+            return
+        series = self._trace.samples.setdefault(key, {})
+        if not all(isinstance(x, Tensor) and can_fingerprint(x) for x in tensors):
+            return
+        with DisableTorchFunction(), undispatched(), torch.no_grad():
+            x = tensors[0] if len(tensors) == 1 else torch.cat([t.flatten() for t in tensors])
+            if x.element_size() == 1 and x.is_floating_point():
+                x = x.float()  # Few ops take 8-bit floats.
+            is_constant = bool((x == x.flatten()[:1]).all()) if x.numel() else True
+            is_zero = not bool((x.isfinite() & (x != 0)).any())
+            series[moment] = Sample(read([fingerprint(x, self._exact)])[0], is_constant, is_zero)
+
+    def _note_axes(self, scope: Scope) -> None:
+        if self._passes < MOST_PASSES:
+            self._trace.axes.update(self.groups.axes(scope))
+
+    def on_model(self, scope: Scope, root: nn.Module) -> None:
+        self._note_axes(scope)
+        if self._passes >= MOST_PASSES or in_backward():
+            return
+        for section, place, tensor in self.state_of(root):
+            key = Key(section, place.owner, place.pattern, (place.copy, place.name))
+            self._follow(key, tensor)
+
+    def _follow(self, key: Key, tensor: Tensor) -> None:
+        self._state[key] = tensor
+        if tensor.requires_grad and tensor.is_leaf and tensor not in self._parameters:
+            self._parameters[tensor] = key
+            self._handles.append(self._watch_gradient(tensor, key, None))
+
+    def _take_state(self) -> None:
+        """Not before the forward, which may yet broadcast it or gather a sharded update."""
+        self._updates_seen = self._updates
+        for key, tensor in self._state.items():
+            self._trace.stated[key] = stated_axes(tensor)
+            self._take(key, (self._passes,), tensor)
+
+    def _watch_gradient(self, tensor: Tensor, key: Key, moment: Moment | None) -> RemovableHandle:
+        def take(grad: Tensor | None) -> None:
+            self._take(key.gradient, moment or self._moment(key.gradient), grad)
+
+        with DisableTorchFunction():
+            handle: RemovableHandle = tensor.register_hook(unserializable_hook(take))
+            hooks: Any = tensor._backward_hooks
+        # The program's own hooks may reduce the gradient, so this one goes first.
+        for other in [each for each in hooks if each != handle.id]:
+            hooks[other] = hooks.pop(other)
+        return handle
+
+    def on_input(self, scope: Scope, place: Place, tensor: Tensor) -> Tensor:
+        key = Key("inputs", place.owner, place.pattern, (place.copy, place.name))
+        if moment := self._moment(key):
+            self._take(key, moment, tensor)
+            if tensor.requires_grad and torch.is_grad_enabled():
+                self._handles.append(self._watch_gradient(tensor, key, moment))
+        return tensor
+
+    def before_backward(self, roots: Sequence[Any]) -> None:
+        scope = current_scope()
+        self._note_axes(scope)
+        for loss in losses_among(roots):
+            key = Key("losses", calling_function(), "")
+            self._take(key, self._moment(key), loss)
+            # What the loss is remains to be learnt.
+            self.excuse_loss(scope, loss, list(self._trace.axes.values()))
+        if self._passes < MOST_PASSES and not in_backward():
+            for function, name, pattern, tensor in parameters_in_variables():
+                if tensor not in self._parameters:
+                    self._follow(Key("variables", function, pattern, (0, name)), tensor)
+        is_news = self._updates_seen < self._updates <= MOST_UPDATES
+        if (self._passes < MOST_PASSES or is_news) and not in_backward():
+            self._take_state()
+        self._trace.update = self._trace.update or user_location()
+
+    def after_backward(self, roots: Sequence[Any]) -> None:
+        super().after_backward(roots)
+        if not in_backward():
+            self._passes += 1
+            self._counts.clear()
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._updates += 1
+        self._trace.update = user_location()
+
+    def on_function(self, cls: type, args: Sequence[Any], result: Any) -> None:
+        for output in tensors_in(result):
+            kinds = (memory.type_of(output) or UNKNOWN).certain().axes
+            self._trace.converted.update(axis for axis, kind in kinds.items() if kind is I)
+
+    def before_move(self, move: Move, x: Tensor) -> None:
+        self._trace.converted.add(move.axis)
+
+    def before_collective(self, collective: Collective) -> None:
+        axis = axis_or_none(collective.group)
+        if axis is None or self._passes >= MOST_PASSES:
+            return
+        adds = collective.kind in ("all_reduce", "reduce", "reduce_scatter")
+        adds = adds and reduction_of(collective.arguments) in ("sum", "avg", "premul_sum")
+        if self._inside.call is not None:
+            phase, call = self._inside.call
+            sent = Sent(phase, collective.kind, axis, adds)
+            self._trace.calls[call.callee][phase, call.moment].add(sent)
+            if adds and collective.inputs:
+                key = summed_key(call.callee, sent)
+                self._take(key, self._moment(key), *collective.inputs)
+        elif (function := current_scope().call) is not None:
+            # The results of PyTorch's differentiable collectives are R.
+            if not function.cls.__module__.startswith("torch.distributed.nn"):
+                self._trace.converted.add(axis)
+        elif adds:
+            for x in collective.inputs:
+                keys = [key for p, key in self._parameters.items() if _is_gradient_of(x, p)]
+                self._trace.reduced.update((key, axis) for key in keys or [None] * (x.numel() > 1))
+
+    def rule_for_undeclared(self, otherwise: Rule) -> Rule:
+        return functools.partial(self._forward, otherwise)
+
+    def _forward(self, rule: Rule, function: FunctionCall) -> Any:
+        self._note_axes(function.scope)
+        arguments = named_arguments(function.cls, function.args, function.kwargs)
+        groups = tuple(
+            (name, axis)
+            for name, value in arguments
+            if isinstance(value, ProcessGroup) and (axis := axis_or_none(value))
+        )
+        cls = function.cls
+        callee = Callee(qualified(cls), content_hash(cls), call_of(arguments), groups)
+        moment = self._moment(callee)
+        if moment is None:
+            return rule(function)
+        inputs = []
+        for at, (name, value) in enumerate(arguments):
+            key = Key("functions", callee, name, at) if isinstance(value, Tensor) else None
+            self._take(key, moment, value)
+            inputs.append(key if key and value.requires_grad else None)
+        result = self._run(IN_FORWARD, _Call(callee, moment), rule, function)
+        results = result if isinstance(result, tuple) else (result,)
+        outputs = [
+            Key("functions", callee, RESULT, at if result is results else None)
+            if isinstance(value, Tensor)
+            else None
+            for at, value in enumerate(results)
+        ]
+        for key, value in zip(outputs, results, strict=True):
+            self._take(key, moment, value)
+        if function.ctx is not None:
+            vars(function.ctx)[_RECORD] = _Call(callee, moment, inputs, outputs)
+        return result
+
+    def backward(self, run: Callable[..., Any], ctx: Any, grads: Sequence[Any]) -> Any:
+        call: _Call | None = vars(ctx).get(_RECORD)
+        if call is None:
+            callee = Callee(qualified(ctx._forward_cls))
+            moment = self._moment(callee)
+            # Reentrant checkpointing runs a whole pass inside its backward.
+            if moment is None or "checkpoint" in callee.name.lower():
+                return run(ctx, *grads)
+            call = _Call(callee, moment)
+        received = grads[0] if len(grads) == 1 and isinstance(grads[0], list) else grads
+        for at, key in enumerate(call.outputs):
+            self._take(key and key.gradient, call.moment, received[at])
+        result = self._run(IN_BACKWARD, call, run, ctx, *grads)
+        returned = result if isinstance(result, (tuple, list)) else (result,)
+        for key, grad in zip(call.inputs, returned, strict=False):
+            self._take(key and key.gradient, call.moment, grad)
+        return result
+
+    def _run(self, phase: str, call: _Call, run: Callable[..., Any], *args: Any) -> Any:
+        self._trace.calls.setdefault(call.callee, {}).setdefault((phase, call.moment), set())
+        outer, self._inside.call = self._inside.call, (phase, call)
+        try:
+            return run(*args)
+        finally:
+            self._inside.call = outer
+
+    def on_exit(self, error: BaseException | None) -> None:
+        if error is None and not self._updates_seen:
+            self._take_state()
+        for handle in self._handles:
+            handle.remove()
+        self._state.clear()
+
+
+def _is_gradient_of(x: Tensor, parameter: Tensor) -> bool:
+    grad = parameter.grad
+    return grad is not None and memory.same_storage(x, grad)
+
+
+def _backward(original: Callable[..., Any], ctx: Any, *grads: Any) -> Any:
+    recorder = watcher_in(current_scope(), Recorder)
+    if recorder is None or issubclass(ctx._forward_cls, Step):
+        return original(ctx, *grads)
+    return recorder.backward(original, ctx, grads)
+
+
+wraps(BackwardCFunction, "apply")(_backward)
+wraps(BackwardCFunction, "apply_boxed")(_backward)

@@ -1,1 +1,0 @@
-"""Launching and auditing real ranks."""

@@ -1,0 +1,1 @@
+"""Turning what was recorded into the report's files."""

@@ -1,0 +1,1 @@
+"""Declaring the types of tensors and modules."""

@@ -1,0 +1,1 @@
+"""Naming axes, and the current mesh."""

@@ -1,0 +1,175 @@
+"""Running a script on real ranks, checked and audited, and collecting what each rank found."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from typing import Any
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
+
+from .._core.diagnostics.errors import SpmdTypeError
+from .._core.diagnostics.findings import Summary
+from .._launch.failures import died
+from .._launch.fork_server import Channel
+from .._launch.launcher import Job, Rank
+from .._launch.polling import poll
+from .._launch.watchdog import format_dump, last_words
+from .run import Script, ScriptRun, run_script
+
+# After one rank has failed, how long the others have to say what they found.
+_GRACE_SECONDS = 15.0
+# A TCPStore refuses one of over 8 MiB, and recordings can be larger.
+_LARGEST_MESSAGE = 4 << 20
+_NOTHING = Summary(0, 0, ())
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What every rank is to do. It is pickled."""
+
+    script: Script
+    local: bool
+    strict: bool
+    keeps_stdout: bool
+    """If not, the script's output goes to standard error."""
+    recorders: Mapping[str, Callable[[], Any]] | None = None
+    """Each makes an `Observer` on the rank. What its `result()` gives comes back by that name."""
+
+
+@dataclass(frozen=True)
+class RankResult:
+    run: ScriptRun
+    recordings: Mapping[str, Any] | None = None
+    has_died: bool = False
+
+
+Results = dict[int, RankResult]
+"""By rank. One that had to be stopped after another's failure has none."""
+
+
+def carry_out(assignment: Assignment) -> RankResult:
+    """Do this rank's part."""
+    recorders = {name: make() for name, make in (assignment.recorders or {}).items()}
+    run = run_script(
+        assignment.script,
+        local=assignment.local,
+        strict=assignment.strict,
+        observers=tuple(recorders.values()),
+    )
+    recordings = {name: recorder.result() for name, recorder in recorders.items()}
+    return RankResult(run, recordings)
+
+
+def _stuck(error: BaseException) -> RankResult:
+    assert isinstance(error, SpmdTypeError)
+    return RankResult(ScriptRun((error.diagnostic,), _NOTHING, finished=False))
+
+
+def serve(channel: Channel) -> None:
+    assignment: Assignment = channel.recv()
+    if not assignment.keeps_stdout:
+        os.dup2(2, 1)
+    last_words.append(lambda error: channel.send(_stuck(error)))
+    channel.send(carry_out(assignment))
+
+
+def run_locally(assignment: Assignment, world_size: int) -> Results:
+    # Every optimizer imports Dynamo, which is better done once.
+    with contextlib.closing(Job(serve, world_size, ["torch._dynamo"])) as job:
+        job.start()
+        for rank in job.ranks:
+            with contextlib.suppress(OSError):  # It has died, which is reported below.
+                rank.channel.send(assignment)
+        results: Results = {}
+        deadline = math.inf
+        while len(results) < world_size and (left := deadline - time.monotonic()) > 0:
+            running = [rank for rank in job.ranks if rank.number not in results]
+            sources: dict[Any, Rank] = {end: r for r in running for end in (r.channel, r.leash)}
+            for rank in {sources[end] for end in wait(list(sources), min(left, 3600))}:
+                results[rank.number] = _receive(rank)
+                if not results[rank.number].run.finished:
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        # The script's threads and exit handlers may still be saving something.
+        for rank in job.ranks if deadline == math.inf else ():
+            wait([rank.leash])
+    return results
+
+
+def _receive(rank: Rank) -> RankResult:
+    with contextlib.suppress(EOFError, OSError):
+        if wait([rank.channel.fileno()], 0):
+            result: RankResult = rank.channel.recv()
+            return result
+    status = rank.exit_status()
+    death = died(rank.number, status, format_dump(rank.dump()))
+    return RankResult(ScriptRun((), _NOTHING, str(death), finished=False), has_died=True)
+
+
+def launched_world_size() -> int | None:
+    """The size of the job, if torchrun or the like has started this process as one of its ranks."""
+    if not all(name in os.environ for name in ("RANK", "MASTER_ADDR", "MASTER_PORT")):
+        return None
+    size = os.environ.get("WORLD_SIZE", "")
+    return int(size) if size.isdecimal() else None
+
+
+def run_as_rank(assignment: Assignment, report: Callable[[Results], int]) -> int:
+    """Be a rank of a launched job. One rank calls `report`, and all return its exit status."""
+    store, rank, world_size = next(rendezvous("env://"))
+    meeting = PrefixStore("spmd_types.run", store)
+    stdout = os.dup(1)
+
+    def conclude(result: RankResult) -> int:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        return _conclude(meeting, rank, world_size, result, report)
+
+    if not assignment.keeps_stdout:
+        os.dup2(2, 1)
+    last_words.append(lambda error: os._exit(conclude(_stuck(error))))
+    return conclude(carry_out(assignment))
+
+
+def _conclude(
+    store: Store, rank: int, size: int, result: RankResult, report: Callable[[Results], int]
+) -> int:
+    """A launcher ends every rank when one exits with an error, so none may before the report."""
+    try:
+        _post(store, rank, pickle.dumps(result))
+        store.add("results", 1)
+        store.add("failures", not result.run.finished)
+        poll(lambda: store.add("results", 0) == size or store.add("failures", 0) > 0, math.inf)
+        poll(lambda: store.add("results", 0) == size, _GRACE_SECONDS)
+        reports = (rank == 0 or not store.check(["result/0"])) and store.add("reporter", 1) == 1
+        if reports:
+            store.set("status", str(report(dict(_results(store, size)))))
+        poll(lambda: store.check(["status"]), math.inf)
+        status = int(store.get("status"))
+        store.add("informed", 1)
+        if rank == 0:  # The store may end with this process.
+            poll(lambda: store.add("informed", 0) >= store.add("results", 0), _GRACE_SECONDS)
+        return status
+    except dist.DistError:
+        return report({rank: result})
+
+
+def _post(store: Store, rank: int, data: bytes) -> None:
+    for at in range(0, len(data), _LARGEST_MESSAGE):
+        store.append(f"data/{rank}", data[at : at + _LARGEST_MESSAGE])  # type: ignore[attr-defined]
+    store.set(f"result/{rank}", "")
+
+
+def _results(store: Store, size: int) -> Iterator[tuple[int, RankResult]]:
+    for rank in range(size):
+        if store.check([f"result/{rank}"]):
+            yield rank, pickle.loads(store.get(f"data/{rank}"))

@@ -1,0 +1,173 @@
+"""Running an unmodified script in this process, with all of it checked."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from .._checker.context import Checking, StrictMode
+from .._checker.events import Observer
+from .._core.diagnostics.diagnostic import Diagnostic
+from .._core.diagnostics.errors import SpmdTypeError
+from .._core.diagnostics.findings import Summary
+from .._core.mesh import Mesh
+from .._core.mesh_axis import flatten_axes
+from .._runtime.mesh.current import to_mesh
+from .._runtime.scope import Scope, current_scope, enter
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_INTERCEPTORS = tuple(
+    os.path.join(_PACKAGE, name, "") for name in ("_checker", "_dryrun", "_script", "_torch")
+)
+_MESH_MAKERS = ("__init__", "_unflatten", "from_group")
+
+
+@dataclass(frozen=True)
+class Script:
+    """What `python TARGET ARGS...` or `python -m TARGET ARGS...` would run."""
+
+    target: str
+    args: tuple[str, ...] = ()
+    is_module: bool = False
+
+
+@dataclass(frozen=True)
+class ScriptRun:
+    """How a script fared. It can be pickled."""
+
+    diagnostics: tuple[Diagnostic, ...]
+    summary: Summary
+    failure: str | None = None
+    """The traceback or exit status of a script that failed, other than by a type error."""
+    finished: bool = True
+    """False if anything but `StopScript` ended it early."""
+
+
+class StopScript(BaseException):
+    """Ends the script early, as a success. `except Exception` does not catch it."""
+
+
+def run_script(
+    script: Script, *, local: bool = True, strict: bool = False, observers: Sequence[Observer] = ()
+) -> ScriptRun:
+    """Run `script` as `__main__`, collecting its type errors."""
+    mode: StrictMode = "strict" if strict else "permissive"
+    checking = Checking(mode, local, on_error="collect", observers=lambda: observers, ambient=True)
+    raised: tuple[Diagnostic, ...] = ()
+    findings = failure = None
+    try:
+        with (
+            checking as findings,
+            _following_meshes(current_scope()),
+            contextlib.suppress(StopScript),
+        ):
+            _run_as_main(script)
+    except SpmdTypeError as error:
+        raised = (error.diagnostic,)
+    except SystemExit as ending:
+        status = ending.code
+        failure = f"exited with status {status}" if isinstance(status, int) else str(status)
+    except Exception as error:
+        if findings is None:
+            raise
+        failure = _own_traceback(error)
+    assert findings is not None
+    found = tuple(findings.diagnostics)
+    known = {(each.code, each.location) for each in found}
+    new = tuple(each for each in raised if (each.code, each.location) not in known)
+    return ScriptRun(found + new, findings.summary, failure, not raised and failure is None)
+
+
+def _run_as_main(script: Script) -> None:
+    argv, path = sys.argv, list(sys.path)
+    sys.argv = [script.target, *script.args]
+    try:
+        if script.is_module:
+            sys.path.insert(0, os.getcwd())
+            runpy.run_module(script.target, run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, os.path.dirname(os.path.realpath(script.target)))
+            runpy.run_path(os.path.abspath(script.target), run_name="__main__")
+    except SystemExit as ending:
+        if ending.code not in (None, 0):
+            raise
+    finally:
+        sys.argv, sys.path[:] = argv, path
+
+
+def _own_traceback(error: BaseException) -> str:
+    """As Python would have printed it, had it run the script itself."""
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_globals.get("__name__") in (__name__, "runpy", "pkgutil"):
+        entry = entry.tb_next
+    shown = traceback.TracebackException(type(error), error, entry)
+    frames = list(shown.stack)
+    # The last one stays, in case the fault is ours.
+    kept = [frame for frame in frames[:-1] if not _only_passes_on(frame)] + frames[-1:]
+    if len(kept) > 1 and "func(" in (kept[-1].line or "") and _only_passes_on(kept[-1]):
+        kept.pop()
+    shown.stack = traceback.StackSummary.from_list(kept)
+    return "".join(shown.format()).rstrip()
+
+
+def _only_passes_on(frame: traceback.FrameSummary) -> bool:
+    return frame.filename.startswith(_INTERCEPTORS) or "handle_torch_function" in (
+        frame.name + (frame.line or "")
+    )
+
+
+@contextlib.contextmanager
+def _following_meshes(outermost: Scope) -> Iterator[None]:
+    """Make the script's `DeviceMesh` current: the first with names, or a later, finer one."""
+    world = None
+
+    def consider(made: DeviceMesh) -> None:
+        nonlocal world
+        if not (made.mesh_dim_names and getattr(made, "_dim_group_names", None)):
+            return
+        try:
+            mesh = to_mesh(made)
+        except (AssertionError, RuntimeError):  # It is no regular grid, or lacks this rank.
+            return
+        followed = outermost.mesh
+        if world is dist.group.WORLD and followed and _fineness(mesh) <= _fineness(followed):
+            return
+        world = dist.group.WORLD
+        for scope in (current_scope(), outermost):
+            if scope.session is not None and scope.mesh is followed:
+                scope.adopt_mesh(mesh)
+
+    def watched(make: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(make)
+        def make_and_follow(*args: Any, **kwargs: Any) -> Any:
+            with enter(current_scope().replace(paused=True)):
+                result = make(*args, **kwargs)
+            consider(args[0] if result is None else result)
+            return result
+
+        return make_and_follow
+
+    originals = {name: vars(DeviceMesh)[name] for name in _MESH_MAKERS}
+    for name, original in originals.items():
+        maker = watched(getattr(DeviceMesh, name))
+        is_static = isinstance(original, staticmethod)
+        setattr(DeviceMesh, name, staticmethod(maker) if is_static else maker)
+    try:
+        yield
+    finally:
+        for name, original in originals.items():
+            setattr(DeviceMesh, name, original)
+
+
+def _fineness(mesh: Mesh) -> tuple[int, int]:
+    return flatten_axes(mesh.axes).size(), len(mesh.axes)

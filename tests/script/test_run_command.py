@@ -1,0 +1,195 @@
+"""`spmd-types run`, by itself and under torchrun."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import spmd_types
+from spmd_types._cli.main import main
+from spmd_types._script import job as script_job
+
+# It has no `typecheck`, and sets no mesh.
+SCRIPT = """
+import contextlib, os, signal, sys, torch, torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+import spmd_types as spmd
+
+def train(faults):
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("dp",))
+    rank = dist.get_rank()
+    is_last = rank == mesh.size() - 1
+    torch.manual_seed(is_last and "seed" in faults)
+    model = torch.nn.Linear(4, 4, bias=False)
+    spmd.assert_type(model.weight, {"dp": spmd.R})
+    x = spmd.assert_type(torch.randn(2, 4) + rank, {"dp": spmd.V})
+    loss = spmd.assert_type(model(x).sum(), {"dp": spmd.P})
+    loss.backward()
+    if is_last and "type" in faults:
+        loss.exp()
+    if is_last and "raise" in faults:
+        raise KeyError("planted")
+    if is_last and "kill" in faults:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if not (is_last and "skip" in faults):
+        dist.all_reduce(model.weight.grad)
+    print("trained", rank)
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    train(sys.argv[1:])
+"""
+# The store would listen on every interface, were it not for this one that torchrun then shares.
+FIRST_NODE = """
+import sys, torch.distributed as dist, torch.distributed.run
+port, descriptor, *arguments = sys.argv[1:]
+store = dist.TCPStore("127.0.0.1", int(port), is_master=True, multi_tenant=True,
+                      wait_for_workers=False, master_listen_fd=int(descriptor))
+torch.distributed.run.main(arguments)
+"""
+ENVIRONMENT = {
+    **os.environ,
+    "PYTHONPATH": str(Path(spmd_types.__file__).parents[1]),
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(SCRIPT)
+    return "train.py"
+
+
+@pytest.fixture
+def run(script, capfd):
+    def command(*faults, target=(script,)):
+        status = main(["run", "--nproc", "2", "--format", "json", *target, *faults])
+        output, errors = capfd.readouterr()
+        return status, json.loads(output), errors
+
+    return command
+
+
+def places(report):
+    lines = SCRIPT.splitlines()
+    return [(each["code"], lines[each["line"] - 1].strip()) for each in report["diagnostics"]]
+
+
+@pytest.mark.parametrize("target", [["train.py"], ["-m", "train"]])
+def test_a_correct_script_passes(target, run):
+    status, report, errors = run("--format", "its-own", target=target)
+    assert (status, report["diagnostics"]) == (0, [])
+    counts = [report["summary"][key] for key in ("ranks", "collectives_matched", "values_compared")]
+    assert counts == [2, 1, 2]
+    assert errors.count("trained") == 2
+
+
+def test_findings_of_all_ranks_are_merged(run):
+    status, report, _ = run("seed", "type")
+    assert status == 1
+    assert places(report) == [
+        ("SPMD601", 'spmd.assert_type(model.weight, {"dp": spmd.R})'),
+        ("SPMD103", "loss.exp()"),
+    ]
+    assert report["diagnostics"][1]["notes"][-1] == "on rank 1"
+
+
+def test_a_hang_is_a_finding(run):
+    status, report, _ = run("skip")
+    assert (status, places(report)) == (1, [("SPMD603", "dist.all_reduce(model.weight.grad)")])
+
+
+def test_a_script_that_fails_shows_its_own_traceback_once(run):
+    status, report, errors = run("raise")
+    assert (status, report["diagnostics"], report["summary"]["failed"]) == (2, [], True)
+    assert errors.startswith("the script failed on rank 1:\nTraceback (most recent call last):\n")
+    assert errors.count("File ") == 2
+    assert "KeyError: 'planted'" in errors
+
+
+def test_a_rank_killed_in_mid_step(run):
+    status, report, errors = run("kill")
+    assert (status, places(report)) == (2, [("SPMD603", "dist.all_reduce(model.weight.grad)")])
+    assert report["diagnostics"][0]["message"].startswith("rank 1 ended without coming to")
+    assert "rank 1 died without raising an exception: it was killed by SIGKILL" in errors
+
+
+def test_ranks_that_wait_for_one_that_never_started_are_ended(run, monkeypatch):
+    monkeypatch.setattr(script_job, "_GRACE_SECONDS", 0.5)
+    Path("early.py").write_text(
+        "import os, sys, torch.distributed as dist\n"
+        "sys.exit(3) if os.environ['RANK'] == '1' else dist.init_process_group('gloo')\n"
+    )
+    status, _, errors = run(target=["early.py"])
+    assert status == 2
+    assert "the script failed on rank 1:\nexited with status 3" in errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["train.py"], "give --nproc N"),
+        (["--nproc", "0", "train.py"], "--nproc must be from 1 to 128"),
+        (["--nproc", "2", "absent.py"], "there is no script absent.py"),
+        (["--nproc", "2", "--every", "0", "train.py"], "--every must be a positive"),
+    ],
+)
+def test_bad_usage(arguments, words, script, capsys):
+    assert main(["run", *arguments]) == 2
+    assert words in capsys.readouterr().err
+
+
+def on_two_nodes(*command):
+    """The exit status, output and errors of each of two launchers, which have one rank each."""
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        port, descriptor = listener.getsockname()[1], listener.fileno()
+        launchers = [["-c", FIRST_NODE, port, descriptor], ["-m", "torch.distributed.run"]]
+        job = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        nodes = []
+        for node, launcher in enumerate(launchers):
+            words = [
+                sys.executable,
+                *launcher,
+                *job,
+                "--local-addr=127.0.0.1",
+                f"--node-rank={node}",
+            ]
+            process = subprocess.Popen(
+                [*map(str, words), *command],
+                env=ENVIRONMENT,
+                pass_fds=[descriptor] if node == 0 else [],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            stack.callback(process.terminate)
+            nodes.append(process)
+        listener.close()
+        outputs = [process.communicate(timeout=300) for process in nodes]
+        return [(process.returncode, *texts) for process, texts in zip(nodes, outputs, strict=True)]
+
+
+def test_two_nodes_pass_an_audit_that_the_script_asks_for(script):
+    Path("audited.py").write_text(
+        "import spmd_types as spmd, train\n"
+        "spmd.set_current_mesh({'dp': spmd.MeshAxis.of(2, 1)})(\n"
+        "    spmd.typecheck('permissive', audit=True)(train.train))([])\n"
+    )
+    results = on_two_nodes("audited.py")
+    assert [result[:2] for result in results] == [(0, "trained 0\n"), (0, "trained 1\n")], results
+
+
+def test_two_nodes_catch_a_planted_fault_in_one_report(script):
+    first, second = on_two_nodes("-m", "spmd_types", "run", "--format", "json", script, "seed")
+    assert (first[0], second[0], second[1]) == (1, 1, ""), second[2]
+    assert places(json.loads(first[1])) == [
+        ("SPMD601", 'spmd.assert_type(model.weight, {"dp": spmd.R})')
+    ]
