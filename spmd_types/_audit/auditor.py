@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._core.diagnostics.codes import CODES, Layer
 from .._core.diagnostics.errors import SpmdTypeError, error_for
 from .._launch.failures import format_ranks, lost_a_peer
 from .._launch.polling import poll
@@ -203,7 +204,8 @@ class Auditor:
             if isinstance(error, SpmdTypeError) and ECHO not in vars(error):
                 found = error.diagnostic
                 note = f"found on {format_ranks([link.board.rank])}"
-                notes = found.notes if found.code.startswith("SPMD6") else (*found.notes, note)
+                is_shared = CODES[found.code].layer is Layer.RANKS
+                notes = found.notes if is_shared else (*found.notes, note)
                 link.announce(Failure(dataclasses.replace(found, notes=notes), is_echo=True))
             summary = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
             link.leave(f"raised {summary}", has_failed=True)

@@ -20,14 +20,14 @@ from torch.utils._pytree import tree_leaves
 from .._core.mesh_axis import axis_name
 from .._launch.failures import format_ranks
 from .._torch.c10d import OPS, Call, Row, describe
+from .._torch.private import DisableTorchFunction, DispatchKey, storage_id
 from . import hangs
 from .heartbeat import Link
 from .matching import Channel, Mismatch, Slot
 from .status import locate, user_frames
 
-_KEY = torch._C.DispatchKey.BackendSelect
+_KEY = DispatchKey.BackendSelect
 _FROM_ONE_LINE = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
-_storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 
 
 class Intent(NamedTuple):
@@ -111,7 +111,7 @@ class Traffic:
             return op.redispatch(keys.remove(_KEY), *args)
         arguments = dict(zip(names, args, strict=False))
         is_async = arguments.get("async_op", True)
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             slot = self._match(link, row, arguments)
             if slot is not None and not is_async:
                 link.matcher.wait(slot, link.check)
@@ -216,6 +216,6 @@ def _channel_of_group(link: Link, group: dist.ProcessGroup) -> Channel | None:
 
 def _storage(tensor: torch.Tensor) -> int:
     try:
-        return int(_storage_id(tensor))
+        return int(storage_id(tensor))
     except RuntimeError:  # A sparse tensor has none.
         return id(tensor)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType
@@ -21,6 +20,8 @@ from .._core.mesh_axis import MeshAxis, axis_from_ranks, axis_label
 from .._core.tensor_type import Content, TensorType
 from .._runtime.memory import is_parameter, parts_of, type_of
 from .._runtime.tags import is_dtensor, origin_of
+from .._torch.frames import stack
+from .._torch.private import DisableTorchFunction
 from .comparison import MOST_ON_A_PAGE, Ledger, Sample
 from .settings import Audit
 from .status import line_of, locate, user_frames
@@ -206,9 +207,7 @@ class Values:
         return Sample(next(self._clock), key, subject, "", location, advice, tuple(notes))
 
     def _running_module(self) -> str:
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code is not _MODULE_CALL:
-            frame = frame.f_back
+        frame = next((each for each in stack() if each.f_code is _MODULE_CALL), None)
         return self._module_names.get(id(frame.f_locals["self"]), "") if frame else ""
 
     def _take(self, tensor: Any, sample: Sample, excluding: MeshAxis | None = None) -> None:
@@ -262,7 +261,7 @@ def _samples_of(value: Any) -> list[weakref.ref[Sample]]:
     """The last few that were taken of its memory. The list lives on the storage."""
     if not isinstance(value, torch.Tensor) or not can_fingerprint(value):
         return []
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         kept: list[weakref.ref[Sample]] = vars(value.untyped_storage()).setdefault(_SAMPLES, [])
     return kept
 

@@ -14,11 +14,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
 
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.locations import Location
 from .._launch.polling import poll
+from .._torch.private import PrefixStore, Store
 from .status import Status
 
 # Ranks with different versions of the protocol do not meet.

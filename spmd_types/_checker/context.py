@@ -14,7 +14,7 @@ from .._core.diagnostics.errors import SpmdTypeError
 from .._core.diagnostics.findings import Findings
 from .._runtime.scope import OnError, Scope, current_scope, enter
 from .._runtime.tracebacks import filter_traceback
-from .._torch.patching import patched
+from .._torch.patching import missing, while_checking
 from .events import Observer
 from .loader import load_integrations, with_default_mesh
 from .mode import live_mode, unchecked
@@ -84,7 +84,7 @@ class Checking:
         scope = self._scope(outer, added)
         assert scope.session is not None
         error = None
-        with patched(), enter(scope):
+        with while_checking.applied(), enter(scope):
             load_integrations()
             try:
                 with unchecked(scope):
@@ -96,6 +96,8 @@ class Checking:
                 error = raised
                 raise
             finally:
+                if outer.session is None or self._on_error is not None:
+                    scope.session.findings._add_missing_targets(missing)
                 if outer.session is not None and self._on_error is not None:
                     outer.session.findings._add_summary_of(scope.session.findings)
                 with unchecked(scope):

@@ -2,38 +2,26 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Parameter
 
 from .._core.axis_types import P
 from .._core.diagnostics.codes import Code
 from .._core.diagnostics.errors import Conflict, SpmdTypeError
-from .._core.diagnostics.locations import is_library
 from .._core.mesh_axis import MeshAxis
 from .._runtime import memory
 from .._runtime.naming import describe, module_name, name_of, tabulate
 from .._runtime.scalar import Scalar
 from .._runtime.scope import Phase, Scope, fail
+from .._torch.frames import called_from
 
 _MISUSES_OF_P = (Code.PARTIAL_NONLINEAR, Code.PARTIAL_AFFINE, Code.PARTIAL_VARYING)
 _MOST_ARGUMENTS_SHOWN = 12
 _ROLES = {"backward": ("the loss", "the seed"), "optimizer.step": ("a parameter", "its gradient")}
 _MIXES_WITH_V = (Code.INVARIANT_MIXED, Code.PARTIAL_VARYING)
-_MODULE_BOOKKEEPING = ("_load_from_state_dict", "_apply", "state_dict")
-_CONSTRUCTION = ("__init__", "reset_parameters")
-_BOOKKEEPING = tuple(
-    f"torch.{name}"
-    for name in (
-        *("amp", "cuda.amp", "nn.utils.clip_grad", "nn.init", "distributed"),
-        *("serialization", "_utils", "random", "utils.data", "testing", "_dynamo"),
-        "distributions",
-    )
-)
 
 
 def refuse(
@@ -162,41 +150,3 @@ def _show(value: Any) -> str:
         more = ["..."] if len(value) > _MOST_ARGUMENTS_SHOWN else []
         return "[" + ", ".join([*map(_show, value[:_MOST_ARGUMENTS_SHOWN]), *more]) + "]"
     return repr(value)[:80]
-
-
-def called_from(package: str) -> bool:
-    """Whether the user's current call went through a module of `package`."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_library(frame):
-        if str(frame.f_globals.get("__name__")).startswith(package):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def makes_own_values() -> bool:
-    """Whether a module is being built or a sample drawn, from values that nobody could declare."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "_call_impl":
-        if frame.f_code.co_name in _CONSTRUCTION and issubclass(
-            type(frame.f_locals.get("self")), Module
-        ):
-            return True
-        frame = frame.f_back
-    return called_from("torch.distributions")
-
-
-def in_bookkeeping(*, optimizers: bool = True) -> bool:
-    """Whether PyTorch makes this call for its own ends, on tensors that users cannot annotate."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_library(frame) and frame.f_code.co_name != "_call_impl":
-        module = str(frame.f_globals.get("__name__"))
-        if module.startswith("torch.optim"):
-            return optimizers
-        is_listed = module.startswith(_BOOKKEEPING)
-        if is_listed or (
-            module.startswith("torch.nn") and frame.f_code.co_name in _MODULE_BOOKKEEPING
-        ):
-            return True
-        frame = frame.f_back
-    return False

@@ -11,7 +11,7 @@ from typing import Any, Final
 
 from .._core.mesh import Mesh
 from .._runtime.scope import Scope
-from .._torch import patching
+from .._torch.patching import Undo, while_checking
 
 _PACKAGE: Final = "spmd_types._integrations"
 _waiting: Final[dict[str, str]] = dict(importlib.import_module(_PACKAGE).INTEGRATIONS)
@@ -62,8 +62,8 @@ class _ImportWatcher:
         return spec
 
 
-@patching.register
-def _watch_imports() -> patching.Undo:
+@while_checking.add
+def _watch_imports() -> Undo:
     watcher = _ImportWatcher()
     sys.meta_path.insert(0, watcher)
     return lambda: watcher in sys.meta_path and sys.meta_path.remove(watcher)  # type: ignore[func-returns-value]

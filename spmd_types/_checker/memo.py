@@ -8,7 +8,6 @@ from typing import Any, Final
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
 from torch.nn import Parameter
 
 from .._ops import registry
@@ -16,6 +15,7 @@ from .._runtime.scalar import Scalar
 from .._runtime.scope import Scope
 from .._runtime.tags import TYPE
 from .._torch.functorch import requires_grad
+from .._torch.private import in_transform
 
 _MOST_ENTRIES = 1 << 15
 
@@ -135,5 +135,5 @@ def _size_token(size: Any) -> Any:
 def exact_key(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Any]) -> tuple[Any, ...]:
     named = (*kwargs, exact_tokens(kwargs.values(), operands)) if kwargs else None
     tokens = exact_tokens(args, operands)
-    hidden = _are_functorch_transforms_active() and tuple(map(requires_grad, operands))
+    hidden = in_transform() and tuple(map(requires_grad, operands))
     return tokens, named, func, torch.is_grad_enabled(), hidden

@@ -5,14 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any, Final
 
-import torch
 from torch import Tensor
-from torch._C import (
-    _get_function_stack_at,
-    _len_torch_function_stack,
-    _pop_torch_function_stack,
-    _push_on_torch_function_stack,
-)
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
@@ -24,6 +17,13 @@ from .._runtime.scope import Scope, current_scope, thread
 from .._runtime.tags import ORIGIN, TYPE, Origin
 from .._runtime.trace_log import Tracing
 from .._runtime.tracebacks import filter_traceback
+from .._torch.private import (
+    count_function_modes,
+    function_mode_at,
+    function_modes_enabled,
+    pop_function_mode,
+    push_function_mode,
+)
 from .memo import BY_CLASS, coarse_token, exact_tokens
 from .operands import stamp_results
 from .ops.check import operate
@@ -91,27 +91,27 @@ MODE: Final = CheckingMode()
 
 def mode_is_live() -> bool:
     """False inside an op that the mode is handling, whose inner calls are not the program's."""
-    return torch._C._is_torch_function_mode_enabled() and _depth() is not None
+    return function_modes_enabled() and _depth() is not None
 
 
 def _depth() -> int | None:
-    top = _len_torch_function_stack() - 1
+    top = count_function_modes() - 1
     for at in range(top, -1, -1):
-        if _get_function_stack_at(at) is MODE:
+        if function_mode_at(at) is MODE:
             return top - at
     return None
 
 
 def pop_mode() -> bool:
     """Take the mode off the stack, if it is on top."""
-    size = _len_torch_function_stack()
-    if size and _get_function_stack_at(size - 1) is MODE:
-        _pop_torch_function_stack()
+    size = count_function_modes()
+    if size and function_mode_at(size - 1) is MODE:
+        pop_function_mode()
         return True
     return False
 
 
-push_mode: Final = functools.partial(_push_on_torch_function_stack, MODE)
+push_mode: Final = functools.partial(push_function_mode, MODE)
 
 
 class live_mode:
@@ -126,9 +126,9 @@ class live_mode:
 
     def __exit__(self, *exception: object) -> None:
         if self._pushed and (depth := _depth()) is not None:
-            above = [_pop_torch_function_stack() for _ in range(depth + 1)][:-1]
+            above = [pop_function_mode() for _ in range(depth + 1)][:-1]
             for mode in reversed(above):
-                _push_on_torch_function_stack(mode)
+                push_function_mode(mode)
 
 
 class unchecked:

@@ -13,10 +13,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .._core.diagnostics.errors import Conflict
 from .._core.mesh import move_to_mesh
 from .._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
-from .._ops.op import leaves
 from .._runtime import memory
 from .._runtime.scope import Scope
 from .._runtime.tags import TYPE, Origin, is_dtensor
+from .._torch.arguments import tensors_in
+from .._torch.private import DisableTorchFunction, count_dispatch_modes, is_legacy_batched
 
 ZERO: Final = TensorType.of({}, content=Content.ZERO)
 
@@ -64,12 +65,6 @@ def is_verified(scope: Scope, typ: TensorType) -> bool:
     return typ.is_zero or (bool(typ.axes) and all(axis in typ.axes for axis in scope.mesh_axes))
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
-
-
 def stamp_results(result: Any, typ: TensorType) -> None:
     """Give `typ` to the tensors in `result` that are new."""
     for tensor in tensors_in(result):
@@ -88,9 +83,9 @@ def fresh_alias(tensor: Tensor, typ: TensorType, origin: Origin | None = None) -
     """`tensor` under another type. One gradient object can serve several inputs."""
     if is_dtensor(tensor):
         return tensor
-    with torch._C.DisableTorchFunction(), undispatched():
+    with DisableTorchFunction(), undispatched():
         # What `is_grads_batched` makes cannot be detached.
-        if not (tensor.requires_grad or torch._C._functorch.is_legacy_batchedtensor(tensor)):
+        if not (tensor.requires_grad or is_legacy_batched(tensor)):
             alias = tensor.detach()
         else:
             with torch.enable_grad():
@@ -101,7 +96,7 @@ def fresh_alias(tensor: Tensor, typ: TensorType, origin: Origin | None = None) -
 
 def undispatched() -> contextlib.AbstractContextManager[Any]:
     """Hide the checker's own ops from dispatch modes: selective checkpointing counts them."""
-    if torch._C._len_torch_dispatch_stack():
+    if count_dispatch_modes():
         return _disable_current_modes()
     return contextlib.nullcontext()
 

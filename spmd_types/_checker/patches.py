@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import DisableTorchFunction, _is_torch_function_mode_enabled
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.optim import optimizer as optimizer_module
 from torch.utils.hooks import BackwardHook
@@ -18,7 +16,9 @@ from .._runtime.control import is_type_checking
 from .._runtime.scope import current_scope
 from .._runtime.tags import is_dtensor, origin_of, own_type
 from .._runtime.tracebacks import api_boundary
-from .._torch.patching import Undo, register, replace, wraps
+from .._torch.frames import frame_at
+from .._torch.patching import Undo, while_checking
+from .._torch.private import DisableTorchFunction, function_modes_enabled, in_transform
 from .autograd import optimizers
 from .autograd.backward import IMPLICIT, run_backward
 from .autograd.bound_apply import expect_forward
@@ -36,14 +36,14 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 # `Function.apply` ends in `super().apply`, so this also sees an `f = Fn.apply` bound earlier.
-replace(_SingleLevelFunction, "apply", lambda _: classmethod(_apply))
-wraps(BackwardCFunction, "apply")(run_function_backward)
-wraps(BackwardCFunction, "apply_boxed")(run_function_backward)
+while_checking.define(_SingleLevelFunction, "apply", lambda _: classmethod(_apply))
+while_checking.wrap(BackwardCFunction, "apply")(run_function_backward)
+while_checking.wrap(BackwardCFunction, "apply_boxed")(run_function_backward)
 
 
 def _builtin_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     run = _BUILTIN_APPLY.__get__(None, cls)
-    if torch._C._are_functorch_transforms_active():  # They come back here once they are done.
+    if in_transform():  # They come back here once they are done.
         return run(*args, **kwargs)
     if kwargs and cls.setup_context is not _SingleLevelFunction.setup_context:
         args, kwargs = inspect.signature(cls.forward).bind(*args, **kwargs).args, {}
@@ -53,7 +53,7 @@ def _builtin_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 _BUILTIN_APPLY = vars(torch.autograd.Function)["apply"]
 _IS_BUILTIN = not isinstance(_BUILTIN_APPLY, classmethod)
 if _IS_BUILTIN:
-    replace(torch.autograd.Function, "apply", lambda _: classmethod(_builtin_apply))
+    while_checking.replace(torch.autograd.Function, "apply", lambda _: classmethod(_builtin_apply))
 
 
 def _note_ctx(ctx: Any) -> None:
@@ -64,16 +64,16 @@ def _note_ctx(ctx: Any) -> None:
     elif (
         _IS_BUILTIN
         and scope.memo is not None
-        and not sys._getframe(1).f_globals.get("__name__", "").startswith("spmd_types.")
+        and not frame_at(1).f_globals.get("__name__", "").startswith("spmd_types.")
         and is_checked(scope, cls)
     ):
         expect_forward(scope, ctx)
 
 
-replace(BackwardCFunction, "__init__", lambda _: _note_ctx)
+while_checking.replace(BackwardCFunction, "__init__", lambda _: _note_ctx)
 
 
-@wraps(BackwardCFunction, "save_for_backward")
+@while_checking.wrap(BackwardCFunction, "save_for_backward")
 def _save(original: _Original, ctx: Any, *tensors: Any) -> None:
     original(ctx, *tensors)
     call = current_scope().call
@@ -90,14 +90,14 @@ def _saved_tensors(descriptor: Any) -> property:
     return property(unpack)
 
 
-replace(BackwardCFunction, "saved_tensors", _saved_tensors)
+while_checking.replace(BackwardCFunction, "saved_tensors", _saved_tensors)
 
 
 def _straight_to_the_mode(original: _Original) -> _Original:
     """For an op written in Python, PyTorch first sorts out subclasses, which the mode ignores."""
 
     def handle(func: Any, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_torch_function_mode_enabled() and pop_mode():
+        if function_modes_enabled() and pop_mode():
             try:
                 result = MODE.__torch_function__(func, (), args, kwargs)
             finally:
@@ -110,7 +110,7 @@ def _straight_to_the_mode(original: _Original) -> _Original:
 
 
 for _module in (torch.functional, torch.nn.functional):
-    replace(_module, "handle_torch_function", _straight_to_the_mode)
+    while_checking.replace(_module, "handle_torch_function", _straight_to_the_mode)
 
 
 class _Engine:
@@ -125,10 +125,10 @@ class _Engine:
         return getattr(self._engine, name)
 
 
-replace(torch.autograd.Variable, "_execution_engine", _Engine)
+while_checking.replace(torch.autograd.Variable, "_execution_engine", _Engine)
 
 
-@wraps(torch.autograd, "_make_grads")
+@while_checking.wrap(torch.autograd, "_make_grads")
 def _make_seeds(original: _Original, outputs: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
     seeds = original(outputs, grads, *args, **kwargs)
     for given, seed in zip(grads, seeds, strict=False):
@@ -137,7 +137,7 @@ def _make_seeds(original: _Original, outputs: Any, grads: Any, *args: Any, **kwa
     return seeds
 
 
-@wraps(BackwardHook, "setup_input_hook")
+@while_checking.wrap(BackwardHook, "setup_input_hook")
 def _module_inputs(original: _Original, self: Any, args: Any) -> Any:
     self._spmd_types = check_module_hooks(self)
     if self._spmd_types is not None:
@@ -145,7 +145,7 @@ def _module_inputs(original: _Original, self: Any, args: Any) -> Any:
     return original(self, args)
 
 
-@wraps(BackwardHook, "setup_output_hook")
+@while_checking.wrap(BackwardHook, "setup_output_hook")
 def _module_outputs(original: _Original, self: Any, args: Any) -> Any:
     if getattr(self, "_spmd_types", None) is not None:
         self._spmd_types.outputs = self._spmd_types.gradient_types(args)
@@ -164,10 +164,10 @@ def _typed_constructor(original: _Original) -> Any:
     return staticmethod(construct)
 
 
-replace(torch.nn.Parameter, "__new__", _typed_constructor)
+while_checking.replace(torch.nn.Parameter, "__new__", _typed_constructor)
 
 
-@wraps(torch.nn.Parameter, "__deepcopy__")
+@while_checking.wrap(torch.nn.Parameter, "__deepcopy__")
 def _copy_parameter(original: _Original, parameter: Any, memo: Any) -> Any:
     copied, typ = original(parameter, memo), own_type(parameter)
     if typ is not None and current_scope().session is not None:
@@ -175,7 +175,7 @@ def _copy_parameter(original: _Original, parameter: Any, memo: Any) -> Any:
     return copied
 
 
-@wraps(torch.nn.Module, "_load_from_state_dict")
+@while_checking.wrap(torch.nn.Module, "_load_from_state_dict")
 def _load_state(original: _Original, module: Any, *args: Any, **kwargs: Any) -> Any:
     """With `assign=True`, loading replaces the module's tensors by ones from a file."""
     before = module._parameters | module._buffers
@@ -190,7 +190,7 @@ def _load_state(original: _Original, module: Any, *args: Any, **kwargs: Any) -> 
     return result
 
 
-@register
+@while_checking.add
 def _hook_optimizers() -> Undo:
     before = optimizer_module.register_optimizer_step_pre_hook(optimizers.before_step)
     after = optimizer_module.register_optimizer_step_post_hook(optimizers.after_step)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active as _in_transform
 
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.errors import Conflict
@@ -22,8 +21,10 @@ from .._runtime import memory
 from .._runtime.scope import OnError, Phase, Scope, Session, current_scope
 from .._runtime.tags import ORIGIN, TYPE, Origin
 from .._runtime.trace_log import Tracing, log_types
+from .._torch.frames import in_bookkeeping
 from .._torch.functorch import requires_grad
-from .errors import in_bookkeeping, refuse
+from .._torch.private import in_transform
+from .errors import refuse
 from .events import Observer
 from .memo import remember, table_for
 from .memory.segments import whole_type
@@ -82,7 +83,7 @@ class CheckingSession(Session):
             takes_gradient = x.requires_grad and torch.is_grad_enabled()
             shortcut = (getattr(x, TYPE, None), id(move), takes_gradient)
             known = memo.get(shortcut)
-            if known is None or (memory.tracked and memory.is_tracked(x)) or _in_transform():
+            if known is None or (memory.tracked and memory.is_tracked(x)) or in_transform():
                 return self._check_move(scope, x, move, run, shortcut)
             result, after = run(), known[0]
             origin = Origin(_VERBS.get(move.op, move.op), Site.here(_OWN_FRAMES), move.axis)
@@ -133,7 +134,7 @@ class CheckingSession(Session):
                 shortcut is not None
                 and plan.verified
                 and before is shortcut[0]
-                and not (is_identity(move.op, move.src, move.dst) or _in_transform())
+                and not (is_identity(move.op, move.src, move.dst) or in_transform())
                 and not (memory.allows_more(before, after) or after.is_zero or scope.follows)
             ):
                 remember(scope, shortcut, (after, move))  # Which keeps its address in use.

@@ -23,6 +23,7 @@ from .._runtime.control import no_typecheck
 from .._runtime.memory import type_of
 from .._runtime.mesh.current import current_mesh_names
 from .._runtime.tags import clear_tags, is_dtensor
+from .._torch.private import in_backward
 from .assembly import Piece
 
 _WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -93,7 +94,7 @@ class _Recorder:
                     self._initial[module, name] = self._piece(parameter)
 
     def after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
-        recomputing = torch._C._current_graph_task_id() != -1
+        recomputing = in_backward()
         if not recomputing:
             tensors = {path: x for path, x in _leaves(output) if isinstance(x, torch.Tensor)}
             self._outputs.append((module, {path: self._piece(x) for path, x in tensors.items()}))

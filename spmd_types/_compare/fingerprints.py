@@ -11,6 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from .._torch.c10d import layout_of
+from .._torch.functorch import is_wrapper
+from .._torch.private import (
+    DisableAutocast,
+    DisableDispatch,
+    DisableFuncTorch,
+    DisableTorchFunction,
+)
 
 # Prime, so that no usual stride maps onto a single column.
 _WIDTH = 1021
@@ -39,7 +46,7 @@ def can_fingerprint(tensor: torch.Tensor) -> bool:
             type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
             and tensor.layout is torch.strided
             and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-            and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+            and not is_wrapper(tensor)
             # FSDP frees the storage of a parameter, and keeps its shape.
             and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
             and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
@@ -87,10 +94,10 @@ def distance(a: Reading, b: Reading) -> float:
 def _unobserved() -> Iterator[None]:
     """Hidden from every mode: selective checkpointing, for one, counts the ops that it sees."""
     with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
-        torch._C._DisableAutocast(),
+        DisableTorchFunction(),
+        DisableDispatch(),
+        DisableFuncTorch(),
+        DisableAutocast(),
     ):
         yield
 

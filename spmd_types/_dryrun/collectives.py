@@ -24,14 +24,14 @@ from .._core.mesh_axis import axis_name
 from .._launch.failures import format_ranks
 from .._runtime.scope import unverified
 from .._torch.c10d import OPS, Row, describe
-from .._torch.replacing import instead_of
+from .._torch.patching import for_good
+from .._torch.private import work_from_future
 from .dataless import forget_values, is_hollow
 from .records import Issued, Lane
 
 _MOST_SHARED_ELEMENTS: Final = 1 << 16
 _MOST_SHARED_BYTES: Final = 64 << 20
 _SAME_ON_ALL: Final = ("all_reduce", "all_gather", "broadcast")
-_C10D: Any = torch._C._distributed_c10d
 _SUM: Final = dist.ReduceOp.SUM.value
 
 
@@ -47,7 +47,7 @@ class Network:
         self._locate = functools.cache(lambda code, offset: Site(code, offset).location())
 
     def install(self) -> None:
-        @instead_of(distributed_c10d, "_new_group_with_tag")
+        @for_good.wrap(distributed_c10d, "_new_group_with_tag")
         def new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
             group = original(*args, **kwargs)
             if isinstance(group, dist.ProcessGroup):
@@ -55,10 +55,12 @@ class Network:
             return group
 
         for name in ("all_gather", "gather"):
-            instead_of(distributed_c10d, f"{name}_object", dist)(getattr(self, f"_{name}_object"))
+            for_good.wrap(distributed_c10d, f"{name}_object", also=[dist])(
+                getattr(self, f"_{name}_object")
+            )
         for name in ("broadcast", "scatter", "send", "recv"):
             stand_in = getattr(self, f"_{name}_objects")
-            instead_of(distributed_c10d, f"{name}_object_list", dist)(stand_in)
+            for_good.wrap(distributed_c10d, f"{name}_object_list", also=[dist])(stand_in)
 
     def _key_of(self, group: Any) -> Any:
         """The same on all of its ranks."""
@@ -117,7 +119,7 @@ class Network:
             self._exchange(row, given, outputs, group)
         done: torch.futures.Future[Any] = torch.futures.Future()
         done.set_result(outputs)
-        work = _C10D._create_work_from_future(done).boxed()
+        work = work_from_future(done).boxed()
         return (args[0], work) if len(func._schema.returns) == 2 else work
 
     def _exchange(self, row: Row, given: dict[str, Any], outputs: list[Tensor], group: Any) -> None:

@@ -18,7 +18,8 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from .._torch.replacing import instead_of
+from .._torch.patching import for_good
+from .._torch.private import storage_at_address
 
 CPU: Final = torch.device("cpu")
 
@@ -28,7 +29,6 @@ _ADDRESS_BITS: Final = (42, 40, 38, 36, 34, 32)
 # Programs tell storages apart by their addresses.
 _SPREAD: Final = 1 << 30
 _offsets = itertools.cycle(range(0, _SPREAD, 1 << 14))
-_C: Any = torch._C
 
 
 @functools.cache
@@ -47,9 +47,7 @@ def hollow_storage(size: int) -> torch.UntypedStorage:
     _, start, largest = _arena()
     if size > largest:
         raise MemoryError(f"a tensor of {size >> 30} GiB is over the limit of {largest >> 30} GiB")
-    storage: torch.UntypedStorage = _C._construct_storage_from_data_pointer(
-        start + next(_offsets), CPU, size
-    )
+    storage: torch.UntypedStorage = storage_at_address(start + next(_offsets), CPU, size)
     storage.__dict__[_GUESS] = 1
     return storage
 
@@ -81,7 +79,7 @@ def placeholder(tensor: Tensor) -> Tensor:
 def install() -> None:
     """Storages are resized and copied without the dispatcher's knowledge."""
 
-    @instead_of(torch.UntypedStorage, "resize_")
+    @for_good.wrap(torch.UntypedStorage, "resize_")
     def resize(original: Any, storage: Any, size: int) -> Any:
         if _GUESS not in storage.__dict__ or storage.resizable():
             return original(storage, size)
@@ -91,6 +89,6 @@ def install() -> None:
             storage._swap_data_ptr_(hollow_storage(size))
         return storage
 
-    @instead_of(torch.UntypedStorage, "clone")
+    @for_good.wrap(torch.UntypedStorage, "clone")
     def clone(original: Any, storage: Any) -> Any:
         return hollow_storage(storage.nbytes()) if _GUESS in storage.__dict__ else original(storage)

@@ -12,11 +12,11 @@ from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction, DispatchKey
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._runtime.scope import unverified
+from .._torch.dispatch import KernelMode
+from .._torch.private import DispatchKey, Generator
 from .dataless import forget_values, hollow, hollow_storage, is_hollow, placeholder
 
 MOST_REAL_FLOATS: Final = 1 << 12
@@ -24,7 +24,6 @@ MOST_REAL_INTEGERS: Final = 1 << 20
 PLACEHOLDER_READ: Final = "a placeholder is read for a tensor's value"
 
 _MOST_REMEMBERED: Final = 100_000
-_FAKE: Final = torch._C._TorchDispatchModeKey.FAKE
 _META: Final = torch.device("meta")
 _aten: Final = torch.ops.aten
 _KEEPS_TRUTH: Final = (_aten.any, _aten.all, _aten._is_any_true, _aten._is_all_true)
@@ -55,33 +54,17 @@ class _Plan(NamedTuple):
     """Whether to compute it, if the operands have values."""
 
 
-class NoDevices(TorchDispatchMode):
+class NoDevices(KernelMode):
     """Hands collectives to `communicate`, and unless `real`, computes next to nothing."""
 
-    supports_higher_order_operators = True
-
     def __init__(self, communicate: _Kernel, real: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._communicate, self._real = communicate, real
         self._kernels: dict[Any, _Kernel] = {}
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def run(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         kernel = self._kernels.get(func) or self._kernels.setdefault(func, self._choose(func))
-        # DTensor works out its shapes under FakeTensorMode.
-        if torch._C._get_dispatch_mode(_FAKE) is not None:
-            kernel = _natively
-        elif types and any(map(_has_own_dispatch, types)):
-            return NotImplemented
-        with DisableTorchFunction():
-            return kernel(func, args, kwargs or {})
+        return kernel(func, args, kwargs)
 
     def _choose(self, func: Any) -> _Kernel:
         if isinstance(func, torch._ops.HigherOrderOperator):
@@ -108,20 +91,7 @@ class NoDevices(TorchDispatchMode):
         return _Abstracted(func)
 
     def _opened(self, body: Callable[..., Any]) -> _Kernel:
-        """For an op that is made of others, which are then seen in turn."""
-
-        def run(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
-            torch._C._push_on_torch_dispatch_stack(self)
-            try:
-                return body(*args, **kwargs)
-            finally:
-                torch._C._pop_torch_dispatch_stack(None)
-
-        return run
-
-
-def _has_own_dispatch(kind: Any) -> bool:
-    return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+        return lambda func, args, kwargs: self.look_inside(body, args, kwargs)
 
 
 def _natively(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
@@ -220,7 +190,7 @@ class _Abstracted:
                 key += value.shape, strides, value.dtype, value.is_meta
             elif kind is list or kind is tuple:
                 key.append(self._key(value, tensors))
-            elif kind is torch._C.Generator or (kind is float and self._is_pointwise):
+            elif kind is Generator or (kind is float and self._is_pointwise):
                 key.append(kind)
             else:
                 key += kind, (id(value) if kind is torch.ScriptObject else value)

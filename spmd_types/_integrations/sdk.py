@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._checker.errors import refuse
 from .._checker.mode import unchecked
-from .._checker.operands import read, tensors_in
+from .._checker.operands import read
 from .._checker.session import session_of
 from .._core.axis_types import AxisType, I, P, R
 from .._core.diagnostics.codes import Code
@@ -20,7 +20,8 @@ from .._runtime import memory
 from .._runtime.annotations.tensors import relabel
 from .._runtime.scope import Scope, current_scope
 from .._runtime.tags import is_dtensor, own_type
-from .._torch.patching import wraps
+from .._torch.arguments import tensors_in
+from .._torch.patching import while_checking
 
 Original = Callable[..., Any]
 
@@ -36,7 +37,7 @@ def run_unchecked(original: Original, *args: Any, **kwargs: Any) -> Any:
 def trust(owner: Any, *names: str) -> None:
     """Have these methods, which are the library's bookkeeping, run unchecked."""
     for name in names:
-        wraps(owner, name)(run_unchecked)
+        while_checking.wrap(owner, name)(run_unchecked)
 
 
 def carry_types(before: Any, after: Any) -> None:

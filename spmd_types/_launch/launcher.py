@@ -155,7 +155,7 @@ class Job:
         self, entry: Callable[[Channel], None], world_size: int, preload: Iterable[str] = ()
     ) -> None:
         # `check` starts its ranks without loading torch.
-        from torch._C._distributed_c10d import TCPStore
+        from .._torch.private import TCPStore
 
         self.world_size = world_size
         self.ranks: list[Rank] = []

@@ -7,7 +7,6 @@ import contextlib
 import math
 import os
 import queue
-import sys
 import threading
 import time
 import traceback
@@ -22,6 +21,7 @@ import torch.distributed as dist
 from typing_extensions import Self
 
 from .._runtime.mesh.fake import mesh_size
+from .._torch.frames import frame_at
 from . import worker
 from .failures import RankError, died, timed_out
 from .fork_server import Surroundings
@@ -163,7 +163,7 @@ class RankPool:
             raise TypeError(
                 f"`fn`, something it refers to, or an argument cannot be pickled: {error}"
             ) from error
-        frames = traceback.walk_stack(sys._getframe())
+        frames = traceback.walk_stack(frame_at())
         outside = (pair for pair in frames if pair[0].f_globals is not globals())
         caller = traceback.StackSummary.extract(outside, limit=8, lookup_lines=False)
         task = _Task(work, tuple(mesh.items()), timeout or math.inf, caller, awaited)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from .._runtime.mesh.current import set_current_mesh
+from .._torch.private import count_function_modes
 from .failures import lost_a_peer
 from .fork_server import Channel, Surroundings, redirect_output
 from .pickling import dumps, loads
@@ -110,7 +111,7 @@ def _answer(
         raise TypeError(f"the result of `fn` cannot be pickled: {error}") from error
     reusable = groups <= _groups() and len(_groups()) <= _MOST_GROUPS and not Lockstep.is_broken
     # A mode left behind, such as a default device, would change the next call.
-    reusable = reusable and not torch._C._len_torch_function_stack()
+    reusable = reusable and not count_function_modes()
     return Returned(value, reusable, Lockstep.blocks, slow_imports())
 
 

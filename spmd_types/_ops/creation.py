@@ -7,8 +7,9 @@ from collections.abc import Callable
 import torch
 
 from .._core.rules.sharding import DimMap
+from .._torch.arguments import leaves
 from .labels import elementwise, unsharded
-from .op import Call, Op, Result, leaves, rows
+from .op import Call, Op, Result, rows
 
 
 def _has_tensor(call: Call, params: str) -> bool:

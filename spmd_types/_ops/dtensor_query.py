@@ -19,7 +19,9 @@ from .._core.mesh_axis import MeshAxis
 from .._core.rules.sharding import DimMap, Sharding, propagate
 from .._core.tensor_type import TensorType
 from .._runtime.scalar import plain
-from .op import Call, leaves
+from .._torch.arguments import leaves
+from .._torch.private import DisableTorchFunction
+from .op import Call
 
 
 def query(
@@ -118,7 +120,7 @@ def _quietly() -> Iterator[None]:
         with (
             warnings.catch_warnings(),
             _disable_current_modes(),
-            torch._C.DisableTorchFunction(),
+            DisableTorchFunction(),
             torch.no_grad(),
         ):
             warnings.simplefilter("ignore")

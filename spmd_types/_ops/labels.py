@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import torch
 
 from .._core.rules.sharding import DimMap, Labels, Stretch, Whole
-from .op import Call, leaves
+from .._torch.arguments import leaves
+from .op import Call
 
 Rule: TypeAlias = Callable[[Call], DimMap | None]
 Labeller: TypeAlias = Labels | Callable[[torch.Tensor], Labels]

@@ -12,6 +12,7 @@ import torch
 from .._core.rules.axis import LinearGroups
 from .._core.rules.sharding import DimMap
 from .._runtime.scalar import Scalar, plain
+from .._torch.arguments import leaves
 
 Groups: TypeAlias = str | Callable[["Call"], str]
 Names: TypeAlias = str | Callable[["Call"], str]
@@ -166,16 +167,3 @@ def _is_number(value: object) -> bool:
     return isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat)) or (
         type(value).__module__ == "numpy"
     )
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    """Everything inside nested lists, tuples, dicts and slices."""
-    if isinstance(value, (list, tuple)):
-        for item in value:
-            yield from leaves(item)
-    elif isinstance(value, dict):
-        yield from leaves(list(value.values()))
-    elif isinstance(value, slice):
-        yield from (value.start, value.stop, value.step)
-    else:
-        yield value

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from .._core.rules.sharding import DimMap
+from .._torch.arguments import leaves
 from .labels import WHOLE, elementwise, relate
-from .op import Call, Groups, Op, leaves, rows
+from .op import Call, Groups, Op, rows
 
 
 def pointwise(names: str, params: str = "input", linear: Groups = "", **fields: Any) -> list[Op]:

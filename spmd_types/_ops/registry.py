@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._torch.private import TensorBase
 from . import (
     contractions,
     creation,
@@ -78,7 +79,7 @@ def lookup(func: Any) -> Invocation:
     module = getattr(func, "__module__", None)
     if module and module.partition(".")[0] not in ("torch", "builtins"):
         return Invocation(Op(name), name)
-    is_method = getattr(func, "__objclass__", None) is torch._C.TensorBase
+    is_method = getattr(func, "__objclass__", None) is TensorBase
     return _named(name, "Tensor" if is_method else _NAMESPACES.get(module or "", ""))
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Iterable
-from types import FrameType
 from typing import Any, Final
 
 import torch.distributed as dist
@@ -14,6 +12,7 @@ from .._core.diagnostics.locations import is_library
 from .._core.mesh_axis import MeshAxis, axis_from_factors, flatten_axes
 from .._runtime.mesh.axes import axis_of_group
 from .._runtime.scope import Scope
+from .._torch.frames import stack
 from .profile import WORLD
 
 _REST: Final = "rest"
@@ -82,10 +81,4 @@ def _remainder(axes: Iterable[MeshAxis], world_size: int) -> MeshAxis | None:
 
 def _place() -> object:
     """The whole stack, since one helper may make the groups of several axes."""
-    calls = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if not is_library(frame):
-            calls.append((frame.f_code, frame.f_lineno))
-        frame = frame.f_back
-    return tuple(calls)
+    return tuple((frame.f_code, frame.f_lineno) for frame in stack() if not is_library(frame))

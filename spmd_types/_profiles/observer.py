@@ -6,7 +6,7 @@ import collections
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Final, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +23,13 @@ from .._runtime import memory
 from .._runtime.control import is_checking
 from .._runtime.naming import running_modules
 from .._runtime.scope import Phase, Scope, current_scope
-from .._runtime.tags import TYPE, is_dtensor, origin_of, own_type
-from .._torch.patching import wraps
+from .._runtime.tags import TYPE, is_dtensor, is_stated, own_type
+from .._torch.patching import while_checking
+from .._torch.private import in_backward
 from .groups import Groups
 from .names import argument_names, map_tensors, pattern_of, qualified, unwrapped
+
+PROFILED: Final = "typed by the profile"
 
 _Kind = TypeVar("_Kind", bound="Watcher")
 
@@ -126,10 +129,6 @@ class Watcher(Observer):
             setattr(loss, TYPE, typ)
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def losses_among(roots: Sequence[Any]) -> list[Tensor]:
     tensors = [root for root in roots if isinstance(root, Tensor) and not is_dtensor(root)]
     return [] if in_backward() else [tensor for tensor in tensors if tensor.numel() == 1]
@@ -137,8 +136,8 @@ def losses_among(roots: Sequence[Any]) -> list[Tensor]:
 
 def stated_axes(tensor: Tensor) -> frozenset[MeshAxis]:
     """The axes on which the program has annotated this very tensor."""
-    origin, typ = origin_of(tensor), memory.type_of(tensor)
-    if typ is None or origin is None or not origin.what.startswith(("declared", "retyped")):
+    typ = memory.type_of(tensor)
+    if typ is None or not is_stated(tensor):
         return frozenset()
     return frozenset(typ.certain().axes)
 
@@ -149,7 +148,7 @@ def watcher_in(scope: Scope, kind: type[_Kind]) -> _Kind | None:
     return next((each for each in reversed(observers) if isinstance(each, kind)), None)
 
 
-@wraps(nn.Module, "_call_impl")
+@while_checking.wrap(nn.Module, "_call_impl")
 def _call_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return original(module, *args, **kwargs)
@@ -161,7 +160,7 @@ def _call_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwa
     return watcher.call_module(scope, original, module, args, kwargs)
 
 
-@wraps(torch.optim.Optimizer, "add_param_group")
+@while_checking.wrap(torch.optim.Optimizer, "add_param_group")
 def _add_parameters(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     scope = current_scope()
@@ -170,7 +169,7 @@ def _add_parameters(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
             watcher.on_optimizer(scope)
 
 
-@wraps(distributed_c10d, "_new_group_with_tag")
+@while_checking.wrap(distributed_c10d, "_new_group_with_tag")
 def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     group = original(*args, **kwargs)
     if watcher := watcher_in(current_scope(), Watcher):

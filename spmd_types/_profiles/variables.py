@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any, Final
 
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
 from .._core.diagnostics.locations import is_library
 from .._runtime.memory import is_parameter
 from .._runtime.tags import is_dtensor
+from .._torch.frames import stack
+from .._torch.private import DisableTorchFunction
 
 _MOST_FRAMES: Final = 3
 _DEEPEST: Final = 3
@@ -35,11 +34,7 @@ def parameters_in_variables() -> list[tuple[str, str, str, Tensor]]:
 
 
 def _namespaces() -> Iterator[tuple[str, dict[str, Any]]]:
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and len(frames) < _MOST_FRAMES:
-        frames += [frame] * (not is_library(frame))
-        frame = frame.f_back
+    frames = [frame for frame in stack() if not is_library(frame)][:_MOST_FRAMES]
     for frame in reversed(frames):
         module = frame.f_globals.get("__name__")
         yield f"{module}.<module>", frame.f_globals

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Final, TypeVar, overload
 
+from .._torch.frames import frame_at
 from .boundaries import Infer, typed_boundary
 from .scope import Scope, current_scope, enter
 
@@ -26,7 +26,7 @@ def is_checking(scope: Scope) -> bool:
 
 
 def in_unchecked_code() -> bool:
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = frame_at(1)
     while frame is not None and id(frame.f_code) not in unchecked_code:
         frame = frame.f_back
     return frame is not None

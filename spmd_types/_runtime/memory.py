@@ -11,20 +11,19 @@ from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 import torch
-from torch._C import DisableTorchFunction
 
 from .._core.axis_types import AxisType, I, P, R, V
 from .._core.mesh_axis import MeshAxis
 from .._core.regions import Piece, Region, Write, WriteLog
 from .._core.tensor_type import EMPTY, Content, TensorType
 from .._torch.functorch import is_wrapper, unwrapped
+from .._torch.private import DisableTorchFunction, storage_id, storage_use_count
 from .tags import EPOCH, ORIGIN, TYPE, Origin, Transient, own_type
 
 _ATTRIBUTE: Final = "_spmd_memory"
 _MOST_WRITES_BENEATH: Final = 32
 _PIN: Final = "_spmd_pin"
 _clock = itertools.count(1)
-_storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 
 tracked: Final[dict[int, int]] = {}
 """The storages that have a log or a watch. While there are none, reads cost nothing."""
@@ -93,14 +92,14 @@ def is_tracked(tensor: Any) -> bool:
     if not isinstance(tensor, torch.Tensor):
         return False
     try:
-        return _storage_id(tensor) in tracked
+        return storage_id(tensor) in tracked
     except RuntimeError:  # Sparse tensors and wrappers have no storage.
         return is_wrapper(tensor) and is_tracked(unwrapped(tensor))
 
 
 def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     try:
-        return bool(_storage_id(unwrapped(a)) == _storage_id(unwrapped(b)))
+        return bool(storage_id(unwrapped(a)) == storage_id(unwrapped(b)))
     except RuntimeError:
         return False
 
@@ -281,7 +280,7 @@ def _has_aliases(tensor: torch.Tensor) -> bool:
     except RuntimeError:
         return is_wrapper(tensor)
     # One reference is the tensor's, and one the Python storage object's.
-    return torch._C._storage_Use_Count(storage._cdata) > 2
+    return storage_use_count(storage._cdata) > 2
 
 
 def note_version(tensor: torch.Tensor) -> None:

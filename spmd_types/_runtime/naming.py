@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import gc
 import itertools
-import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from types import FrameType
 from typing import Any
 
 import torch
-from torch._C import DisableTorchFunction
 
 from .._core.diagnostics.locations import is_library
+from .._torch.frames import stack
+from .._torch.private import DisableTorchFunction
 from .memory import is_leaf, is_parameter, region_of, same_storage, type_of
 from .tags import origin_of
 
@@ -76,16 +75,9 @@ def quoted_name(tensor: Any, otherwise: str) -> str:
     return otherwise if name is None else f"`{name}`"
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def running_modules() -> list[torch.nn.Module]:
     """The modules whose methods are on the stack, outermost first."""
-    selves = (f.f_locals.get("self") for f in _frames() if f.f_code.co_varnames[:1] == ("self",))
+    selves = (f.f_locals.get("self") for f in stack() if f.f_code.co_varnames[:1] == ("self",))
     modules: dict[int, Any] = {id(self): self for self in selves if _is_module(self)}
     return list(reversed(modules.values()))
 
@@ -114,7 +106,7 @@ def _name_in_modules(tensor: torch.Tensor, roots: Sequence[torch.nn.Module]) -> 
 
 
 def _user_variables() -> Iterator[list[tuple[str, Any]]]:
-    frames = (frame for frame in _frames() if not is_library(frame))
+    frames = (frame for frame in stack() if not is_library(frame))
     for frame in itertools.islice(frames, _MOST_FRAMES_WITH_VARIABLES):
         yield list(frame.f_locals.items())
 

@@ -23,6 +23,7 @@ from .._core.mesh import Mesh
 from .._core.mesh_axis import Host, MeshAxis
 from .._core.rules.moves import Move
 from .._core.tensor_type import TensorType
+from .._torch.private import get_stashed, is_stashed, stash, unstash
 
 OnError: TypeAlias = Literal["raise", "warn", "collect"]
 
@@ -178,8 +179,8 @@ def current_scope() -> Scope:
     if scope is not None:
         return scope
     # Autograd's threads inherit PyTorch's thread-local state, but not Python's.
-    if not torch.compiler.is_compiling() and torch._C._is_key_in_tls(_STASH_KEY):
-        inherited: Scope = torch._C._get_obj_in_tls(_STASH_KEY)
+    if not torch.compiler.is_compiling() and is_stashed(_STASH_KEY):
+        inherited: Scope = get_stashed(_STASH_KEY)
         return inherited
     return _OUTSIDE
 
@@ -211,12 +212,12 @@ def _share(scope: Scope) -> None:
     if torch.compiler.is_compiling():
         return
     # A thread that exits with an object still stashed can deadlock. Torch 2.11 cannot remove one.
-    if scope is _OUTSIDE and hasattr(torch._C, "_remove_obj_from_tls"):
-        torch._C._remove_obj_from_tls(_STASH_KEY)
+    if scope is _OUTSIDE and unstash is not None:
+        unstash(_STASH_KEY)
     else:
         if _stash_steals_reference():
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(scope))
-        torch._C._stash_obj_in_tls(_STASH_KEY, scope)
+        stash(_STASH_KEY, scope)
 
 
 @functools.cache
@@ -224,7 +225,7 @@ def _stash_steals_reference() -> bool:
     """Torch 2.11 releases a reference that it never took, and so would free a scope in use."""
     probe = object()
     before = sys.getrefcount(probe)
-    torch._C._stash_obj_in_tls(_STASH_KEY, probe)
+    stash(_STASH_KEY, probe)
     steals = sys.getrefcount(probe) == before
     if steals:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))

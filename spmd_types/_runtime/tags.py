@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copyreg
+import enum
 import sys
-from types import FrameType
 from typing import Any, Final
 
 import torch
@@ -12,12 +12,11 @@ import torch
 from .._core.diagnostics.locations import Site
 from .._core.mesh_axis import MeshAxis, axis_label
 from .._core.tensor_type import TensorType
+from .._torch.frames import module_of, stack
 
 TYPE: Final = "_spmd_type"
 ORIGIN: Final = "_spmd_origin"
 EPOCH: Final = "_spmd_epoch"
-PROFILED: Final = "typed by the profile"
-"""The origin of a type that any annotation may replace."""
 
 # What `torch.load` accepts by default, with or without this package. We read it as no tag.
 _NO_TAG: Final = (torch.Size, ((),))
@@ -35,13 +34,27 @@ class Transient:
         return self
 
 
+class OriginKind(enum.Enum):
+    DERIVED = enum.auto()
+    STATED = enum.auto()
+    """The program asserted or overwrote the type of this very tensor."""
+    PROFILED = enum.auto()
+    """Any annotation may replace the type."""
+
+
 class Origin(Transient):
     """The call that gave a tensor its type, such as "declared" or "summed over `dp`"."""
 
-    __slots__ = ("axis", "site", "what")
+    __slots__ = ("axis", "kind", "site", "what")
 
-    def __init__(self, what: str, site: Site | None = None, axis: MeshAxis | None = None) -> None:
-        self.what, self.site, self.axis = what, site or Site.here(), axis
+    def __init__(
+        self,
+        what: str,
+        site: Site | None = None,
+        axis: MeshAxis | None = None,
+        kind: OriginKind = OriginKind.DERIVED,
+    ) -> None:
+        self.what, self.site, self.axis, self.kind = what, site or Site.here(), axis, kind
 
     def __str__(self) -> str:
         what = self.what if self.axis is None else f"{self.what} over `{axis_label(self.axis)}`"
@@ -59,6 +72,11 @@ def origin_of(value: object) -> Origin | None:
     return origin if isinstance(origin, Origin) else None
 
 
+def is_stated(value: object) -> bool:
+    origin = origin_of(value)
+    return origin is not None and origin.kind is OriginKind.STATED
+
+
 def clear_tags(tensor: torch.Tensor) -> None:
     for name in (TYPE, ORIGIN, EPOCH):
         tensor.__dict__.pop(name, None)
@@ -71,11 +89,8 @@ def is_dtensor(value: object) -> bool:
 
 def _reduce_type(typ: TensorType) -> tuple[Any, ...]:
     """`pickle` keeps types, but checkpoints stay plain PyTorch files."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_globals.get("__name__") == "torch.serialization":
-            return _NO_TAG
-        frame = frame.f_back
+    if any(module_of(frame) == "torch.serialization" for frame in stack()):
+        return _NO_TAG
     return typ.__reduce__()
 
 

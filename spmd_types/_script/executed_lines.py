@@ -12,7 +12,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Final
 
-from .._torch.replacing import instead_of
+from .._torch.patching import for_good
 
 _DIRECTIVE: Final = re.compile(r"#\s*spmd\s*:\s*ignore\b")
 
@@ -39,7 +39,7 @@ def watch_lines(script: str | None) -> dict[str, set[int]]:
             if sys.gettrace() is None:
                 sys.settrace(on_call)
 
-    @instead_of(SourceFileLoader, "get_code")
+    @for_good.wrap(SourceFileLoader, "get_code")
     def get_code(original: Any, loader: SourceFileLoader, name: str) -> Any:
         if not loader.path.startswith(installed):
             consider(loader.path)

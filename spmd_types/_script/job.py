@@ -14,7 +14,6 @@ from multiprocessing.connection import wait
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from .._core.diagnostics.errors import SpmdTypeError
@@ -24,6 +23,7 @@ from .._launch.fork_server import Channel
 from .._launch.launcher import Job, Rank
 from .._launch.polling import poll
 from .._launch.watchdog import format_dump, last_words
+from .._torch.private import PrefixStore, Store
 from .run import Script, ScriptRun, run_script
 
 # After one rank has failed, how long the others have to say what they found.

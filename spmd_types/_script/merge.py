@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
-from .._core.diagnostics.codes import Code
+from .._core.diagnostics.codes import CODES, Code, Layer
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.findings import Summary, Unverified
 from .._launch.failures import format_ranks, lost_a_peer
@@ -40,7 +40,7 @@ def merged_diagnostics(results: Results, world_size: int) -> list[Diagnostic]:
     for each, ranks in found.values():
         if each.code == Code.RANK_MISSING.id and has_raised:
             continue
-        if len(ranks) < world_size and not each.code.startswith("SPMD6"):
+        if len(ranks) < world_size and CODES[each.code].layer is not Layer.RANKS:
             each = dataclasses.replace(each, notes=(*each.notes, f"on {format_ranks(ranks)}"))
         merged.append(each)
     return merged

@@ -13,7 +13,7 @@ from .._checker.events import Observer
 from .._checker.session import session_of
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._runtime.scope import Session, current_scope
-from .._torch.replacing import instead_of
+from .._torch.patching import for_good
 from .run import StopScript
 
 
@@ -34,7 +34,7 @@ class Steps(Observer):
     def on_enter(self) -> None:
         self._outermost = current_scope().session
 
-        @instead_of(Optimizer, "__init__")
+        @for_good.wrap(Optimizer, "__init__")
         def make(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             original(optimizer, *args, **kwargs)
             self._counts.setdefault(optimizer, 0)

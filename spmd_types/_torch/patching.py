@@ -1,78 +1,125 @@
-"""Changes to PyTorch that last while any thread is checking, and are then undone."""
+"""The one way to change PyTorch, or another library. A target that is missing is recorded."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, Final, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Final, TypeAlias, TypeVar
 
 Undo: TypeAlias = Callable[[], object]
-Patch: TypeAlias = Callable[[], Undo]
+Change: TypeAlias = Callable[[], Undo]
+Original: TypeAlias = Callable[..., Any]
+_Wrapper = TypeVar("_Wrapper", bound=Callable[..., Any])
 
 _ABSENT: Final = object()
-_lock = threading.RLock()
-_patches: Final[list[Patch]] = []
-_undos: Final[list[Undo]] = []
-_users = 0
+
+missing: Final[dict[str, None]] = {}
+"""A sentence for each target that was not found. Every summary lists them as unverified."""
 
 
-def register(patch: Patch) -> Patch:
-    """Apply `patch` whenever checking starts, and now if it has started."""
-    with _lock:
-        _patches.append(patch)
-        if _users:
-            _undos.append(patch())
-    return patch
+def note_missing(owner: str, name: str, tested_with: str | None = None) -> None:
+    tested = f"; tested with {tested_with}" if tested_with else ""
+    missing[f"{owner} has no `{name}`, so what it does is not followed{tested}"] = None
 
 
-def undo_later(undo: Undo) -> None:
-    """Call `undo` when checking ends, for a change that was made since it began."""
-    with _lock:
-        _undos.append(undo)
+class Patches:
+    """A set of changes, in force while any thread is inside `applied()`.
 
+    One that is added meanwhile is made at once. A `permanent` set is always in force.
+    """
 
-def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
-    """While checking, `owner.name` is `make(what it would be)`."""
+    def __init__(self, *, permanent: bool = False) -> None:
+        self._lock = threading.RLock()
+        self._changes: list[Change] = []
+        self._undos: list[Undo] = []
+        self._users = int(permanent)
 
-    def patch() -> Undo:
-        own = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, make(getattr(owner, name, None)))
-        return lambda: delattr(owner, name) if own is _ABSENT else setattr(owner, name, own)
+    def add(self, change: Change) -> Change:
+        """For a change that is not to an attribute, such as a hook."""
+        with self._lock:
+            self._changes.append(change)
+            if self._users:
+                self._undos.append(change())
+        return change
 
-    register(patch)
+    def define(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        """`owner.name` becomes `make(what it would be)`. That is None if there is no such name."""
+        self.add(lambda: _set(owner, name, make(getattr(owner, name, None))))
 
+    def define_once(self, owner: Any, name: str, value: Any) -> None:
+        """Set `owner.name` until the set is next undone, and do not set it again."""
+        with self._lock:
+            self._undos.append(_set(owner, name, value))
 
-def wraps(owner: Any, name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Decorate `wrapper(original, *args, **kwargs)`, to stand for a function or method."""
-
-    def decorate(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-        def make(original: Any) -> Any:
-            def patched(*args: Any, **kwargs: Any) -> Any:
-                return wrapper(original, *args, **kwargs)
-
-            patched.__wrapped__ = original  # type: ignore[attr-defined]
-            return patched
-
+    def replace(
+        self, owner: Any, name: str, make: Callable[[Any], Any], *, optional: bool = False
+    ) -> None:
+        """`define`, for a name that should exist. An `optional` one does only in some versions."""
         if hasattr(owner, name):
-            replace(owner, name, make)
-        return wrapper
+            self.define(owner, name, make)
+        elif not optional:
+            package = getattr(owner, "__module__", None)
+            title = getattr(owner, "__name__", type(owner).__name__)
+            note_missing(f"{package}.{title}" if package else title, name)
 
-    return decorate
+    def wrap(
+        self, owner: Any, *names: str, also: Sequence[Any] = (), optional: bool = False
+    ) -> Callable[[_Wrapper], _Wrapper]:
+        """Decorate `wrapper(original, *args, **kwargs)`, to stand for functions or methods.
+
+        `also` are modules that may have imported them.
+        """
+
+        def decorate(wrapper: _Wrapper) -> _Wrapper:
+            for name in names:
+                make = functools.partial(_standing_for, owner, name, wrapper)
+                self.replace(owner, name, make, optional=optional)
+                for importer in also if hasattr(owner, name) else ():
+                    self.replace(importer, name, functools.partial(_of, owner, name), optional=True)
+            return wrapper
+
+        return decorate
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._users += 1
+                if self._users == 1:
+                    for change in list(self._changes):
+                        self._undos.append(change())
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                while not self._users and self._undos:
+                    self._undos.pop()()
 
 
-@contextlib.contextmanager
-def patched() -> Iterator[None]:
-    global _users
-    try:
-        with _lock:
-            _users += 1
-            if _users == 1:
-                for patch in list(_patches):
-                    _undos.append(patch())
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            while not _users and _undos:
-                _undos.pop()()
+def _set(owner: Any, name: str, value: Any) -> Undo:
+    own = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    return lambda: delattr(owner, name) if own is _ABSENT else setattr(owner, name, own)
+
+
+def _of(owner: Any, name: str, _: object) -> Any:
+    return getattr(owner, name)
+
+
+def _standing_for(owner: Any, name: str, wrapper: Original, original: Original) -> Any:
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+    return staticmethod(patched) if is_static else patched
+
+
+while_checking: Final = Patches()
+"""In force from when the first thread starts checking until the last one stops."""
+
+for_good: Final = Patches(permanent=True)
+"""For a process that ends with its script."""

@@ -8,7 +8,6 @@ from typing import Any, Final
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
 from ..._core.axis_types import R, V
 from ..._core.diagnostics.codes import Code
@@ -21,6 +20,7 @@ from ..._runtime.control import is_checking
 from ..._runtime.scope import Phase, Scope, current_scope, enter
 from ..._runtime.tags import Origin, Transient, is_dtensor, own_type
 from ..._torch.functorch import is_wrapper
+from ..._torch.private import AccumulateGrad, DisableTorchFunction, in_backward
 from ..errors import refuse
 from ..memory.untracked import HiddenWrite, hidden_write_behind
 from ..mode import live_mode
@@ -34,7 +34,6 @@ IMPLICIT: Final = "_spmd_implicit_seed"
 """Set on the ones that PyTorch makes for a loss that was given no gradient."""
 
 _WRAPPED: Final = "_spmd_wrapped"
-_AccumulateGrad: Final = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 class Leaf:
@@ -110,7 +109,7 @@ def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if scope.session is None:
         return run(*args, **kwargs)
     with contextlib.ExitStack() as stack:
-        for context in around_passes if torch._C._current_graph_task_id() == -1 else ():
+        for context in around_passes if not in_backward() else ():
             stack.enter_context(context(scope))
         return _run_in_session(scope, run, args, kwargs)
 
@@ -120,7 +119,7 @@ def _run_in_session(scope: Scope, run: Callable[..., Any], args: Any, kwargs: An
     names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
     given = dict(zip(names, args, strict=False)) | kwargs
     roots = given["tensors"]
-    is_nested = scope.backward is not None or torch._C._current_graph_task_id() != -1
+    is_nested = scope.backward is not None or in_backward()
     session.notify(scope, "before_backward", roots)
     if scope.memo is not None and is_checking(scope) and scope.phase is not Phase.FORWARD:
         if session.check_backward:
@@ -178,7 +177,7 @@ def _following_leaves(scope: Scope, backward: BackwardPass) -> Iterator[None]:
     mine: list[tuple[Tensor, Any, dict[Any, Any], dict[Any, tuple[Any, Any]]]] = []
     try:
         for node in backward.nodes:
-            if type(node) is not _AccumulateGrad:
+            if type(node) is not AccumulateGrad:
                 continue
             tensor = node.variable
             if id(tensor) in leaves or own_type(tensor) is None:

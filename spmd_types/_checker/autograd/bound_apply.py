@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.scope import Scope
-from ..._torch.patching import undo_later
+from ..._torch.patching import while_checking
 from .function_call import FunctionCall
 from .function_rules import apply_checked
 
@@ -33,9 +33,7 @@ def expect_forward(scope: Scope, ctx: Any) -> None:
     cls = ctx._forward_cls
     _expected.ctx, _expected.scope, _expected.grad_enabled = ctx, scope, torch.is_grad_enabled()
     if not hasattr(cls.forward, "_spmd_takes_over"):
-        own, checked = vars(cls).get("forward"), staticmethod(_taking_over(cls.forward))
-        cls.forward = checked
-        undo_later(lambda: delattr(cls, "forward") if own is None else setattr(cls, "forward", own))
+        while_checking.define_once(cls, "forward", staticmethod(_taking_over(cls.forward)))
 
 
 def _taking_over(forward: Callable[..., Any]) -> Callable[..., Any]:

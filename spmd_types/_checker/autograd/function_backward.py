@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple
 
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
 from ..._core.axis_types import I, P, R
 from ..._core.diagnostics.codes import Code
@@ -19,6 +18,7 @@ from ..._runtime.functions.typecheck_method import forward_signature
 from ..._runtime.naming import describe
 from ..._runtime.scope import Phase, Scope, current_scope, enter, fail
 from ..._runtime.tags import is_dtensor, origin_of, own_type
+from ..._torch.private import DisableTorchFunction
 from ..mode import unchecked
 from .backward import leaves
 from .gradients import Misfit, gradient_type, misfits

@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
 from ..._core.diagnostics.errors import Conflict, SpmdTypeError
 from ..._core.diagnostics.locations import Site
 from ..._core.tensor_type import UNKNOWN, TensorType
 from ..._runtime import memory
 from ..._runtime.scope import Phase, Scope, enter
-from ..._runtime.tags import ORIGIN, TYPE, origin_of, own_type
+from ..._runtime.tags import ORIGIN, TYPE, OriginKind, origin_of, own_type
+from ..._torch.arguments import tensors_in
 from ..._torch.functorch import requires_grad
+from ..._torch.private import DisableTorchFunction
 from ..memory.untracked import unrecorded_change
-from ..operands import notify_watches, read, tensors_in
+from ..operands import notify_watches, read
 from .function_backward import CONTRACT, Contract
 
 
@@ -136,4 +137,4 @@ class FunctionCall:
         """Whether the body's last word on `tensor` was an annotation."""
         origin = origin_of(tensor)
         is_new = origin is not None and origin not in self._origins
-        return is_new and origin is not None and origin.what in ("declared", "retyped")
+        return is_new and origin is not None and origin.kind is OriginKind.STATED

@@ -7,11 +7,10 @@ from typing import Any, Final, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 from torch.utils import _pytree as pytree
 
 from ..._core.axis_types import P, V
-from ..._core.diagnostics.codes import Code
+from ..._core.diagnostics.codes import Code, Layer
 from ..._core.diagnostics.errors import Conflict, SpmdTypeError, refusal, verbatim
 from ..._core.rules.local import Operand
 from ..._core.rules.sharding import require_specs
@@ -25,10 +24,12 @@ from ..._runtime.scope import Phase, Scope, current_scope, enter, fail
 from ..._runtime.tags import Origin, is_dtensor, own_type
 from ..._runtime.trace_log import Tracing, log_types
 from ..._runtime.tracebacks import api_boundary
+from ..._torch.arguments import tensors_in
 from ..._torch.functorch import requires_grad
+from ..._torch.private import DisableTorchFunction
 from ..errors import refuse
 from ..mode import mode_is_live, unchecked
-from ..operands import is_verified, on_mesh, read, tensors_in, undispatched
+from ..operands import is_verified, on_mesh, read, undispatched
 from ..ops.plan import Plan, infer
 from ..session import session_of
 from .function_call import FunctionCall
@@ -265,7 +266,7 @@ def _with_sharding(
     # An opaque kernel that fills `empty_like(x)` is taken to keep the sharding of `x`.
     decided = [a for a in axes if a in body.sharded or body.known(a) not in (None, V)]
     if len(decided) < len(axes) and not body.is_zero:
-        if call.objection is not None and call.objection[0].code.id.startswith("SPMD3"):
+        if call.objection is not None and call.objection[0].code.layer is Layer.GLOBAL_RULES:
             conflict, op = call.objection
             raise Conflict(
                 conflict.code,

@@ -6,7 +6,6 @@ from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
 from ..._core.axis_types import AxisType, I, P, R, V
 from ..._core.diagnostics.errors import Conflict
@@ -17,6 +16,7 @@ from ..._core.tensor_type import UNKNOWN, Content, TensorType
 from ..._runtime import memory
 from ..._runtime.scope import Scope
 from ..._runtime.tags import Origin, is_dtensor, own_type
+from ..._torch.private import DisableTorchFunction
 from ..operands import read, relied_on, settled
 
 

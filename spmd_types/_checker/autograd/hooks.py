@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import refusal
@@ -20,6 +19,7 @@ from ..._runtime.functions.registry import is_local_hook
 from ..._runtime.naming import module_name
 from ..._runtime.scope import Phase, Scope, current_scope, enter, fail
 from ..._runtime.tags import Origin, is_dtensor
+from ..._torch.private import DisableTorchFunction
 from ..operands import fresh_alias, read
 from .gradients import gradient_type, misfits
 

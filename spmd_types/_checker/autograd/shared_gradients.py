@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from ..._torch.private import has_storage, storage_use_count
 from .backward import BackwardPass
 
 _FORKS = re.compile(r"(Add|Addmm|Baddbmm|Addcmul|Addcdiv|IndexAdd|ScatterAdd)Backward\d")
@@ -32,10 +33,10 @@ class Holders(NamedTuple):
 
 
 def holders_of(grad: Tensor) -> Holders | None:
-    if type(grad) is not Tensor or not torch._C._has_storage(grad):
+    if type(grad) is not Tensor or not has_storage(grad):
         return None
     base, storage = grad._base, grad.untyped_storage()
-    users = torch._C._storage_Use_Count(storage._cdata) - (base is not None)
+    users = storage_use_count(storage._cdata) - (base is not None)
     return Holders(grad._use_count(), 0 if base is None else base._use_count(), users)  # type: ignore[attr-defined]
 
 

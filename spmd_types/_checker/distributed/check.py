@@ -21,16 +21,18 @@ from ..._runtime.naming import quoted_name
 from ..._runtime.scope import Phase, Scope
 from ..._runtime.tags import Origin, origin_of, own_type
 from ..._runtime.trace_log import Tracing, log_types
+from ..._torch.arguments import tensors_in
+from ..._torch.frames import is_pytorchs_own
 from ..errors import refuse
 from ..events import Collective
 from ..memory.segments import Piece, cut_into_pieces, record_pieces, whole_type
 from ..memory.untracked import note_hidden_write, note_unfinished
 from ..memory.write_rules import commit, written_type
-from ..operands import is_verified, notify_watches, read, settled, stamp_result, tensors_in
+from ..operands import is_verified, notify_watches, read, settled, stamp_result
 from ..ops.plan import Plan
 from ..routes import handles
 from ..session import session_of
-from .intercept import ROWS, Issued, is_pytorchs_own, parse
+from .intercept import ROWS, Issued, parse
 
 on_issue: list[Callable[[Any], None]] = []
 """Integrations' listeners, which are given the group of each collective."""

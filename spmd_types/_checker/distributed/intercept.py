@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +12,11 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 from torch.overrides import handle_torch_function
 
-from ..._core.diagnostics.locations import is_library
 from ..._runtime.tags import is_dtensor
-from ..._torch.patching import replace
+from ..._torch.arguments import tensors_in
+from ..._torch.frames import frame_at
+from ..._torch.patching import while_checking
 from ..mode import mode_is_live
-from ..operands import tensors_in
 from ..routes import operator_name
 
 
@@ -94,12 +92,6 @@ ROWS: dict[Any, Row] = {
     **{f"_c10d_functional_autograd::{name}": row for name, row in _FUNCTIONAL.items()},
     **{f"c10d::{name}": row for name, row in _OPERATORS.items()},
 }
-# The modules through which a program's own collectives pass.
-_FRONTS = tuple(
-    f"torch.distributed.{name}"
-    for name in ("distributed_c10d", "c10d_logger", "_functional_collectives", "nn.functional")
-)
-_LIBRARIES = ("torch.distributed", "torch.nn.parallel")
 _REDUCE_OPS = (dist.ReduceOp, dist.ReduceOp.RedOpType)
 _builtins: dict[Any, tuple[str, ...]] = {}
 """The parameters of the functions that stand for PyTorch's builtins."""
@@ -111,7 +103,7 @@ def _expose(owner: Any, name: str, row: Row, parameters: str) -> None:
 
     def builtin(*args: Any, **kwargs: Any) -> Any:
         # What a coalescing block issues was seen when it was queued.
-        if mode_is_live() and sys._getframe(1).f_code.co_name != "_coalescing_manager":
+        if mode_is_live() and frame_at(1).f_code.co_name != "_coalescing_manager":
             return handle_torch_function(builtin, (), *args, **kwargs)
         return originals[-1](*args, **kwargs)
 
@@ -122,7 +114,7 @@ def _expose(owner: Any, name: str, row: Row, parameters: str) -> None:
     if hasattr(owner, name):
         builtin.__name__ = builtin.__qualname__ = name
         ROWS[builtin], _builtins[builtin] = row, ("process_group", *parameters.split())
-        replace(owner, name, stand_in)
+        while_checking.replace(owner, name, stand_in)
 
 
 for _names, _kind in {
@@ -229,14 +221,3 @@ def _name_arguments(arguments: dict[str, Any], values: tuple[Any, ...]) -> None:
     for value in values:
         if isinstance(op := getattr(value, "reduceOp", value), _REDUCE_OPS):
             arguments["op"] = op
-
-
-def is_pytorchs_own() -> bool:
-    """Whether PyTorch issues this collective for itself, as the object collectives do."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_library(frame) and frame.f_code.co_name != "_call_impl":
-        module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
-        if "object" in name or (module.startswith(_LIBRARIES) and module not in _FRONTS):
-            return True
-        frame = frame.f_back
-    return False

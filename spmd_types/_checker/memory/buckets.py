@@ -14,6 +14,7 @@ from ..._core.tensor_type import UNKNOWN, TensorType
 from ..._runtime import memory
 from ..._runtime.scope import Scope
 from ..._runtime.tags import TYPE, is_dtensor, own_type
+from ..._torch.private import flatten_dense_tensors, unflatten_dense_tensors
 from ..operands import read
 from ..ops.check import as_ordinary_op
 from ..routes import handles
@@ -106,12 +107,12 @@ def _cat(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return _pack(scope, func, args, kwargs, flattens=False)
 
 
-@handles(torch._C._nn.flatten_dense_tensors)
+@handles(flatten_dense_tensors)
 def _flatten(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return _pack(scope, func, args, kwargs, flattens=True)
 
 
-@handles(torch._C._nn.unflatten_dense_tensors)
+@handles(unflatten_dense_tensors)
 def _unflatten(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     views, own = func(*args, **kwargs), own_type(args[0])
     for view, like in zip(views, args[1], strict=True):

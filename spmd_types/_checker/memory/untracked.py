@@ -20,7 +20,7 @@ from ..._core.tensor_type import Content, TensorType
 from ..._runtime import memory
 from ..._runtime.naming import quoted_name
 from ..._runtime.scope import Scope, current_scope, fail
-from ..._torch.patching import wraps
+from ..._torch.patching import while_checking
 
 _MARK: Final = "spmd_types.hidden_write"
 
@@ -201,7 +201,7 @@ def _watch_waits() -> None:
     for kind in (Work, *Work.__subclasses__()):
         for name in ("wait", "get_future", "is_completed", "block_current_stream", "synchronize"):
             if name in vars(kind):
-                wraps(kind, name)(finish)
+                while_checking.wrap(kind, name)(finish)
 
 
 def note_finished(work: Any) -> None:

@@ -16,7 +16,8 @@ from ..._runtime import memory
 from ..._runtime.scalar import Scalar, without_scalars
 from ..._runtime.scope import Phase, Scope
 from ..._runtime.tags import is_dtensor, own_type
-from ..errors import called_from, in_bookkeeping, makes_own_values, refuse
+from ..._torch.frames import called_from, in_bookkeeping, makes_own_values
+from ..errors import refuse
 from ..memo import Unkeyed, exact_key, remember
 from ..memory.segments import whole_type
 from ..operands import ZERO, settled

@@ -16,9 +16,10 @@ from ..._runtime.scalar import without_scalars
 from ..._runtime.scope import Scope
 from ..._runtime.tags import TYPE, own_type
 from ..._runtime.trace_log import Tracing, log_types
+from ..._torch.arguments import tensors_in
 from ..memo import remember
 from ..memory.untracked import note_reads
-from ..operands import notify_watches, stamp_results, tensors_in, undispatched
+from ..operands import notify_watches, stamp_results, undispatched
 from ..routes import route_for, routes
 from .call import OpCall
 from .results import stamp_new, stamp_views

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, Final
 
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
 from ..._runtime.tags import own_type
+from ..._torch.private import DisableTorchFunction
 
 _KEEP_ZERO: Final = ("SumBackward0", "MeanBackward0", "ToCopyBackward0")
 

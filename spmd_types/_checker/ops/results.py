@@ -12,10 +12,10 @@ from ..._core.axis_types import P
 from ..._core.tensor_type import UNKNOWN
 from ..._runtime import memory
 from ..._runtime.tags import ORIGIN, TYPE, Origin, is_dtensor, origin_of, own_type
+from ..._torch.arguments import tensors_in
 from ..memo import remember
 from ..memory.segments import cut_into_pieces, record_pieces
 from ..memory.untracked import unrecorded_change
-from ..operands import tensors_in
 from .call import OpCall
 from .plan import Plan
 

@@ -13,7 +13,7 @@ from ..._core.tensor_type import UNKNOWN, Content, TensorType
 from ..._ops import lookup
 from ..._runtime import memory
 from ..._runtime.scope import Phase, Scope
-from ..._runtime.tags import EPOCH, ORIGIN, TYPE, is_dtensor, origin_of, own_type
+from ..._runtime.tags import EPOCH, ORIGIN, TYPE, OriginKind, is_dtensor, origin_of, own_type
 from ..autograd import gradients
 from ..autograd.hooks import ActivationHook
 from ..errors import refuse
@@ -137,7 +137,7 @@ def parameter_type(data: Tensor) -> TensorType | None:
     if typ is None:
         return None
     typ = typ.firm()
-    if origin is not None and origin.what in ("declared", "retyped"):
+    if origin is not None and origin.kind is OriginKind.STATED:
         return typ
     # That initial values are equal on all ranks says nothing of how the parameter is used.
     return typ.replace(loose={*typ.loose, *(a for a, kind in typ.axes.items() if kind in (R, I))})

@@ -13,11 +13,11 @@ from ..._core.diagnostics.errors import Conflict
 from ..._core.tensor_type import UNKNOWN, Content, TensorType
 from ..._ops import Call
 from ..._runtime import memory
+from ..._torch.arguments import tensors_in
 from ..._torch.functorch import requires_grad
 from ..errors import refuse
 from ..memory.segments import Piece, cut_into_pieces, record_pieces
 from ..memory.write_rules import as_part_of_shard, beside_the_rest, commit, written_type
-from ..operands import tensors_in
 from .call import OpCall
 from .plan import Plan
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from ..._core.diagnostics.codes import Code
+from ..._core.diagnostics.codes import CODES, Code, Layer
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.findings import Unverified
 from ..._core.diagnostics.locations import Location
@@ -30,6 +30,13 @@ DEFAULT_STEPS: Final = 2
 MOST_RANKS: Final = 2**20
 MOST_REPLAYS: Final = 1024
 _MOST_REGIONS_SHOWN: Final = 20
+_FOUND_BY_TYPES: Final = (
+    Layer.DECLARATIONS,
+    Layer.LOCAL_RULES,
+    Layer.GRADIENTS,
+    Layer.GLOBAL_RULES,
+    Layer.FUNCTIONS,
+)
 _ONLY_WHEN_STRICT: Final = (Code.MISSING_TYPE, Code.UNDECLARED_FUNCTION, Code.UNDECLARED_HOOK)
 
 
@@ -269,8 +276,9 @@ def _summary(runs: Sequence[Checked]) -> Summary:
 
 
 def _could_find(run: Checked, code: str, lines: Sequence[Location]) -> bool:
-    """Codes from 500 on need the source, real ranks, or ranks that may not have been replayed."""
-    if code >= Code.UNREADABLE_SOURCE.id or (code.startswith("SPMD3") and run.setup.local):
+    """Other layers need the source, real ranks, or ranks that may not have been replayed."""
+    layer = CODES[code].layer
+    if layer not in _FOUND_BY_TYPES or (layer is Layer.GLOBAL_RULES and run.setup.local):
         return False
     if code in (each.id for each in _ONLY_WHEN_STRICT) and not run.setup.strict:
         return False

@@ -17,7 +17,6 @@ from ..._core.tensor_type import EMPTY, TensorType
 from ..._runtime.annotations.tensors import declare
 from ..._runtime.control import no_typecheck
 from ..._runtime.functions.registry import require_function
-from ..._runtime.functions.rules import tensors_in
 from ..._runtime.functions.typecheck_method import (
     apply_hook,
     bind_forward_args,
@@ -29,6 +28,7 @@ from ..._runtime.functions.typecheck_method import (
 from ..._runtime.mesh.fake import mesh_size
 from ..._runtime.scope import Phase, Scope, current_scope, enter
 from ..._runtime.tags import is_dtensor
+from ..._torch.arguments import tensors_in
 from .pieces import cut, join
 from .placements import candidates, resolve_placement
 from .ranks import LocalTensorRanks, Output, Ranks

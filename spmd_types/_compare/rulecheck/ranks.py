@@ -15,11 +15,11 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from ..._core.mesh_axis import MeshAxis
 from ..._core.tensor_type import TensorType
-from ..._runtime.functions.rules import tensors_in
 from ..._runtime.memory import type_of
 from ..._runtime.mesh.axes import normalize_axis
 from ..._runtime.mesh.current import set_current_mesh
 from ..._runtime.mesh.fake import fake_process_group
+from ..._torch.arguments import tensors_in
 from .check import RuleCheckError
 from .pieces import places
 

@@ -8,6 +8,20 @@ from typing import Literal, TypeAlias
 Severity: TypeAlias = Literal["error", "warning", "hint"]
 
 
+class Layer(enum.Enum):
+    """What it takes to find a fault. The value is the hundreds of its code."""
+
+    DECLARATIONS = 0
+    LOCAL_RULES = 1
+    GRADIENTS = 2
+    GLOBAL_RULES = 3
+    FUNCTIONS = 4
+    SOURCE = 5
+    RANKS = 6
+    COMMANDS = 7
+    REPORT = 8
+
+
 class Code(enum.Enum):
     """Each member is its number, its title and, unless it is an error, its severity."""
 
@@ -86,6 +100,7 @@ class Code(enum.Enum):
 
     def __init__(self, number: int, title: str, severity: Severity = "error") -> None:
         self.id = f"SPMD{number:03}"
+        self.layer = Layer(number // 100)
         self.title = title
         self.severity = severity
 

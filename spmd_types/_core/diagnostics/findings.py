@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .diagnostic import Diagnostic
@@ -92,6 +93,10 @@ class Findings:
     def _add_unverified(self, reason: str, site: Site | None, count: int = 1) -> None:
         key = (reason, site and site.code, site.offset if site else 0)
         self._unverified[key] = (site, self._unverified.get(key, (site, 0))[1] + count)
+
+    def _add_missing_targets(self, reasons: Iterable[str]) -> None:
+        for reason in reasons:
+            self._unverified[reason, None, 0] = (None, 1)
 
     def _add_summary_of(self, nested: Findings) -> None:
         self._ops_checked += nested._ops_checked

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch._C import DisableTorchFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._runtime.scope import unverified
-from ..._torch.replacing import instead_of
+from ..._torch.patching import for_good
+from ..._torch.private import DisableTorchFunction
 from ..dataless import is_hollow, placeholder
 
 
@@ -40,22 +40,22 @@ def _shelve_files(shelf: str) -> None:
         found = place(path)
         return found if found and os.access(found, os.F_OK) else None
 
-    @instead_of(torch.serialization, "save", torch)
+    @for_good.wrap(torch.serialization, "save", also=[torch])
     def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         original(obj, place(f) or f, *args, **kwargs)
 
-    @instead_of(torch.serialization, "load", torch)
+    @for_good.wrap(torch.serialization, "load", also=[torch])
     def load(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         return original(shelved(f) or f, *args, **kwargs)
 
-    @instead_of(os, "stat")  # `os.path.exists`, `getsize` and the like call it.
+    @for_good.wrap(os, "stat")  # `os.path.exists`, `getsize` and the like call it.
     def look(original: Any, path: Any, **kwargs: Any) -> Any:
         found = shelved(path) if kwargs.get("dir_fd") is None else None
         return original(found or path, **kwargs)
 
     os.supports_follow_symlinks.add(os.stat)  # `shutil` looks it up there.
 
-    @instead_of(io, "open", builtins)
+    @for_good.wrap(io, "open", also=[builtins])
     def read(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         return original((mode == "rb" and shelved(file)) or file, mode, *args, **kwargs)
 
@@ -70,13 +70,13 @@ def _shelve_files(shelf: str) -> None:
             original(path, **kwargs)
 
     for name in ("replace", "rename"):
-        instead_of(os, name)(move)
+        for_good.wrap(os, name)(move)
     for name in ("copyfile", "copymode", "copystat"):
-        instead_of(shutil, name)(move)
+        for_good.wrap(shutil, name)(move)
     for name in ("remove", "unlink"):
-        instead_of(os, name)(remove)
+        for_good.wrap(os, name)(remove)
 
-    @instead_of(Path, "stat")  # Python 3.10 has kept the original `os.stat` for it.
+    @for_good.wrap(Path, "stat")  # Python 3.10 has kept the original `os.stat` for it.
     def stat(original: Any, path: Path, **kwargs: Any) -> Any:
         return original(Path(shelved(path) or path), **kwargs)
 
@@ -84,7 +84,7 @@ def _shelve_files(shelf: str) -> None:
 def _save_no_data() -> None:
     """A hollow tensor is saved as one value, repeated."""
 
-    @instead_of(torch.Tensor, "_reduce_ex_internal")
+    @for_good.wrap(torch.Tensor, "_reduce_ex_internal")
     def reduce(original: Any, tensor: torch.Tensor, protocol: int) -> Any:
         with DisableTorchFunction(), _disable_current_modes():
             if type(tensor) is torch.Tensor and is_hollow(tensor):
@@ -92,7 +92,7 @@ def _save_no_data() -> None:
                 return original(filled.requires_grad_(tensor.requires_grad), protocol)
         return original(tensor, protocol)
 
-    @instead_of(torch._utils, "_rebuild_tensor")
+    @for_good.wrap(torch._utils, "_rebuild_tensor")
     def rebuild(original: Any, *args: Any) -> Any:
         tensor = original(*args)
         with DisableTorchFunction():
@@ -115,7 +115,7 @@ def _skip_distributed_checkpoints() -> None:
         return done
 
     for name in ("save", "save_state_dict"):
-        instead_of(dcp.state_dict_saver, name, dcp)(skip)
+        for_good.wrap(dcp.state_dict_saver, name, also=[dcp])(skip)
     for name in ("load", "load_state_dict"):
-        instead_of(dcp.state_dict_loader, name, dcp)(skip)
-    instead_of(dcp.state_dict_saver, "async_save", dcp)(skip_later)
+        for_good.wrap(dcp.state_dict_loader, name, also=[dcp])(skip)
+    for_good.wrap(dcp.state_dict_saver, "async_save", also=[dcp])(skip_later)

@@ -13,7 +13,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.functional import batch_norm
 
 from ..._runtime.scope import unverified
-from ..._torch.replacing import instead_of, tell_program
+from ..._torch.patching import for_good
+from .answers import tell_program
 
 _MEMORY: Final = 80 << 30
 _PROPERTIES: Final = types.SimpleNamespace(
@@ -54,7 +55,7 @@ def _always(answer: Any) -> Callable[..., Any]:
 
 def _replace(module: Any, name: str, answer: Callable[..., Any]) -> None:
     """Dynamo wants a function of its own behind each name."""
-    instead_of(module, name)(lambda original, *args, **kwargs: answer(*args, **kwargs))
+    for_good.wrap(module, name)(lambda original, *args, **kwargs: answer(*args, **kwargs))
 
 
 class Event:
@@ -108,8 +109,9 @@ def install(devices: int) -> None:
         "get_rng_state": rng_state,
         "get_rng_state_all": lambda: [rng_state() for _ in range(devices)],
     }
-    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator):
-        for name, answer in answers.items():
+    modules = (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator)
+    for name, answer in answers.items():
+        for module in [module for module in modules if hasattr(module, name)]:
             if name in _HIDDEN_FROM_TORCH:
                 tell_program(module, name, answer)
             else:
@@ -130,18 +132,18 @@ def install(devices: int) -> None:
 
 
 def _answer_demands_for_a_gpu() -> None:
-    @instead_of(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook")
+    @for_good.wrap(torch.nn.parallel.DistributedDataParallel, "_check_comm_hook")
     def check_hook(original: Any, ddp: Any, hook: Any) -> None:
         if not getattr(hook, "__name__", "").startswith("bf16_compress"):
             original(ddp, hook)
 
-    @instead_of(torch.optim.Optimizer, "add_param_group")
+    @for_good.wrap(torch.optim.Optimizer, "add_param_group")
     def add_group(original: Any, optimizer: Any, param_group: dict[str, Any]) -> None:
         original(optimizer, param_group)
         if param_group.get("capturable"):
             param_group["capturable"] = False
 
-    @instead_of(FullyShardedDataParallel, "__init__")
+    @for_good.wrap(FullyShardedDataParallel, "__init__")
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("check cannot run FullyShardedDataParallel, only fully_shard")
 
@@ -151,7 +153,7 @@ def _allow_sync_batch_norm() -> None:
     ddp = torch.nn.parallel.DistributedDataParallel
     _replace(ddp, "_passing_sync_batchnorm_handle", _nothing)
 
-    @instead_of(torch.nn.SyncBatchNorm, "forward")
+    @for_good.wrap(torch.nn.SyncBatchNorm, "forward")
     def normalise(original: Any, norm: Any, input: torch.Tensor) -> Any:
         if not norm.training:
             return original(norm, input)

@@ -9,12 +9,6 @@ from typing import Any, Final
 
 import torch
 from torch import Tensor
-from torch._C import (
-    DisableTorchFunction,
-    _len_torch_function_stack,
-    _pop_torch_function_stack,
-    _push_on_torch_function_stack,
-)
 from torch.nn.attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
@@ -22,9 +16,19 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import DataLoader
 
-from ..._runtime.mesh.axes import Backend
 from ..._runtime.scope import unverified
-from ..._torch.replacing import instead_of
+from ..._torch.dispatch import KernelMode
+from ..._torch.patching import for_good
+from ..._torch.private import (
+    DisableTorchFunction,
+    bindings,
+    count_function_modes,
+    parse_to,
+    pop_dispatch_mode,
+    pop_function_mode,
+    push_dispatch_mode,
+    push_function_mode,
+)
 from ..dataless import CPU, is_hollow, placeholder
 from ..kernels import PLACEHOLDER_READ, NoDevices
 
@@ -83,7 +87,7 @@ def _attend(func: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__:
 
 _SPECIAL: Final[dict[Any, Any]] = {
     Tensor.to: _to,
-    torch._C._nn._parse_to: _parse_to,
+    parse_to: _parse_to,
     Tensor.type: _convert,
     torch.ops.higher_order.flex_attention: _attend,
     **dict.fromkeys((Tensor.cuda, Tensor.pin_memory), _stay),
@@ -122,10 +126,10 @@ class _Engine:
 @contextlib.contextmanager
 def _beneath_other_modes() -> Iterator[None]:
     def restack(modes: list[Any]) -> None:
-        for _ in range(_len_torch_function_stack()):
-            _pop_torch_function_stack()
+        for _ in range(count_function_modes()):
+            pop_function_mode()
         for mode in modes:
-            _push_on_torch_function_stack(mode)
+            push_function_mode(mode)
 
     before = _get_current_function_mode_stack()
     restack(before if _ON_CPU in before else [_ON_CPU, *before])
@@ -139,19 +143,19 @@ def install(kernels: NoDevices) -> None:
     """Put the modes on this thread and on every later one, for good."""
 
     def push_modes() -> None:
-        _push_on_torch_function_stack(_ON_CPU)
-        torch._C._push_on_torch_dispatch_stack(kernels)
+        push_function_mode(_ON_CPU)
+        push_dispatch_mode(kernels)
 
-    @instead_of(threading.Thread, "_bootstrap_inner")
+    @for_good.wrap(threading.Thread, "_bootstrap_inner")
     def run_thread(original: Any, thread: threading.Thread) -> None:
         push_modes()
         try:
             original(thread)
         finally:
-            torch._C._pop_torch_dispatch_stack(None)
-            _pop_torch_function_stack()
+            pop_dispatch_mode(None)
+            pop_function_mode()
 
-    @instead_of(DataLoader, "_get_iterator")
+    @for_good.wrap(DataLoader, "_get_iterator")
     def load_here(original: Any, loader: Any) -> Any:
         asked = {name: getattr(loader, name) for name in _WITHOUT_WORKERS}
         vars(loader).update(_WITHOUT_WORKERS)
@@ -160,12 +164,12 @@ def install(kernels: NoDevices) -> None:
         finally:
             vars(loader).update(asked)
 
-    @instead_of(DataLoader, "check_worker_number_rationality")
+    @for_good.wrap(DataLoader, "check_worker_number_rationality")
     def say_nothing(original: Any, loader: Any) -> None:
         pass
 
     _map_device_arguments()
-    Backend.own_dispatch_modes = 1
+    KernelMode.installed = 1
     torch.autograd.Variable._execution_engine = _Engine(torch.autograd.Variable._execution_engine)  # type: ignore[assignment]
     push_modes()
 
@@ -181,11 +185,11 @@ _WITHOUT_WORKERS: Final = {
 def _map_device_arguments() -> None:
     """Those that no mode sees."""
 
-    @instead_of(DeviceContext, "__init__")
+    @for_good.wrap(DeviceContext, "__init__")
     def default_device(original: Any, self: Any, device: Any) -> None:
         original(self, on_cpu(device))
 
-    @instead_of(torch.autocast, "__init__")
+    @for_good.wrap(torch.autocast, "__init__")
     def autocast(
         original: Any, self: Any, device_type: str, dtype: Any = None, *rest: Any, **named: Any
     ) -> None:
@@ -199,33 +203,33 @@ def _map_device_arguments() -> None:
         return original(on_cpu(device_type))
 
     for name in ("is_autocast_enabled", "get_autocast_dtype"):
-        instead_of(torch, name)(ask_of_cpu)
-    instead_of(torch, "get_autocast_gpu_dtype")(lambda _: torch.get_autocast_dtype("cpu"))
+        for_good.wrap(torch, name)(ask_of_cpu)
+    for_good.wrap(torch, "get_autocast_gpu_dtype")(lambda _: torch.get_autocast_dtype("cpu"))
 
-    @instead_of(torch.amp.GradScaler, "__init__")
+    @for_good.wrap(torch.amp.GradScaler, "__init__")
     def scaler(original: Any, self: Any, device: str = "cuda", *rest: Any, **named: Any) -> None:
         original(self, on_cpu(device), *rest, **named)
 
-    @instead_of(torch.nn.parallel.DistributedDataParallel, "__init__")
+    @for_good.wrap(torch.nn.parallel.DistributedDataParallel, "__init__")
     def ddp(original: Any, self: Any, module: Any, *rest: Any, **named: Any) -> None:
         named = {k: v for k, v in named.items() if k not in ("device_ids", "output_device")}
         original(self, module, None, None, *rest[2:], **named)
 
-    instead_of(Tensor, "record_stream")(lambda *_: None)
+    for_good.wrap(Tensor, "record_stream")(lambda *_: None)
     for name in ("_validate_device", "_warn_once"):
-        instead_of(flex_attention, name)(lambda *_, **__: None)
+        for_good.wrap(flex_attention, name)(lambda *_, **__: None)
 
     # The kernels that a script picks with `sdpa_kernel` may not exist for the CPU.
-    instead_of(torch._C, "_set_sdp_use_math")(lambda original, _: original(True))
+    for_good.wrap(bindings, "_set_sdp_use_math")(lambda original, _: original(True))
 
     for storage in (torch.UntypedStorage, torch.TypedStorage):
-        instead_of(storage, "cuda")(_stay)
+        for_good.wrap(storage, "cuda")(_stay)
 
-    @instead_of(torch.serialization, "default_restore_location")
+    @for_good.wrap(torch.serialization, "default_restore_location")
     def restore(original: Any, storage: Any, location: str) -> Any:
         return original(storage, on_cpu(location))
 
-    @instead_of(torch, "set_default_tensor_type")
+    @for_good.wrap(torch, "set_default_tensor_type")
     def default_type(original: Any, kind: Any) -> None:
         original(_without_cuda(kind))
 

@@ -9,11 +9,13 @@ from typing import Any, Final
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
 from torch.distributed import device_mesh, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..._torch.replacing import called_by_program, instead_of, tell_program
+from ..._torch.frames import called_by_program
+from ..._torch.patching import for_good
+from ..._torch.private import HashStore
+from .answers import tell_program
 from .devices import on_cpu
 
 _RANK_VARIABLES: Final = ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK")
@@ -52,13 +54,13 @@ def install(rank: int, world_size: int, on_rank_read: Callable[[], None]) -> Non
         fn(rank % nprocs, *args)
 
     for name in ("spawn", "start_processes"):
-        instead_of(torch.multiprocessing, name)(spawn)
+        for_good.wrap(torch.multiprocessing, name)(spawn)
 
 
 def _fake_groups(own_rank: int, size: int) -> None:
     asked = "nccl"
 
-    @instead_of(distributed_c10d, "init_process_group", *_IMPORTERS)
+    @for_good.wrap(distributed_c10d, "init_process_group", also=_IMPORTERS)
     def init_process_group(
         original: Any,
         backend: str | None = None,
@@ -78,12 +80,12 @@ def _fake_groups(own_rank: int, size: int) -> None:
         asked = backend or asked
         original("fake", rank=own_rank, world_size=size, store=HashStore())
 
-    @instead_of(distributed_c10d, "_new_group_with_tag")
+    @for_good.wrap(distributed_c10d, "_new_group_with_tag")
     def new_group(original: Any, ranks: Any = None, *_: Any, **named: Any) -> Any:
         kept = ("pg_tag", "use_local_synchronization", "group_desc", "sort_ranks")
         return original(ranks, **{name: named[name] for name in kept if name in named})
 
-    @instead_of(distributed_c10d, "split_group", *_IMPORTERS)
+    @for_good.wrap(distributed_c10d, "split_group", also=_IMPORTERS)
     def split_group(
         original: Any, parent_pg: Any = None, split_ranks: Any = (), *_: Any, **named: Any
     ) -> Any:
@@ -92,11 +94,11 @@ def _fake_groups(own_rank: int, size: int) -> None:
         own = next((part for part in parts if own_rank in part), None)
         return own and dist.new_group(own, group_desc=named.get("group_desc"))
 
-    @instead_of(distributed_c10d, "monitored_barrier", dist)
+    @for_good.wrap(distributed_c10d, "monitored_barrier", also=[dist])
     def monitored_barrier(original: Any, group: Any = None, *_: Any, **__: Any) -> None:
         dist.barrier(group)
 
-    @instead_of(DeviceMesh, "__init__")
+    @for_good.wrap(DeviceMesh, "__init__")
     def make_mesh(original: Any, self: Any, device_type: str, *rest: Any, **named: Any) -> None:
         original(self, on_cpu(device_type), *rest, **named)
 
@@ -123,12 +125,12 @@ def _watch_rank(on_rank_read: Callable[[], None]) -> None:
         return original(*args, **kwargs)
 
     for name in ("get_rank", "get_node_local_rank", "get_process_group_ranks", "get_global_rank"):
-        instead_of(dist, name)(read)
+        for_good.wrap(dist, name)(read)
     for name in ("get_rank", "get_local_rank", "get_coordinate"):
-        instead_of(DeviceMesh, name)(read)
-    instead_of(dist.ProcessGroup, "rank")(read)
+        for_good.wrap(DeviceMesh, name)(read)
+    for_good.wrap(dist.ProcessGroup, "rank")(read)
 
-    @instead_of(type(os.environ), "__getitem__")
+    @for_good.wrap(type(os.environ), "__getitem__")
     def read_variable(original: Any, environment: Any, name: str) -> Any:
         if name in _RANK_VARIABLES and called_by_program():
             on_rank_read()

@@ -21,6 +21,7 @@ from ..._runtime.functions import rules as rules
 from ..._runtime.functions.rules import Typed
 from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.scope import current_scope
+from ..._torch.arguments import tensors_in
 from ..transforms.checkpointing import as_replayed
 from .meshes import parallel_state
 
@@ -140,7 +141,7 @@ def _exchange_tokens(result: Any, *, x: Tensor, group: Any = None, **others: Any
     group = group or parallel_state.get_expert_tensor_and_model_parallel_group()
     received = rules.all_to_all(_as_varying(x, group), group)
     rules.ignore(others)
-    for output in rules.tensors_in(result):
+    for output in tensors_in(result):
         assert_local_type_like(output, received)
 
 

@@ -33,7 +33,7 @@ from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.scope import Scope, current_scope, enter
 from ..._runtime.tags import Origin, own_type
 from ..._runtime.tracebacks import api_boundary
-from ..._torch.patching import Undo, register, wraps
+from ..._torch.patching import Undo, while_checking
 from ..sdk import Original, claim_axes, require_replicated, run_unchecked, trust
 from .lookup import find
 
@@ -56,7 +56,7 @@ def _stamp_all(buffer: Any, typ: TensorType) -> None:
         stamp_gradient(parameter.main_grad, typ)
 
 
-@register
+@while_checking.add
 def _forget_gradients_afterwards() -> Undo:
     """Unchecked code may reduce them, and a collective leaves no trace of its write."""
 
@@ -75,7 +75,7 @@ def _forget_unseen_writes() -> None:
             _stamp_all(buffer, _OUT_OF_SIGHT)
 
 
-@wraps(_DDP, "forward")
+@while_checking.wrap(_DDP, "forward")
 def _forward(original: Original, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
     scope = current_scope()
     if scope.session is not None:
@@ -85,7 +85,7 @@ def _forward(original: Original, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
     return original(ddp, *args, **kwargs)
 
 
-@wraps(_Buffer, "reset")
+@while_checking.wrap(_Buffer, "reset")
 def _zero(original: Original, buffer: Any) -> None:
     run_unchecked(original, buffer)
     if current_scope().session is not None:
@@ -93,9 +93,11 @@ def _zero(original: Original, buffer: Any) -> None:
         run_unchecked(_stamp_all, buffer, ZERO)
 
 
-@wraps(_Buffer, "scale_gradients")
-@wraps(find("distributed.finalize_model_grads"), "_allreduce_embedding_grad")
-@wraps(find("distributed.finalize_model_grads"), "_allreduce_conditional_embedding_grads")
+@while_checking.wrap(_Buffer, "scale_gradients")
+@while_checking.wrap(find("distributed.finalize_model_grads"), "_allreduce_embedding_grad")
+@while_checking.wrap(
+    find("distributed.finalize_model_grads"), "_allreduce_conditional_embedding_grads"
+)
 def _keeping_types(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Scaling changes no type, and nor does a sum over pipeline stages, which are on no mesh."""
     scope = current_scope()
@@ -141,7 +143,7 @@ def _following_hooks(scope: Scope) -> Iterator[None]:
 backward.around_passes.append(_following_hooks)
 
 
-@wraps(_BucketGroup, "start_grad_sync")
+@while_checking.wrap(_BucketGroup, "start_grad_sync")
 @api_boundary
 def _reduce(original: Original, group: Any, force_all_reduce: bool = False) -> None:
     scope, issued = current_scope(), list[Any]()
@@ -232,9 +234,9 @@ def _check_main_grad(scope: Scope, parameter: Any, is_sharded: bool) -> None:
 
 for _name in ("FP32Optimizer", "MixedPrecisionOptimizer", "ChainedOptimizer"):
     _optimizer = find(f"optimizer.optimizer:{_name}")
-    wraps(_optimizer, "step")(_step)
-    wraps(_optimizer, "prepare_grads")(_step)
-    wraps(_optimizer, "step_with_ready_grads")(_keeping_types)
+    while_checking.wrap(_optimizer, "step")(_step)
+    while_checking.wrap(_optimizer, "prepare_grads")(_step)
+    while_checking.wrap(_optimizer, "step_with_ready_grads")(_keeping_types)
 for _name in ("get_grad_norm_fp32", "clip_grad_by_total_norm_fp32", "count_zeros_fp32"):
-    wraps(find("optimizer.optimizer"), _name)(_keeping_types)
+    while_checking.wrap(find("optimizer.optimizer"), _name)(_keeping_types)
 trust(find("optimizer.optimizer:MegatronOptimizer"), "get_main_grads_for_grad_norm")

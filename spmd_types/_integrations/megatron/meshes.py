@@ -9,7 +9,7 @@ from ..._core.mesh import Mesh
 from ..._core.mesh_axis import MeshAxis, flatten_axes, outermost_first
 from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.scope import current_scope, enter
-from ..._torch.patching import wraps
+from ..._torch.patching import while_checking
 from ..sdk import Original, run_unchecked
 from .lookup import find
 
@@ -74,5 +74,5 @@ def _follow_parallel_state(original: Original, *args: Any, **kwargs: Any) -> Non
         enter(scope.replace(mesh=_default_mesh())).__enter__()
 
 
-wraps(parallel_state, "initialize_model_parallel")(_follow_parallel_state)
-wraps(parallel_state, "destroy_model_parallel")(_follow_parallel_state)
+while_checking.wrap(parallel_state, "initialize_model_parallel")(_follow_parallel_state)
+while_checking.wrap(parallel_state, "destroy_model_parallel")(_follow_parallel_state)

@@ -8,14 +8,14 @@ from typing import Any, Final
 from torch import Tensor, nn
 
 from ..._checker.mode import unchecked
-from ..._checker.operands import tensors_in
 from ..._core.axis_types import R
 from ..._core.tensor_type import Spec
 from ..._runtime import memory
 from ..._runtime.control import is_checking, local
 from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.scope import Scope, current_scope, enter
-from ..._torch.patching import Undo, register, wraps
+from ..._torch.arguments import tensors_in
+from ..._torch.patching import Undo, while_checking
 from ..sdk import Original, assume
 from .lookup import find
 from .meshes import current_axes
@@ -29,12 +29,12 @@ _seen: Final[weakref.WeakValueDictionary[int, nn.Module]] = weakref.WeakValueDic
 """The modules whose state has been typed since checking began, by address."""
 
 
-@register
+@while_checking.add
 def _forget_modules_afterwards() -> Undo:
     return _seen.clear
 
 
-@wraps(nn.Module, "_call_impl")
+@while_checking.wrap(nn.Module, "_call_impl")
 def _call_module(original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     scope = current_scope()
     if scope.mesh is None or not is_checking(scope):
@@ -87,16 +87,20 @@ def _on_dense_mesh(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 for _name in ("dispatch", "routed_experts_compute", "combine"):
-    wraps(_MoELayer, _name)(_on_expert_mesh)
+    while_checking.wrap(_MoELayer, _name)(_on_expert_mesh)
 for _name in (
     "MoEAllGatherTokenDispatcher",
     "MoEAlltoAllTokenDispatcher",
     "MoEFlexTokenDispatcher",
 ):
-    wraps(find(f"transformer.moe.token_dispatcher:{_name}"), "dispatch_preprocess")(_on_expert_mesh)
+    while_checking.wrap(find(f"transformer.moe.token_dispatcher:{_name}"), "dispatch_preprocess")(
+        _on_expert_mesh
+    )
 # A dispatcher calls these, to overlap the shared expert with its own communication.
 for _name in ("pre_forward_comm", "linear_fc1_forward_and_act"):
-    wraps(find("transformer.moe.shared_experts:SharedExpertMLP"), _name)(_on_dense_mesh)
+    while_checking.wrap(find("transformer.moe.shared_experts:SharedExpertMLP"), _name)(
+        _on_dense_mesh
+    )
 
 
 def _local_region(
@@ -120,7 +124,7 @@ def _local_region(
     return result
 
 
-@wraps(find("tensor_parallel.layers:VocabParallelEmbedding"), "forward")
+@while_checking.wrap(find("tensor_parallel.layers:VocabParallelEmbedding"), "forward")
 def _embed(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The lookup subtracts an offset that depends on the rank."""
 
@@ -132,20 +136,20 @@ def _embed(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any
     return _local_region(original, module, args, kwargs, sharding)
 
 
-@wraps(find("transformer.dot_product_attention:DotProductAttention"), "forward")
+@while_checking.wrap(find("transformer.dot_product_attention:DotProductAttention"), "forward")
 def _attend(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """It folds the heads, which are sharded, into the batch."""
     return _local_region(original, module, args, kwargs, lambda query: query[:3])
 
 
-@wraps(find("transformer.attention:Attention"), "forward")
-@wraps(find("transformer.multi_latent_attention:MultiLatentAttention"), "forward")
+@while_checking.wrap(find("transformer.attention:Attention"), "forward")
+@while_checking.wrap(find("transformer.multi_latent_attention:MultiLatentAttention"), "forward")
 def _project_and_attend(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A rank may hold one query group, or pick its part of one."""
     return _local_region(original, module, args, kwargs)
 
 
-@wraps(find("transformer.mlp:MLP"), "forward")
+@while_checking.wrap(find("transformer.mlp:MLP"), "forward")
 def _feed_forward(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A gated unit cuts each rank's shard in two."""
     if module.config.gated_linear_unit:
@@ -153,14 +157,14 @@ def _feed_forward(original: Original, module: Any, /, *args: Any, **kwargs: Any)
     return original(module, *args, **kwargs)
 
 
-@wraps(_MoELayer, "forward")
+@while_checking.wrap(_MoELayer, "forward")
 def _route(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Where a token goes depends on its values."""
     return _local_region(original, module, args, kwargs)
 
 
-@wraps(find("distributed.finalize_model_grads"), "_update_router_expert_bias")
-@wraps(find("distributed.finalize_model_grads"), "reset_model_temporary_tensors")
+@while_checking.wrap(find("distributed.finalize_model_grads"), "_update_router_expert_bias")
+@while_checking.wrap(find("distributed.finalize_model_grads"), "reset_model_temporary_tensors")
 def _with_token_counts(original: Original, *args: Any, **kwargs: Any) -> Any:
     with local():
         return original(*args, **kwargs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any, Final
 
@@ -14,7 +13,8 @@ from ..._runtime import memory
 from ..._runtime.control import is_checking
 from ..._runtime.scope import current_scope
 from ..._runtime.tags import clear_tags
-from ..._torch.patching import wraps
+from ..._torch.frames import frame_at
+from ..._torch.patching import while_checking
 from ..sdk import Original, carry_types, run_unchecked, trust
 from .lookup import find
 from .meshes import current_axes
@@ -32,8 +32,8 @@ trust(
 )
 
 
-@wraps(find("tensor_parallel.random"), "gather_split_1d_tensor")
-@wraps(find("utils:GlobalMemoryBuffer"), "get_tensor")
+@while_checking.wrap(find("tensor_parallel.random"), "gather_split_1d_tensor")
+@while_checking.wrap(find("utils:GlobalMemoryBuffer"), "get_tensor")
 def _scratch(original: Original, *args: Any, **kwargs: Any) -> Any:
     tensor = run_unchecked(original, *args, **kwargs)
     if current_scope().session is not None:
@@ -41,7 +41,7 @@ def _scratch(original: Original, *args: Any, **kwargs: Any) -> Any:
     return tensor
 
 
-@wraps(find("utils"), "_kernel_make_viewless_tensor")
+@while_checking.wrap(find("utils"), "_kernel_make_viewless_tensor")
 def _viewless(original: Original, inp: Any, *args: Any, **kwargs: Any) -> Any:
     alias = run_unchecked(original, inp, *args, **kwargs)
     if current_scope().session is not None:
@@ -49,7 +49,7 @@ def _viewless(original: Original, inp: Any, *args: Any, **kwargs: Any) -> Any:
     return alias
 
 
-@wraps(find("tensor_parallel.random:CudaRNGStatesTracker"), "fork")
+@while_checking.wrap(find("tensor_parallel.random:CudaRNGStatesTracker"), "fork")
 @contextlib.contextmanager
 def _fork(original: Original, *args: Any, **kwargs: Any) -> Iterator[None]:
     stack = contextlib.ExitStack()
@@ -60,10 +60,10 @@ def _fork(original: Original, *args: Any, **kwargs: Any) -> Iterator[None]:
         run_unchecked(stack.close)
 
 
-@wraps(dist, "broadcast")
+@while_checking.wrap(dist, "broadcast")
 def _broadcast(original: Original, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """The last pipeline stage tells the others its count of tokens. Stages are on no mesh."""
-    scope, caller = current_scope(), sys._getframe(2).f_globals
+    scope, caller = current_scope(), frame_at(2).f_globals
     if scope.mesh is None or caller is not vars(_finalize) or kwargs["group"].size() == 1:
         return original(tensor, *args, **kwargs)
     result = run_unchecked(original, tensor, *args, **kwargs)

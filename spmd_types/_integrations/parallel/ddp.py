@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import weakref
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any, Final
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import DisableTorchFunction
-from torch._C._distributed_c10d import GradBucket, Reducer, _register_comm_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from ..._checker.autograd import backward
@@ -23,7 +19,7 @@ from ..._checker.autograd.gradients import current_gradient, gradient_of, stamp_
 from ..._checker.distributed import check
 from ..._checker.errors import refuse
 from ..._checker.mode import unchecked
-from ..._checker.operands import on_mesh, read, tensors_in
+from ..._checker.operands import on_mesh, read
 from ..._checker.ops.plan import infer
 from ..._core.axis_types import R
 from ..._core.diagnostics.errors import Conflict
@@ -35,7 +31,10 @@ from ..._runtime.control import is_checking
 from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.scope import Scope, current_scope
 from ..._runtime.tags import Origin
-from ..._torch.patching import wraps
+from ..._torch import frames
+from ..._torch.arguments import tensors_in
+from ..._torch.patching import while_checking
+from ..._torch.private import DisableTorchFunction, GradBucket, Reducer, register_comm_hook
 from ..sdk import (
     Original,
     assume,
@@ -70,7 +69,7 @@ def _as_batch_norm(call: FunctionCall) -> Any:
     return output
 
 
-@wraps(DistributedDataParallel, "_pre_forward")
+@while_checking.wrap(DistributedDataParallel, "_pre_forward")
 def _before_forward(original: Original, ddp: Any, /, *inputs: Any, **kwargs: Any) -> Any:
     scope = current_scope()
     if scope.session is None:
@@ -104,7 +103,7 @@ def _declare_state(scope: Scope, ddp: Any, inputs: Any) -> None:
             assume(buffer, axes, R, "replicated by DDP", loose=True)
 
 
-@wraps(DistributedDataParallel, "_default_broadcast_coalesced")
+@while_checking.wrap(DistributedDataParallel, "_default_broadcast_coalesced")
 def _broadcast_buffers(original: Original, ddp: Any, bufs: Any = None, **kwargs: Any) -> None:
     buffers, axis = bufs or ddp.modules_buffers, axis_of_group(ddp.process_group)
     types = [memory.type_of(buffer) for buffer in buffers]
@@ -133,10 +132,10 @@ def _let_run_on_fake_group(ddp: Any) -> None:
     if dist.get_backend(group) == "fake" and getattr(ddp, "_comm_hooks", None) == []:
         ddp._comm_hooks.append((average, group))
         with contextlib.suppress(RuntimeError):  # It has a built-in hook.
-            _register_comm_hook(ddp.reducer, group, average)
+            register_comm_hook(ddp.reducer, group, average)
 
 
-@wraps(Reducer, "prepare_for_backward")
+@while_checking.wrap(Reducer, "prepare_for_backward")
 def _arm(original: Original, reducer: Any, *args: Any) -> None:
     original(reducer, *args)
     session = current_scope().session
@@ -154,20 +153,18 @@ def _hand_to_hook(original: Original, bucket: Any) -> Any:
     return result
 
 
-wraps(GradBucket, "buffer")(_hand_to_hook)
-wraps(GradBucket, "gradients")(_hand_to_hook)
+while_checking.wrap(GradBucket, "buffer")(_hand_to_hook)
+while_checking.wrap(GradBucket, "gradients")(_hand_to_hook)
 
 
 def _bucket_of_running_hook() -> Any:
     """DDP requires a comm hook to call its second parameter `bucket`."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame in frames.stack():
         code = frame.f_code
         if "bucket" in code.co_varnames[: code.co_argcount]:
             bucket = frame.f_locals.get("bucket")
             if isinstance(bucket, GradBucket):
                 return bucket
-        frame = frame.f_back
     return None
 
 

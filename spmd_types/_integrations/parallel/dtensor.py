@@ -23,7 +23,7 @@ from ..._runtime.control import is_checking
 from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.scope import Scope, current_scope
 from ..._runtime.tags import Origin, is_dtensor
-from ..._torch.patching import wraps
+from ..._torch.patching import while_checking
 
 
 def local_type(dtensor: Any, grad_placements: Sequence[Any] | None = None) -> TensorType:
@@ -92,7 +92,7 @@ def _from_local(call: FunctionCall) -> Any:
     return dtensor
 
 
-@wraps(DTensor, "to_local")
+@while_checking.wrap(DTensor, "to_local")
 def _to_local_without_grad(original: Callable[..., Any], dtensor: Any, **kwargs: Any) -> Any:
     """Without autograd it hands out the DTensor's own local tensor, which must stay untyped."""
     local, scope = original(dtensor, **kwargs), current_scope()

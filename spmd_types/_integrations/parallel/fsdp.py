@@ -34,7 +34,7 @@ from ..._runtime.control import is_checking
 from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.scope import Scope, current_scope
 from ..._runtime.tags import TYPE, Origin, is_dtensor, origin_of, own_type
-from ..._torch.patching import wraps
+from ..._torch.patching import while_checking
 from ..sdk import (
     Original,
     assume,
@@ -66,8 +66,8 @@ def _pause_quietly(original: Original) -> Any:
     return contextlib.nullcontext() if scope.session is None else unchecked(scope, observed=True)
 
 
-wraps(_fsdp_state, "_spmd_no_typecheck")(_pause_quietly)
-wraps(_fsdp_param_group, "_spmd_no_typecheck")(_pause_quietly)
+while_checking.wrap(_fsdp_state, "_spmd_no_typecheck", optional=True)(_pause_quietly)
+while_checking.wrap(_fsdp_param_group, "_spmd_no_typecheck", optional=True)(_pause_quietly)
 
 
 def _axes_of(mesh_info: Any) -> list[MeshAxis]:
@@ -80,7 +80,7 @@ def _is_typed_by_torch(fsdp_param: Any) -> bool:
     return bool(getattr(fsdp_param, "is_spmd_types", False))
 
 
-@wraps(FSDPParam, "__init__")
+@while_checking.wrap(FSDPParam, "__init__")
 def _shard(original: Original, fsdp_param: Any, param: Tensor, *args: Any, **kwargs: Any) -> None:
     typ, scope = own_type(param), current_scope()
     if typ is not None and scope.session is not None:
@@ -102,7 +102,7 @@ def _type_shard(fsdp_param: Any, typ: TensorType | None) -> None:
             memory.pin(local, rest)
 
 
-@wraps(FSDPState, "_root_pre_forward")
+@while_checking.wrap(FSDPState, "_root_pre_forward")
 def _start_forward(original: Original, state: Any, module: Any, args: Any, kwargs: Any) -> Any:
     scope = current_scope()
     if scope.session is None:
@@ -123,7 +123,7 @@ def _groups_of(state: Any) -> list[Any]:
     return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
 
 
-@wraps(FSDPState, "_cast_output_dtype")
+@while_checking.wrap(FSDPState, "_cast_output_dtype")
 def _cast_output(original: Original, state: Any, output: Any) -> Any:
     cast = original(state, output)
     scope = current_scope()
@@ -133,14 +133,14 @@ def _cast_output(original: Original, state: Any, output: Any) -> Any:
     return cast
 
 
-@wraps(FSDPParamGroup, "pre_forward")
+@while_checking.wrap(FSDPParamGroup, "pre_forward")
 def _before_forward(original: Original, group: Any, module: Any, args: Any, kwargs: Any) -> Any:
     result = original(group, module, args, kwargs)
     _type_parameters(group, (args, kwargs))
     return result
 
 
-@wraps(FSDPParamGroup, "wait_for_unshard")
+@while_checking.wrap(FSDPParamGroup, "wait_for_unshard")
 def _unsharded(original: Original, group: Any) -> None:
     run_unchecked(original, group)
     _type_parameters(group, ())
@@ -194,7 +194,7 @@ def _holds_gradient(fsdp_param: Any) -> bool:
     return whole is not None and (accumulated is not None or gradient_of(whole) is not None)
 
 
-@wraps(FSDPParamGroup, "post_backward")
+@while_checking.wrap(FSDPParamGroup, "post_backward")
 def _reduce(original: Original, group: Any, *args: Any) -> None:
     scope = current_scope()
     if scope.session is None:
@@ -235,7 +235,7 @@ def _type_gradient(scope: Scope, group: Any, fsdp_param: Any) -> None:
         stamp_gradient(grad._local_tensor, typ, Origin("reduced by FSDP on its own axes"))
 
 
-@wraps(clip_grad, "_get_total_norm")
+@while_checking.wrap(clip_grad, "_get_total_norm")
 def _norm_of_shards(original: Original, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     """DTensor takes a norm over its own mesh, and knows nothing of the other axes."""
     scope = current_scope()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-from types import FrameType
 from typing import Any
 
 import torch
@@ -14,20 +12,21 @@ from torch.distributed.pipelining.schedules import _PipelineSchedule
 from torch.distributed.pipelining.stage import PipelineStage, _PipelineStageBase
 
 from ..._checker.mode import unchecked
-from ..._checker.operands import read, stamp_results, tensors_in
+from ..._checker.operands import read, stamp_results
 from ..._checker.ops.check import as_ordinary_op
 from ..._checker.routes import handles
 from ..._checker.session import session_of
 from ..._core.axis_types import V
 from ..._core.diagnostics.errors import SpmdTypeError
-from ..._core.diagnostics.locations import is_library
 from ..._core.tensor_type import UNKNOWN
 from ..._runtime import memory
 from ..._runtime.control import is_checking
 from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.scope import Scope, current_scope
 from ..._runtime.tags import is_dtensor, own_type
-from ..._torch.patching import wraps
+from ..._torch.arguments import tensors_in
+from ..._torch.frames import called_from
+from ..._torch.patching import while_checking
 from ..sdk import Original, assume, carry_types, claim_axes, run_unchecked, trust
 
 # These run the stage on made-up inputs, to learn its shapes.
@@ -51,10 +50,10 @@ def _with_own_errors(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 for _name in ("forward_one_chunk", "backward_one_chunk", "backward_weight_one_chunk"):
-    wraps(_PipelineStageBase, _name)(_with_own_errors)
+    while_checking.wrap(_PipelineStageBase, _name)(_with_own_errors)
 
 
-@wraps(_PipelineStageBase, "forward_maybe_with_nosync")
+@while_checking.wrap(_PipelineStageBase, "forward_maybe_with_nosync")
 def _forward(original: Original, stage: Any, /, *args: Any, **kwargs: Any) -> Any:
     scope = current_scope()
     if not is_checking(scope):
@@ -76,27 +75,22 @@ def _forward(original: Original, stage: Any, /, *args: Any, **kwargs: Any) -> An
     return output
 
 
-def _in_pipelining() -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_library(frame) and frame.f_code.co_name != "_call_impl":
-        if str(frame.f_globals.get("__name__")).startswith("torch.distributed.pipelining"):
-            return True
-        frame = frame.f_back
-    return False
-
-
 @handles(torch.tensor_split)
 def _split(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A microbatch is sharded as its batch is, though it is no slice of the global one."""
     typ = read(args[0]) if args else None
-    if typ is None or not typ.sharded or not _in_pipelining():
+    if (
+        typ is None
+        or not typ.sharded
+        or not called_from("torch.distributed.pipelining", within_module=True)
+    ):
         return as_ordinary_op(scope, func, args, kwargs)
     microbatches = func(*args, **kwargs)
     stamp_results(microbatches, typ)
     return microbatches
 
 
-@wraps(_PipelineSchedule, "_merge_outputs")
+@while_checking.wrap(_PipelineSchedule, "_merge_outputs")
 def _merge(original: Original, schedule: Any, chunks: list[Any]) -> Any:
     merged = run_unchecked(original, schedule, chunks)
     if current_scope().session is not None:
@@ -104,7 +98,7 @@ def _merge(original: Original, schedule: Any, chunks: list[Any]) -> Any:
     return merged
 
 
-@wraps(PipelineStage, "_warmup_backward_result")
+@while_checking.wrap(PipelineStage, "_warmup_backward_result")
 def _vote_alone(original: Original, stage: Any, *args: Any, **kwargs: Any) -> Tensor:
     """On a fake group no other stage can agree to use the shapes that this one was given."""
     result: Tensor = original(stage, *args, **kwargs)

@@ -14,7 +14,7 @@ from ..._checker.mode import live_mode
 from ..._runtime import memory
 from ..._runtime.scope import Phase, current_scope, enter
 from ..._runtime.tags import own_type
-from ..._torch.patching import wraps
+from ..._torch.patching import while_checking
 
 _Original = Callable[..., Any]
 
@@ -31,7 +31,7 @@ def as_replayed(call: FunctionCall) -> Any:
 rule_for("torch.utils.checkpoint._NoopSaveInputs")(by_following)
 
 
-@wraps(checkpoint._CheckpointFrame, "__init__")
+@while_checking.wrap(checkpoint._CheckpointFrame, "__init__")
 def _remember_scope(original: _Original, frame: Any, recompute: _Original, *args: Any) -> None:
     forward = current_scope().replace(call=None, backward=None)
 
@@ -48,13 +48,13 @@ def _remember_scope(original: _Original, frame: Any, recompute: _Original, *args
     original(frame, recompute if forward.session is None else recompute_in_scope, *args)
 
 
-@wraps(checkpoint._CheckpointFrame, "save_inputs")
+@while_checking.wrap(checkpoint._CheckpointFrame, "save_inputs")
 def _note_inputs(original: _Original, frame: Any, *inputs: Any) -> None:
     original(frame, *inputs)
     frame._spmd_types = [memory.type_of(x) if isinstance(x, Tensor) else None for x in inputs]
 
 
-@wraps(checkpoint._CheckpointFrame, "get_inputs")
+@while_checking.wrap(checkpoint._CheckpointFrame, "get_inputs")
 def _restore_inputs(original: _Original, frame: Any) -> Any:
     """An input that a hook has packed, or an outer block recomputed, comes back untyped."""
     inputs = original(frame)

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from ..._checker.errors import refuse
 from ..._checker.memory.write_rules import commit, written_type
 from ..._checker.mode import live_mode
-from ..._checker.operands import read, relied_on, tensors_in
+from ..._checker.operands import read, relied_on
 from ..._core.axis_types import V
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import Conflict, refusal
@@ -24,6 +24,7 @@ from ..._core.rules.sharding import DimMap, Whole, propagate
 from ..._runtime import memory
 from ..._runtime.naming import describe
 from ..._runtime.scope import Scope, current_scope, enter, fail
+from ..._torch.arguments import tensors_in
 from ..._torch.functorch import requires_grad
 from .branch_types import joined_type
 from .higher_order import rule_for_op

@@ -9,7 +9,7 @@ from typing import Any, Final
 from torch.autograd.function import BackwardCFunction
 
 from ..._checker.autograd.function_backward import CONTRACT, Contract
-from ..._checker.operands import read, stamp_results, tensors_in
+from ..._checker.operands import read, stamp_results
 from ..._checker.ops.check import as_ordinary_op
 from ..._checker.routes import CUSTOM_OPS, handles, route_for, routes
 from ..._checker.session import session_of
@@ -20,8 +20,9 @@ from ..._ops import Call
 from ..._runtime import memory
 from ..._runtime.scalar import without_scalars
 from ..._runtime.scope import Phase, Scope, current_scope
+from ..._torch.arguments import tensors_in
 from ..._torch.functorch import is_wrapper, requires_grad
-from ..._torch.patching import wraps
+from ..._torch.patching import while_checking
 
 _GENERATED: Final = "GeneratedBackwardFor_"
 _SAVED: Final = "_spmd_saved"
@@ -31,7 +32,7 @@ def _is_generated(node: Any) -> bool:
     return isinstance(node, BackwardCFunction) and type(node).__name__.startswith(_GENERATED)
 
 
-@wraps(BackwardCFunction, "save_for_backward")
+@while_checking.wrap(BackwardCFunction, "save_for_backward")
 def _note_saved(original: Callable[..., Any], ctx: Any, *tensors: Any) -> None:
     original(ctx, *tensors)
     if _is_generated(ctx) and current_scope().memo is not None:

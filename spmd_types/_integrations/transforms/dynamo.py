@@ -18,7 +18,7 @@ from ..._checker.mode import mode_is_live
 from ..._checker.routes import handles
 from ..._runtime.control import is_checking
 from ..._runtime.scope import Scope, current_scope
-from ..._torch.patching import replace, wraps
+from ..._torch.patching import while_checking
 from . import control_flow, flex_attention  # noqa: F401
 from .higher_order import rules, run_checked, run_unchecked
 
@@ -32,7 +32,7 @@ def _thread_stance(_: object) -> property:
     return property(read, lambda self, stance: vars(self).update(stance=stance))
 
 
-replace(eval_frame.DynamoStance, "stance", _thread_stance)
+while_checking.replace(eval_frame.DynamoStance, "stance", _thread_stance)
 
 
 def _map_arguments(function: Any, body: Any, xs: Any, extra: Any) -> tuple[Any, ...]:
@@ -58,7 +58,7 @@ _ENTRIES: Final[dict[str, tuple[str, Callable[..., tuple[Any, ...]]]]] = {
 _OWNERS: Final = ("torch._higher_order_ops.", "torch.nn.attention.")
 
 
-@wraps(eval_frame._TorchDynamoContext, "__call__")
+@while_checking.wrap(eval_frame._TorchDynamoContext, "__call__")
 def _compile(original: Callable[..., Any], context: Any, function: Any) -> Any:
     scope = current_scope()
     if scope.session is None or not (

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
 
 from ..._checker.errors import refuse
 from ..._checker.mode import live_mode
-from ..._checker.operands import read, tensors_in
+from ..._checker.operands import read
 from ..._checker.ops.plan import infer
 from ..._checker.session import session_of
 from ..._core.axis_types import R, V
@@ -22,7 +21,9 @@ from ..._core.rules.local import axes_in_play
 from ..._core.rules.sharding import DimMap, Stretch, Whole
 from ..._core.tensor_type import UNKNOWN, Spec, TensorType
 from ..._runtime.scope import Scope, current_scope, enter
+from ..._torch.arguments import tensors_in
 from ..._torch.functorch import requires_grad
+from ..._torch.private import DisableTorchFunction
 from .branch_types import operands_of, sharded_results
 from .higher_order import rule_for_op
 from .mapped_dims import seen_on_mesh

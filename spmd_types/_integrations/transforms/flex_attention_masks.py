@@ -11,13 +11,13 @@ from ..._checker.autograd.function_rules import as_local, rule_for
 from ..._core.axis_types import V
 from ..._runtime import memory
 from ..._runtime.scope import current_scope, enter
-from ..._torch.patching import wraps
+from ..._torch.patching import while_checking
 
 # What `table[position]` becomes in a mod.
 rule_for("torch._dynamo._trace_wrapped_higher_order_op.ModIndex")(as_local)
 
 
-@wraps(flex_attention, "create_mask")
+@while_checking.wrap(flex_attention, "create_mask")
 def _create_mask(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Positions count from 0 on each rank. `flex_attention` sees that the mod fits its inputs."""
     scope = current_scope()

@@ -7,11 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final, TypeAlias
 
 from torch import Tensor
-from torch._C import (
-    _len_torch_function_stack,
-    _pop_torch_function_stack,
-    _push_on_torch_function_stack,
-)
 from torch.utils import _pytree as pytree
 
 from ..._checker.memory.write_rules import commit
@@ -26,6 +21,7 @@ from ..._runtime import memory
 from ..._runtime.scope import Scope, enter
 from ..._runtime.tags import Origin, is_dtensor, own_type
 from ..._runtime.tracebacks import api_boundary
+from ..._torch.private import count_function_modes, pop_function_mode, push_function_mode
 from .trace_body import is_rehearsing, rehearsing
 
 Rule: TypeAlias = Callable[..., Any]
@@ -41,9 +37,9 @@ def rule_for_op(name: str) -> Callable[[Rule], Rule]:
 @contextlib.contextmanager
 def _mode_removed() -> Iterator[None]:
     def restack(modes: Sequence[Any]) -> list[Any]:
-        before = [_pop_torch_function_stack() for _ in range(_len_torch_function_stack())]
+        before = [pop_function_mode() for _ in range(count_function_modes())]
         for mode in modes:
-            _push_on_torch_function_stack(mode)
+            push_function_mode(mode)
         return before[::-1]
 
     modes = restack(())

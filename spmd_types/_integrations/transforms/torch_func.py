@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, _vmap_internals
-from torch._C import DisableTorchFunction
 from torch._functorch import apis, eager_transforms
 from torch.utils import _pytree as pytree
 
 from ..._checker import patches
 from ..._checker.mode import mode_is_live, unchecked
-from ..._checker.operands import read, tensors_in
+from ..._checker.operands import read
 from ..._checker.routes import handles
 from ..._checker.session import session_of
 from ..._core.axis_types import I, P, R, V
@@ -23,7 +22,9 @@ from ..._runtime.control import is_checking
 from ..._runtime.scope import Scope, current_scope, enter
 from ..._runtime.tags import origin_of, own_type
 from ..._runtime.tracebacks import api_boundary
-from ..._torch.patching import wraps
+from ..._torch.arguments import tensors_in
+from ..._torch.patching import while_checking
+from ..._torch.private import DisableTorchFunction
 from . import torch_func_autograd  # noqa: F401
 from .branch_types import joined_type
 from .mapped_dims import MappedDim, observed_by, with_dim, without_dim
@@ -51,7 +52,7 @@ def _carry(source: Tensor, wrapper: Tensor, typ: TensorType | None) -> None:
             memory.keep_pinned(source)
 
 
-@wraps(apis, "vmap_impl")
+@while_checking.wrap(apis, "vmap_impl")
 def _vmap(original: _Original, *args: Any, **kwargs: Any) -> Any:
     scope = current_scope()
     if not _is_typing(scope):
@@ -104,8 +105,8 @@ def _checked_vmap(
     return result
 
 
-@wraps(eager_transforms, "_wrap_for_grad")
-@wraps(eager_transforms, "_wrap_functional_tensor")
+@while_checking.wrap(eager_transforms, "_wrap_for_grad")
+@while_checking.wrap(eager_transforms, "_wrap_functional_tensor")
 def _wrap(original: _Original, tensor: Tensor, level: int) -> Tensor:
     wrapper: Tensor = original(tensor, level)
     if _is_typing(current_scope()):
@@ -114,8 +115,8 @@ def _wrap(original: _Original, tensor: Tensor, level: int) -> Tensor:
     return wrapper
 
 
-@wraps(eager_transforms, "_unwrap_for_grad")
-@wraps(eager_transforms, "_unwrap_functional_tensor")
+@while_checking.wrap(eager_transforms, "_unwrap_for_grad")
+@while_checking.wrap(eager_transforms, "_unwrap_functional_tensor")
 def _unwrap(original: _Original, wrapper: Tensor, level: int) -> Tensor:
     tensor: Tensor = original(wrapper, level)
     # One that has a type is the caller's own, and has seen any write through its memory.
@@ -125,7 +126,7 @@ def _unwrap(original: _Original, wrapper: Tensor, level: int) -> Tensor:
     return tensor
 
 
-@wraps(patches._Engine, "run_backward")
+@while_checking.wrap(patches._Engine, "run_backward")
 def _backward_per_item(original: _Original, engine: Any, *args: Any, **kwargs: Any) -> Any:
     """Under `vmap` each item has its own loss, and so its own gradient, which is not a share."""
     scope = current_scope()
@@ -147,7 +148,7 @@ def _backward_per_item(original: _Original, engine: Any, *args: Any, **kwargs: A
     return grads
 
 
-@wraps(eager_transforms, "_chunked_standard_basis_for_")
+@while_checking.wrap(eager_transforms, "_chunked_standard_basis_for_")
 def _basis(original: _Original, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
     """A Jacobian is taken along this rank's elements, which are not another rank's."""
     scope, chunks = current_scope(), original(tensors, *args, **kwargs)
@@ -170,8 +171,8 @@ def _basis(original: _Original, tensors: Sequence[Tensor], *args: Any, **kwargs:
     return map(varied, chunks)
 
 
-@wraps(_vmap_internals, "_vmap")
-@wraps(torch.autograd.functional, "_vmap")
+@while_checking.wrap(_vmap_internals, "_vmap")
+@while_checking.wrap(torch.autograd.functional, "_vmap")
 def _older_vmap(original: _Original, func: Any, *args: Any, **kwargs: Any) -> Any:
     """What `is_grads_batched` and `vectorize` use, always along dim 0."""
     scope = current_scope()

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
 from torch.utils import _pytree as pytree
 
 from ..._checker.autograd.function_backward import CONTRACT, run_function_backward
@@ -22,7 +21,8 @@ from ..._core.tensor_type import TensorType
 from ..._runtime import memory
 from ..._runtime.scope import Phase, current_scope, enter
 from ..._runtime.tags import own_type
-from ..._torch.patching import wraps
+from ..._torch.patching import while_checking
+from ..._torch.private import DisableTorchFunction
 
 _Types = Sequence[TensorType | None]
 
@@ -115,7 +115,7 @@ def _run_followed(run: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) 
     return result
 
 
-@wraps(torch.autograd.function, "custom_function_call")
+@while_checking.wrap(torch.autograd.function, "custom_function_call")
 def _apply(original: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
     scope = current_scope()
     if not is_checked(scope, cls):

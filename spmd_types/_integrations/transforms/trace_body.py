@@ -22,7 +22,6 @@ from ..._checker.autograd.backward import BackwardPass
 from ..._checker.autograd.function_backward import CONTRACT
 from ..._checker.events import Collective, Observer
 from ..._checker.mode import live_mode
-from ..._checker.operands import tensors_in
 from ..._checker.routes import route_for, routes
 from ..._checker.session import session_of
 from ..._core.diagnostics.locations import Site
@@ -34,7 +33,9 @@ from ..._ops import Call
 from ..._runtime import memory
 from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.scope import Phase, Scope, current_scope, enter
+from ..._torch.arguments import tensors_in
 from ..._torch.functorch import requires_grad, unwrapped
+from ..._torch.private import FAKE_MODE, get_dispatch_mode, saved_tensors_hooks
 from .mapped_dims import MappedDim, observed_by
 
 _LOCAL_MOVES = ("convert", "reinterpret")
@@ -129,7 +130,7 @@ def rehearsing(scope: Scope) -> Iterator[Effects]:
 
 @contextlib.contextmanager
 def _faking() -> Iterator[None]:
-    active = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    active = get_dispatch_mode(FAKE_MODE)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_disable_current_modes())
         stack.enter_context(
@@ -140,7 +141,7 @@ def _faking() -> Iterator[None]:
         torch.set_autocast_cache_enabled(False)
         stack.enter_context(_Writes())
         # Activation checkpointing counts the tensors that are saved.
-        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        if saved_tensors_hooks(True) is not None:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
         yield
 

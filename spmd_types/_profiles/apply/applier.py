@@ -27,12 +27,13 @@ from ..._runtime import memory
 from ..._runtime.annotations.tensors import relabel
 from ..._runtime.mesh.current import to_mesh
 from ..._runtime.scope import Scope, current_scope
-from ..._runtime.tags import PROFILED, Origin, origin_of
+from ..._runtime.tags import Origin, OriginKind, origin_of
 from ..._torch.functorch import requires_grad
+from ..._torch.private import in_backward
 from ..files import ProfileError, from_json, load
 from ..groups import axis_or_none
 from ..names import call_of, calling_function, content_hash, named_arguments, qualified
-from ..observer import Place, Watcher, in_backward, losses_among, stated_axes
+from ..observer import PROFILED, Place, Watcher, losses_among, stated_axes
 from ..profile import EQUAL, WORLD, Profile, Tree, Words, joined, of_code, of_pattern, only
 from ..variables import parameters_in_variables
 from .functions import AppliedCall, kind_of
@@ -161,7 +162,7 @@ class Applier(Watcher):
             _give(scope, tensor, blanks)
         if takes_gradient and varying:
             widened = _type_on_mesh(scope, tensor).with_axes(varying)
-            return fresh_alias(tensor, widened, Origin(PROFILED))
+            return fresh_alias(tensor, widened, Origin(PROFILED, kind=OriginKind.PROFILED))
         return tensor
 
     def before_backward(self, roots: Sequence[Any]) -> None:
@@ -256,8 +257,10 @@ def _give(scope: Scope, tensor: Tensor, kinds: Mapping[MeshAxis, AxisType]) -> N
     is_unsharded = not scope.local and bool({V, P} & set(kinds.values()))
     typ = typ.replace(open=is_unsharded or (typ.open and len(typ.axes) < len(scope.mesh_axes)))
     origin = origin_of(tensor)
-    what = origin.what if origin and stated_axes(tensor) else PROFILED
-    relabel(tensor, memory.type_of(tensor), typ, what)
+    if origin and stated_axes(tensor):
+        relabel(tensor, memory.type_of(tensor), typ, origin.what, origin.kind)
+    else:
+        relabel(tensor, memory.type_of(tensor), typ, PROFILED, OriginKind.PROFILED)
 
 
 def _listed(names: Sequence[str]) -> str:

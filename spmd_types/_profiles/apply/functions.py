@@ -24,8 +24,9 @@ from ..._core.rules.moves import summed_twice
 from ..._core.tensor_type import UNKNOWN, TensorType
 from ..._runtime import memory
 from ..._runtime.annotations.tensors import relabel
-from ..._runtime.tags import PROFILED
+from ..._runtime.tags import OriginKind
 from ..._torch.functorch import requires_grad
+from ..observer import PROFILED
 from ..profile import EACH_RESULT, EQUAL, IN_BACKWARD, IN_FORWARD, RESULT, Tree, Words, only
 
 _SUMS: Final = frozenset({"all_reduce", "reduce", "reduce_scatter"})
@@ -98,7 +99,13 @@ class AppliedCall:
             refuse(scope, conflict, self._call.cls.__name__, [tensor])
             return False
         if blanks and takes_gradient and not isinstance(tensor, torch.nn.Parameter):
-            relabel(tensor, memory.type_of(tensor), typ.firm().with_axes(blanks), PROFILED)
+            relabel(
+                tensor,
+                memory.type_of(tensor),
+                typ.firm().with_axes(blanks),
+                PROFILED,
+                OriginKind.PROFILED,
+            )
         return True
 
     def _output_types(

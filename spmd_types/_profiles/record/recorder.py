@@ -10,7 +10,6 @@ from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
 from torch.autograd.function import BackwardCFunction
 from torch.distributed import ProcessGroup
 from torch.utils.hooks import RemovableHandle, unserializable_hook
@@ -20,7 +19,7 @@ from ..._checker.autograd.function_call import FunctionCall
 from ..._checker.autograd.function_rules import Rule
 from ..._checker.distributed.intercept import reduction_of
 from ..._checker.events import Collective
-from ..._checker.operands import tensors_in, undispatched
+from ..._checker.operands import undispatched
 from ..._compare.fingerprints import can_fingerprint, fingerprint, read
 from ..._core.axis_types import I
 from ..._core.diagnostics.locations import user_location
@@ -29,10 +28,12 @@ from ..._core.tensor_type import UNKNOWN
 from ..._runtime import memory
 from ..._runtime.collectives.autograd import Step
 from ..._runtime.scope import Scope, current_scope
-from ..._torch.patching import wraps
+from ..._torch.arguments import tensors_in
+from ..._torch.patching import while_checking
+from ..._torch.private import DisableTorchFunction, in_backward
 from ..groups import axis_or_none
 from ..names import call_of, calling_function, content_hash, named_arguments, qualified
-from ..observer import Place, Watcher, in_backward, losses_among, stated_axes, watcher_in
+from ..observer import Place, Watcher, losses_among, stated_axes, watcher_in
 from ..profile import IN_BACKWARD, IN_FORWARD, RESULT
 from ..variables import parameters_in_variables
 from .traces import Callee, Key, Moment, Sample, Sent, Trace, summed_key
@@ -275,5 +276,5 @@ def _backward(original: Callable[..., Any], ctx: Any, *grads: Any) -> Any:
     return recorder.backward(original, ctx, grads)
 
 
-wraps(BackwardCFunction, "apply")(_backward)
-wraps(BackwardCFunction, "apply_boxed")(_backward)
+while_checking.wrap(BackwardCFunction, "apply")(_backward)
+while_checking.wrap(BackwardCFunction, "apply_boxed")(_backward)

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 from types import CodeType, FrameType
-from typing import Any, Final
-
-import torch
+from typing import Final
 
 from ..._core.diagnostics.locations import is_library
 from ..._script.run import run_script
+from ..._torch.frames import frame_at
+from ..._torch.private import next_node_number, running_node
 from ..records import Call, Frame, Module, Stack
 
 _MOST_FRAMES: Final = 32
 _COMMAND: Final = run_script.__code__
 _INTERCEPTORS: Final = ("__torch_function__", "__torch_dispatch__")
-_C: Final[Any] = torch._C
 
 
 class Calls:
@@ -31,7 +29,7 @@ class Calls:
         self._starts_backward: Stack = ()
 
     def current(self, module: Module | None, *, is_collective: bool = False) -> Call:
-        stack, node = self._stack(), _C._current_autograd_node()
+        stack, node = self._stack(), running_node()
         forward = None if node is None or module else self._nodes.get(node._sequence_nr())
         if forward is not None:
             module = forward.module
@@ -42,7 +40,7 @@ class Calls:
         if call is None or call.stack is not stack or call.module is not module:
             call = self._open = Call(stack, module)
         # Autograd makes an op's node before the op is dispatched.
-        self._nodes.setdefault(_C._autograd._get_sequence_nr() - 1, call)
+        self._nodes.setdefault(next_node_number() - 1, call)
         return call
 
     def begin(self) -> None:
@@ -69,7 +67,7 @@ class Calls:
     def _stack(self) -> Stack:
         frames: list[FrameType] = []
         places: list[int] = []
-        frame: FrameType | None = sys._getframe(2)
+        frame: FrameType | None = frame_at(2)
         while frame is not None and frame.f_code is not _COMMAND and len(frames) < _MOST_FRAMES:
             if not is_library(frame) and frame.f_code.co_name not in _INTERCEPTORS:
                 frames.append(frame)

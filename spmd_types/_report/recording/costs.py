@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
+from ..._torch.arguments import tensors_in
+
 _FREE: Final = frozenset(
     {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_", "resize_", "record_stream"}
 )
@@ -42,18 +44,10 @@ def traits_of(func: Any) -> Traits:
     return Traits(name, is_free, not (is_aten and only_fills), written)
 
 
-def flatten(values: Iterable[Any]) -> list[Tensor]:
-    tensors = []
-    for value in values:
-        if isinstance(value, Tensor):
-            tensors.append(value)
-        elif isinstance(value, (list, tuple)):
-            tensors += flatten(value)
-    return tensors
-
-
 def written_by(traits: Traits, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    return flatten(args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written)
+    return tensors_in(
+        [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
+    )
 
 
 def size_of(tensors: Iterable[Tensor]) -> int:

@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import torch
-
+from ..._torch.private import in_backward
 from ..records import Phase
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 class Progress:

@@ -20,7 +20,9 @@ from ..._core.mesh import Mesh
 from ..._core.rules.moves import Move
 from ..._core.tensor_type import TensorType
 from ..._runtime.scope import current_scope
-from ..._torch.patching import wraps
+from ..._torch.arguments import tensors_in
+from ..._torch.patching import while_checking
+from ..._torch.private import in_backward
 from ..records import MOST_EVENTS, MOST_STEPS, Call, Event, Phase, Recording, Use
 from . import costs
 from .allocations import Allocations
@@ -28,7 +30,7 @@ from .call_stacks import Calls
 from .collectives import Collectives, is_collective
 from .dispatch import Kernels
 from .modules import Modules
-from .progress import Progress, in_backward
+from .progress import Progress
 from .tensors import Values
 from .waste import Waste
 
@@ -81,7 +83,7 @@ class Recorder(Observer):
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         traits, communicates = costs.traits_of(func), is_collective(func)
-        inputs = costs.flatten((*args, *kwargs.values()))
+        inputs = tensors_in((*args, *kwargs.values()))
         is_work = communicates or not traits.is_free
         is_traced = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
         if is_work and is_traced:
@@ -96,7 +98,7 @@ class Recorder(Observer):
         self._collectives.used(() if communicates else read)
         start = time.perf_counter()
         result = func(*args, **kwargs)
-        outputs = costs.flatten((result,))
+        outputs = tensors_in((result,))
         if is_work and not communicates:
             outputs = outputs or costs.written_by(traits, args, kwargs)
             _synchronize(outputs)
@@ -246,7 +248,7 @@ def _recorders() -> list[Recorder]:
     return [each for each in observers if isinstance(each, Recorder) and not each._is_cut]
 
 
-@wraps(nn.Module, "_call_impl")
+@while_checking.wrap(nn.Module, "_call_impl")
 def _call_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
     recorders = _recorders()
     if not recorders:
@@ -257,7 +259,7 @@ def _call_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwa
     return run()
 
 
-@wraps(torch.UntypedStorage, "resize_")
+@while_checking.wrap(torch.UntypedStorage, "resize_")
 def _resize(original: Callable[..., Any], storage: Any, *args: Any, **kwargs: Any) -> Any:
     """FSDP frees and refills storages without the dispatcher."""
     result = original(storage, *args, **kwargs)
@@ -266,7 +268,7 @@ def _resize(original: Callable[..., Any], storage: Any, *args: Any, **kwargs: An
     return result
 
 
-@wraps(dist.Work, "wait")
+@while_checking.wrap(dist.Work, "wait")
 def _wait(original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(work, *args, **kwargs)
     for recorder in _recorders():

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 import torch
-from torch._C import DisableTorchFunction
 
 from ..._core.axis_types import AxisType, I, PerMeshAxisSpmdType, R, to_local_type
 from ..._core.diagnostics.codes import Code
@@ -15,6 +14,7 @@ from ..._core.mesh import move_to_mesh
 from ..._core.mesh_axis import MeshAxis, axis_label
 from ..._core.rules.assertions import refine
 from ..._core.tensor_type import EMPTY, UNKNOWN, TensorType
+from ..._torch.private import DisableTorchFunction
 from .. import memory
 from ..dynamo_constants import foldable
 from ..functions.hook_run import cover
@@ -32,7 +32,7 @@ from ..specs import (
     resolve_declaration,
     resolve_types,
 )
-from ..tags import PROFILED, Origin, is_dtensor, origin_of
+from ..tags import Origin, OriginKind, is_dtensor, origin_of
 from ..trace_log import Tracing, log_types
 from ..tracebacks import api_boundary
 
@@ -133,7 +133,7 @@ def declare(tensor: Any, declared: TensorType) -> None:
         after = refine((before or EMPTY).without_axes(declared.axes).replace(spec=None), declared)
     if error is not None:
         _fail(error, tensor)
-    relabel(tensor, before, after, "declared")
+    relabel(tensor, before, after, "declared", OriginKind.STATED)
     if Tracing.enabled:
         log_types("assert_type", [before], after)
 
@@ -141,7 +141,7 @@ def declare(tensor: Any, declared: TensorType) -> None:
 def open_to(tensor: Any, typ: TensorType | None, declared: TensorType) -> TensorType:
     """The part of the tensor's type `typ` that a declaration has to agree with."""
     origin = origin_of(tensor)
-    if typ is not None and origin is not None and origin.what == PROFILED:
+    if typ is not None and origin is not None and origin.kind is OriginKind.PROFILED:
         return typ.replace(loose={*typ.loose, *declared.axes})
     return typ or EMPTY
 
@@ -160,12 +160,18 @@ def _fail(error: SpmdTypeError, tensor: Any) -> None:
     fail(scope, error)
 
 
-def relabel(tensor: Any, before: TensorType | None, after: TensorType, what: str) -> None:
+def relabel(
+    tensor: Any,
+    before: TensorType | None,
+    after: TensorType,
+    what: str,
+    kind: OriginKind = OriginKind.DERIVED,
+) -> None:
     # Stamping would hide from a bucket the different types of its parts.
     if after is not before:
         changed = before is None or after.axes != before.axes or after.spec != before.spec
         is_news = changed or origin_of(tensor) is None
-        memory.retype(tensor, before, after, Origin(what) if is_news else None)
+        memory.retype(tensor, before, after, Origin(what, kind=kind) if is_news else None)
     if isinstance(tensor, torch.Tensor):
         if memory.is_parameter(tensor):
             memory.keep_pinned(tensor)
@@ -250,7 +256,7 @@ def mutate_type(
         keeps_content = current.is_zero and not memory.is_parameter(tensor)
         kept = current if keeps_content else current.firm()
         after = kept.with_axes({changed: typ for changed, (_, typ) in changes.items()})
-        relabel(tensor, before, after, "retyped")
+        relabel(tensor, before, after, "retyped", OriginKind.STATED)
     return tensor
 
 

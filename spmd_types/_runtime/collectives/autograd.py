@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from ..._torch.private import FunctionBase, in_transform
 from .call import Call
 from .kernels import execute
 
@@ -27,7 +28,7 @@ def differentiable(x: torch.Tensor, call: Call) -> torch.Tensor:
 
 
 def _is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return in_transform() or forward_ad._current_level >= 0
 
 
 def _forward(x: torch.Tensor, call: Call) -> torch.Tensor:
@@ -60,9 +61,9 @@ class Step(torch.autograd.Function):
 
 
 # The checker watches the nodes of other Functions being made. It has no need to watch these.
-Step._backward_cls.__init__ = torch._C._FunctionBase.__init__  # type: ignore[misc]
+Step._backward_cls.__init__ = FunctionBase.__init__  # type: ignore[misc]
 # `Function.apply` spends a third of the call on `torch.func`, which has been ruled out by then.
-_apply_step = vars(torch._C._FunctionBase)["apply"].__get__(None, Step)
+_apply_step = vars(FunctionBase)["apply"].__get__(None, Step)
 
 
 class _Leaf:

@@ -7,10 +7,10 @@ import weakref
 from typing import Any
 
 import torch
-from torch._C import DisableTorchFunction
 
 from ..._core.axis_types import AxisType, PerMeshAxisSpmdType
 from ..._core.rules.moves import Move
+from ..._torch.private import DisableTorchFunction
 from ..control import in_unchecked_code, unchecked_code
 from ..mesh.axes import Backend, DeviceMeshAxis, axis_of_group
 from ..scope import current_scope

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed._functional_collectives import AsyncCollectiveTensor, _are_we_tracing
 
+from ..._torch.dispatch import KernelMode
+from ..._torch.private import count_dispatch_modes
 from ..mesh.axes import Backend
 
 _functional = torch.ops._c10d_functional
@@ -32,7 +34,7 @@ def _is_direct(x: torch.Tensor, defer: bool) -> bool:
         return True
     if defer or torch.compiler.is_compiling():
         return False
-    if torch._C._len_torch_dispatch_stack() > Backend.own_dispatch_modes:
+    if count_dispatch_modes() > KernelMode.installed:
         return False
     return type(x) in _PLAIN and not x.is_meta
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch._C import DisableTorchFunction
 from torch.distributed import ProcessGroup
 
 from ..._core.axis_types import PerMeshAxisSpmdType, Shard, V
@@ -19,10 +18,12 @@ from ..._core.mesh_axis import MeshAxis
 from ..._core.rules.equations import Equation, LinearIn, dim_map, linear_groups, parse_equation
 from ..._core.rules.moves import Move
 from ..._core.rules.transitions import redistribution
+from ..._torch.arguments import tensors_in
+from ..._torch.private import DisableTorchFunction
 from ..mesh.axes import Backend, DeviceMeshAxis, normalize_axis
 from ..specs import require_type
 from .registry import require_function
-from .rules import ignore, output, resolve_shard, tensors_in, type_equation, type_move
+from .rules import ignore, output, resolve_shard, type_equation, type_move
 from .typecheck_method import forward_signature
 
 _Class = TypeVar("_Class", bound=type)

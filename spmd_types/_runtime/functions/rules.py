@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch._C import DisableTorchFunction
 
 from ..._core.axis_types import I, P, PerMeshAxisSpmdType, R, Shard, V
 from ..._core.diagnostics.codes import Code
@@ -17,14 +16,16 @@ from ..._core.rules.equations import Equation, LinearIn, linear_groups, parse_eq
 from ..._core.rules.moves import Move
 from ..._core.rules.transitions import find_transition, is_identity
 from ..._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
+from ..._torch.arguments import tensors_in
 from ..._torch.functorch import requires_grad
+from ..._torch.private import DisableTorchFunction
 from .. import memory
 from ..annotations.tensors import NdimWithSpmdType, blame, ndim_of, relabel, require_tensor
 from ..mesh.axes import DeviceMeshAxis, normalize_axis
 from ..naming import quoted_name, tabulate
 from ..scope import Phase, current_scope
 from ..specs import require_type, resolve_dim
-from ..tags import TYPE, Origin, own_type
+from ..tags import TYPE, Origin, OriginKind, own_type
 from ..tracebacks import api_boundary
 from .hook_run import cover, running
 
@@ -212,7 +213,7 @@ def type_move(op: str, x: Typed, move: Move, *, shares_vary: bool = False) -> Nd
     except Conflict as conflict:
         raise blame(conflict, op, x) from None
     if source is not before:
-        relabel(x, memory.type_of(x), source, "declared")
+        relabel(x, memory.type_of(x), source, "declared", OriginKind.STATED)
     ndim += (move.inserted_dim is not None) - (move.removed_dim is not None)
     return _stand_in(typ, ndim, gradless=gradless and running.hook is not None)
 
@@ -240,14 +241,6 @@ def ignore(*tensors: object) -> None:
         cover(tensor)
 
 
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
-
-
 def _give(out: Typed, typed: Typed, *, overwrite: bool = False) -> None:
     require_tensor(out, "rules.output", "out")
     require_tensor(typed, "rules.output", "typed")
@@ -257,7 +250,11 @@ def _give(out: Typed, typed: Typed, *, overwrite: bool = False) -> None:
     if isinstance(typed, torch.Tensor) and typed is not out and typ.content is not Content.OPAQUE:
         # Only its type is passed on, not its values: the output is no zero and no literal.
         typ = typ.firm().replace(open=True) if typ.is_zero else typ.firm()
-    origin = Origin("declared" if hook is None else f"returned by `{hook.name}`")
+    origin = (
+        Origin("declared", kind=OriginKind.STATED)
+        if hook is None
+        else Origin(f"returned by `{hook.name}`")
+    )
     with DisableTorchFunction():
         if out.ndim != typed.ndim:
             raise refusal(

@@ -12,11 +12,12 @@ import torch
 
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import refusal
+from ..._torch.arguments import tensors_in
 from .. import memory
 from ..scope import Phase, current_scope, enter
 from ..tracebacks import api_boundary
 from .hook_run import HookRun
-from .rules import output, tensors_in
+from .rules import output
 
 _Result = TypeVar("_Result")
 

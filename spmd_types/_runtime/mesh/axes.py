@@ -26,8 +26,6 @@ class Backend:
     """Holds what stands for `torch.distributed`."""
 
     dist: Any = dist
-    own_dispatch_modes = 0
-    """How many of the dispatch modes in force are this package's, and take direct calls."""
 
 
 def set_dist(module: Any) -> None:

@@ -1,0 +1,103 @@
+"""Who made the current call: the user, an optimizer, a constructor, or PyTorch for itself."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Final
+
+from torch.nn import Module
+
+from .._core.diagnostics.locations import is_library
+
+frame_at: Final = sys._getframe
+
+_MODULE_CALL: Final = "_call_impl"
+_CONSTRUCTION: Final = ("__init__", "reset_parameters")
+_MODULE_BOOKKEEPING: Final = ("_load_from_state_dict", "_apply", "state_dict")
+_BOOKKEEPING: Final = tuple(
+    f"torch.{name}"
+    for name in (
+        *("amp", "cuda.amp", "nn.utils.clip_grad", "nn.init", "distributed"),
+        *("serialization", "_utils", "random", "utils.data", "testing", "_dynamo"),
+        "distributions",
+    )
+)
+# The modules through which a program's own collectives pass.
+_FRONTS: Final = tuple(
+    f"torch.distributed.{name}"
+    for name in ("distributed_c10d", "c10d_logger", "_functional_collectives", "nn.functional")
+)
+
+
+def stack() -> Iterator[FrameType]:
+    """The frame that asks, and those that called it, innermost first."""
+    return _outwards(frame_at(1))
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _within_module() -> Iterator[FrameType]:
+    """The frames between here and the user's code, or the nearest call of a module."""
+    frame: FrameType | None = frame_at(1)
+    while frame is not None and is_library(frame) and frame.f_code.co_name != _MODULE_CALL:
+        yield frame
+        frame = frame.f_back
+
+
+def called_from(package: str, *, within_module: bool = False) -> bool:
+    """Whether the user's current call went through `package`."""
+    frames = _within_module() if within_module else itertools.takewhile(is_library, stack())
+    return any(module_of(frame).startswith(package) for frame in frames)
+
+
+def called_by_program() -> bool:
+    """In a patch's wrapper, whether its caller is neither PyTorch nor this package."""
+    callers = (module_of(frame) for frame in _outwards(frame_at(3)))
+    caller = next((name for name in callers if name not in ("os", "collections.abc")), "")
+    return caller.partition(".")[0] not in ("torch", "spmd_types")
+
+
+def makes_own_values() -> bool:
+    """Whether a module is being built or a sample drawn, from values that nobody could declare."""
+    for frame in stack():
+        name = frame.f_code.co_name
+        if name == _MODULE_CALL:
+            break
+        if name in _CONSTRUCTION and issubclass(type(frame.f_locals.get("self")), Module):
+            return True
+    return called_from("torch.distributions")
+
+
+def in_bookkeeping(*, optimizers: bool = True) -> bool:
+    """Whether PyTorch makes this call for its own ends, on tensors that users cannot annotate."""
+    for frame in _within_module():
+        module = module_of(frame)
+        if module.startswith("torch.optim"):
+            return optimizers
+        if module.startswith(_BOOKKEEPING) or (
+            module.startswith("torch.nn") and frame.f_code.co_name in _MODULE_BOOKKEEPING
+        ):
+            return True
+    return False
+
+
+def is_pytorchs_own() -> bool:
+    """Whether PyTorch issues this collective for itself, as the object collectives do."""
+    for frame in _within_module():
+        module = module_of(frame)
+        if "object" in frame.f_code.co_name or (
+            module.startswith(("torch.distributed", "torch.nn.parallel")) and module not in _FRONTS
+        ):
+            return True
+    return False
