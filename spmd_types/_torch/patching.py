@@ -75,7 +75,10 @@ class Patches:
 
         def decorate(wrapper: _Wrapper) -> _Wrapper:
             for name in names:
-                make = functools.partial(_standing_for, owner, name, wrapper)
+                # Remembered, since some programs start and stop checking at every step.
+                make = functools.lru_cache(1)(
+                    functools.partial(_standing_for, owner, name, wrapper)
+                )
                 self.replace(owner, name, make, optional=optional)
                 for importer in also if hasattr(owner, name) else ():
                     self.replace(importer, name, functools.partial(_of, owner, name), optional=True)
