@@ -12,7 +12,7 @@ _NOW_AT: Final = {
     "spmd_types._core.findings": "spmd_types._core.diagnostics.findings",
     "spmd_types._core.locations": "spmd_types._core.diagnostics.locations",
     "spmd_types._ranks.audit.settings": "spmd_types._audit.settings",
-    "spmd_types._rulecheck.report": "spmd_types._compare.rulecheck.check",
+    "spmd_types._rulecheck.report": "spmd_types._compare.rulecheck.report",
 }
 
 

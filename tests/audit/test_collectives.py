@@ -71,7 +71,7 @@ def test_a_skipped_collective_is_traced_past_others_that_look_like_it():
         dist.all_reduce(ones(mesh, 2))
 
     line = body.__code__.co_firstlineno + 2
-    assert f"test_audit_collectives.py:{line} on rank 0" in refused(body, mesh=TP)[0].notes[-1]
+    assert f"test_collectives.py:{line} on rank 0" in refused(body, mesh=TP)[0].notes[-1]
 
 
 def test_two_collectives_in_different_orders(backend):
@@ -201,7 +201,7 @@ def test_a_rank_that_is_late_is_shown_where_it_is():
     assert found.message == "rank 1 did not come to barrier() over `tp` within 3 seconds"
     assert source == "dist.barrier()"
     assert found.notes[1].startswith("rank 1: running at ")
-    assert f"test_audit_collectives.py:{body.__code__.co_firstlineno + 2}," in found.notes[1]
+    assert f"test_collectives.py:{body.__code__.co_firstlineno + 2}," in found.notes[1]
 
 
 def test_a_type_error_on_one_rank_ends_all_with_that_diagnostic():

@@ -28,7 +28,7 @@ def test_each_typed_call_is_logged(mesh, caplog):
         untyped + untyped
         with spmd.trace(False):
             x + x
-    records = [re.fullmatch(r"\S*test_tracing.py:(\d+)  (.*)", text) for text in caplog.messages]
+    records = [re.fullmatch(r"\S*test_trace_log.py:(\d+)  (.*)", text) for text in caplog.messages]
     assert [(int(record[1]) - first, record[2]) for record in records] == [
         (0, "assert_type({}) -> {tp: V}"),
         (1, "all_reduce({tp: V}) -> {tp: R}"),

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
 from ..._checker import typecheck
-from ..._core.axis_types import PerMeshAxisSpmdType
 from ..._core.diagnostics.errors import SpmdTypeError
 from ..._core.tensor_type import EMPTY, TensorType
 from ..._runtime.annotations.tensors import declare
@@ -32,6 +30,7 @@ from ..._torch.arguments import tensors_in
 from .pieces import cut, join
 from .placements import candidates, resolve_placement
 from .ranks import LocalTensorRanks, Output, Ranks
+from .report import RuleCheckError, RuleCheckRejection, RuleCheckReport
 
 MOST_RANKS = 1024
 
@@ -248,26 +247,3 @@ class _Trial:
 
 def _blank(like: torch.Tensor) -> torch.Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device="meta")
-
-
-RuleCheckPlacement: TypeAlias = dict[str, dict[str, PerMeshAxisSpmdType]]
-"""For each tensor argument, its type on each axis."""
-
-
-class RuleCheckError(AssertionError):
-    """A declaration and its kernel disagree, or the check cannot be made as it was asked for."""
-
-
-class RuleCheckRejection(NamedTuple):
-    """A placement that the declaration refuses, or that cannot be built."""
-
-    placement: RuleCheckPlacement
-    reason: str
-
-
-@dataclass
-class RuleCheckReport:
-    """The placements for which the kernel agreed with its declaration, and those not run."""
-
-    checked: list[RuleCheckPlacement] = field(default_factory=list)
-    rejected: list[RuleCheckRejection] = field(default_factory=list)

@@ -10,7 +10,7 @@ import torch
 from ..._core.axis_types import P, V
 from ..._core.mesh_axis import MeshAxis, axis_label
 from ..._core.tensor_type import TensorType
-from .check import RuleCheckError
+from .report import RuleCheckError
 
 _Place = tuple[int, ...]
 # Far from the seeds that users pick: shares drawn as the values were would be multiples of them.

@@ -20,7 +20,7 @@ from ..._runtime.specs import (
     resolve_declaration,
     shard_types_to_partition_spec,
 )
-from .check import RuleCheckError, RuleCheckPlacement
+from .report import RuleCheckError, RuleCheckPlacement
 
 MOST_CANDIDATES = 20_000
 

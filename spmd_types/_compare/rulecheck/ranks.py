@@ -20,8 +20,8 @@ from ..._runtime.mesh.axes import normalize_axis
 from ..._runtime.mesh.current import set_current_mesh
 from ..._runtime.mesh.fake import fake_process_group
 from ..._torch.arguments import tensors_in
-from .check import RuleCheckError
 from .pieces import places
+from .report import RuleCheckError
 
 Pieces: TypeAlias = Mapping[str, Sequence[torch.Tensor]]
 """For each tensor argument, what each rank holds."""
