@@ -75,10 +75,7 @@ class Patches:
 
         def decorate(wrapper: _Wrapper) -> _Wrapper:
             for name in names:
-                # Remembered, since some programs start and stop checking at every step.
-                make = functools.lru_cache(1)(
-                    functools.partial(_standing_for, owner, name, wrapper)
-                )
+                make = _standing_for(owner, name, wrapper)
                 self.replace(owner, name, make, optional=optional)
                 for importer in also if hasattr(owner, name) else ():
                     self.replace(importer, name, functools.partial(_of, owner, name), optional=True)
@@ -112,13 +109,22 @@ def _of(owner: Any, name: str, _: object) -> Any:
     return getattr(owner, name)
 
 
-def _standing_for(owner: Any, name: str, wrapper: Original, original: Original) -> Any:
-    @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
+def _standing_for(owner: Any, name: str, wrapper: Original) -> Callable[[Original], Any]:
     is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
-    return staticmethod(patched) if is_static else patched
+    # Remembered, since some programs start and stop checking at every step.
+    last: list[Any] = [None, None]
+
+    def make(original: Original) -> Any:
+        if last[0] is not original:
+
+            @functools.wraps(original)
+            def patched(*args: Any, **kwargs: Any) -> Any:
+                return wrapper(original, *args, **kwargs)
+
+            last[:] = original, staticmethod(patched) if is_static else patched
+        return last[1]
+
+    return make
 
 
 while_checking: Final = Patches()
