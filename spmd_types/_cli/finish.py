@@ -53,14 +53,15 @@ def finish(
     files: Iterable[str] = (),
     could_find: Judge = lambda code, lines: False,
     failed: bool = False,
+    cut_short: bool = False,
     publish: Callable[[Outcome], None] = lambda outcome: None,
 ) -> int:
     """Write the report to standard output, and return the exit code.
 
     The fields of `summary` go into JSON, and its `str` into text. A suppression in `files` is
     reported if it is malformed, or if it silenced nothing although `could_find` says that it had
-    the chance. `failed` says that the command did not get to its end. `publish` is given what
-    was printed.
+    the chance. `failed` says that the command did not get to its end, and `cut_short` that a
+    rank did not, perhaps for a finding. `publish` is given what was printed.
     """
     is_ignored = _ignored_by(settings(options))
     suppressions = Suppressions()
@@ -76,7 +77,10 @@ def finish(
     if failed:
         return EXIT_FAILED
     failing = {"error", options.fail_on}
-    return EXIT_FINDINGS if any(each.severity in failing for each in kept) else EXIT_CLEAN
+    if any(each.severity in failing for each in kept):
+        return EXIT_FINDINGS
+    # A suppression hides the error that stopped a rank, but not that it stopped.
+    return EXIT_FAILED if cut_short else EXIT_CLEAN
 
 
 def _ignored_by(config: Config) -> Callable[[Diagnostic], bool]:

@@ -6,11 +6,12 @@ import argparse
 import os
 import shlex
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
 from .._output.escaping import printable
 from .._output.formats import Outcome
+from .._script.records import Results, ScriptSpec
 from .usage import UsageError
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class Report:
             add("--hardware", metavar="NAME=X", action="append", help=meaning)
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self.recorders: dict[str, Callable[[], Any]] = {}
+        self.observers: dict[str, Callable[[], Any]] = {}
         self._jobs: list[Any] = []
         figures = getattr(options, "hardware", None) or []
         if options.report is None:
@@ -46,26 +47,21 @@ class Report:
             self._folder = prepare_folder(options.report)
         except ReportError as error:
             raise UsageError(str(error)) from None
-        self.recorders[_RECORDING] = new_recorder
+        self.observers[_RECORDING] = new_recorder
 
     def add(
-        self,
-        command: Sequence[str],
-        world_size: int,
-        recordings: Mapping[int, Mapping[str, Any] | None],
-        name: str | None = None,
-        is_uniform: bool = False,
+        self, spec: ScriptSpec, results: Results, name: str | None = None, is_uniform: bool = False
     ) -> None:
         """Take one run of a script. A rank that died has no recordings."""
-        if self.recorders:
+        if self.observers:
             from .._report.views import Job
 
-            kept = {rank: each[_RECORDING] for rank, each in recordings.items() if each}
-            title = shlex.join([os.path.basename(command[0]), *command[1:]])
-            self._jobs.append(Job(title, world_size, kept, self._hardware, name, is_uniform))
+            kept = {rank: r.observed[_RECORDING] for rank, r in results.items() if r.observed}
+            title = shlex.join([os.path.basename(spec.target), *spec.args])
+            self._jobs.append(Job(title, spec.world_size, kept, self._hardware, name, is_uniform))
 
     def write(self, outcome: Outcome) -> None:
-        if self.recorders:
+        if self.observers:
             from .._report.writing import PAGE, ReportError, write_report
 
             sys.stdout.flush()

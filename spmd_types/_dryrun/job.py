@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Callable
 from multiprocessing.connection import wait
 from typing import Any, Final
 
@@ -13,17 +12,15 @@ from .._launch.failures import died
 from .._launch.fork_server import Request, Surroundings
 from .._launch.launcher import Rank
 from .._launch.watchdog import format_dump
-from .records import Order, Replay, Setup
+from .._script.records import ShowProgress
+from .records import DryRunSpec, Replay, ReplayRequest
 
 MOST_DEFAULT_RANKS: Final = 5
 _MOST_EXTRA_REPLAYS: Final = 32
 
-Show = Callable[[int, str], None]
-"""Takes a rank and what it is doing."""
 
-
-def replay_ranks(setup: Setup, show: Show) -> list[Replay]:
-    """In the order of their ranks. It gives up at the first whose script fails."""
+def replay_ranks(spec: DryRunSpec, show: ShowProgress) -> list[Replay]:
+    """Sorted by rank. It gives up at the first whose script fails."""
     replays: dict[int, Replay] = {}
     known: dict[Any, Any] = {}
     spare = _MOST_EXTRA_REPLAYS
@@ -32,7 +29,9 @@ def replay_ranks(setup: Setup, show: Show) -> list[Replay]:
         nonlocal spare
         waiting = [rank]
         while True:
-            made = replays[waiting[-1]] = _replay(Order(setup, waiting[-1], shelf, known), show)
+            made = replays[waiting[-1]] = _replay(
+                ReplayRequest(spec, waiting[-1], scratch, known), show
+            )
             known.update(made.learnt)
             # It may have failed for want of what another rank sends. If so, that one goes first.
             needed = [each for each in made.missed[-1:] if made.failure and each != made.rank]
@@ -45,9 +44,9 @@ def replay_ranks(setup: Setup, show: Show) -> list[Replay]:
             else:
                 waiting.pop()
 
-    with tempfile.TemporaryDirectory(prefix="spmd-types-") as shelf:
-        first = replay(min(setup.ranks or [0]))
-        for rank in sorted(setup.ranks or peers(first, setup.world_size)):
+    with tempfile.TemporaryDirectory(prefix="spmd-types-") as scratch:
+        first = replay(min(spec.ranks or [0]))
+        for rank in sorted(spec.ranks or peers(first, spec.world_size)):
             if rank not in replays and not any(each.failure for each in replays.values()):
                 replay(rank)
     return [replays[rank] for rank in sorted(replays)]
@@ -66,21 +65,21 @@ def peers(first: Replay, world_size: int) -> list[int]:
     return [rank for rank in dict.fromkeys(chosen) if rank != first.rank][: MOST_DEFAULT_RANKS - 1]
 
 
-def _replay(order: Order, show: Show) -> Replay:
-    show(order.rank, "starting")
-    here = dataclasses.replace(Surroundings.here(), directory=order.setup.directory)
-    rank = Rank(order.rank, Request(f"{__package__}.rank", "serve", here, ()))
+def _replay(request: ReplayRequest, show: ShowProgress) -> Replay:
+    show(request.rank, "starting")
+    here = dataclasses.replace(Surroundings.here(), directory=request.spec.directory)
+    rank = Rank(request.rank, Request(f"{__package__}.rank", "serve", here, ()))
     try:
         rank.await_start()
         with contextlib.suppress(EOFError, OSError):
-            rank.channel.send(order)
+            rank.channel.send(request)
             while rank.channel.fileno() in wait([rank.channel.fileno(), rank.leash]):
                 message = rank.channel.recv()
                 if isinstance(message, Replay):
                     return message
-                show(order.rank, message)
-        death = died(order.rank, rank.exit_status(), format_dump(rank.dump()))
-        return Replay(order.rank, failure=str(death))
+                show(request.rank, message)
+        death = died(request.rank, rank.exit_status(), format_dump(rank.dump()))
+        return Replay(rank=request.rank, failure=str(death))
     finally:
         rank.kill()
         rank.close()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .._core.diagnostics.codes import Code
@@ -13,18 +13,19 @@ from .._core.diagnostics.errors import diagnose
 from .._core.diagnostics.findings import Unverified
 from .._core.diagnostics.locations import Location
 from .._launch.failures import format_ranks
-from .records import Issued, Lane, Replay, Setup
+from .._script.merge import Found, merge_ranks
+from .records import DryRunSpec, Issued, Lane, Replay
 
 
 @dataclass(frozen=True)
 class Verdict:
-    diagnostics: list[Diagnostic]
-    unverified: list[Unverified]
+    found: Found
     collectives_matched: int
 
 
-def judge(setup: Setup, replays: Sequence[Replay]) -> Verdict:
-    diagnostics, unverified = list(_merged(replays)), _unverified(replays)
+def judge(spec: DryRunSpec, replays: Sequence[Replay]) -> Verdict:
+    merged = merge_ranks({replay.rank: replay for replay in replays}, len(replays))
+    diagnostics, unverified = list(merged.diagnostics), list(merged.summary.unverified)
     matched = 0
     for key in dict.fromkeys(key for replay in replays for key in replay.lanes):
         lane = max((r.lanes[key] for r in replays if key in r.lanes), key=lambda x: len(x.calls))
@@ -46,28 +47,9 @@ def judge(setup: Setup, replays: Sequence[Replay]) -> Verdict:
             break
     has_errors = any(each.severity == "error" for each in diagnostics)
     if all(each.finished for each in replays) and not has_errors:
-        diagnostics += _nothing_checked(setup, replays)
-    return Verdict(diagnostics, unverified, matched)
-
-
-def _merged(replays: Sequence[Replay]) -> Iterator[Diagnostic]:
-    found: dict[object, tuple[Diagnostic, list[int]]] = {}
-    for replay in replays:
-        for each in replay.diagnostics:
-            found.setdefault((each.code, each.axis, each.location), (each, []))[1].append(
-                replay.rank
-            )
-    for each, ranks in found.values():
-        only = [f"on {format_ranks(ranks)}"] if len(ranks) < len(replays) else []
-        yield dataclasses.replace(each, notes=(*each.notes, *only))
-
-
-def _unverified(replays: Sequence[Replay]) -> list[Unverified]:
-    regions: dict[object, Unverified] = {}
-    for region in (region for replay in replays for region in replay.summary.unverified):
-        key = region.reason, region.location
-        regions[key] = max(regions.get(key, region), region, key=lambda each: each.count)
-    return list(regions.values())
+        diagnostics += _nothing_checked(spec, replays)
+    summary = dataclasses.replace(merged.summary, unverified=tuple(unverified))
+    return Verdict(Found(diagnostics, summary), matched)
 
 
 def _mismatch(
@@ -101,10 +83,10 @@ def _mismatch(
     return dataclasses.replace(found, notes=tuple(notes), axis=lane.axis)
 
 
-def _nothing_checked(setup: Setup, replays: Sequence[Replay]) -> list[Diagnostic]:
+def _nothing_checked(spec: DryRunSpec, replays: Sequence[Replay]) -> list[Diagnostic]:
     if any(each.saw_wrapper or (each.saw_types and each.summary.ops_checked) for each in replays):
         return []
-    if setup.world_size == 1:
+    if spec.world_size == 1:
         why, advice = "with one rank, no axis has a type", "give a --world-size above 1"
     elif any(each.saw_types for each in replays):
         why = "types were declared, but no operation used one on an axis of more than one rank"
@@ -114,6 +96,6 @@ def _nothing_checked(setup: Setup, replays: Sequence[Replay]) -> list[Diagnostic
         advice = (
             "declare the types of its parameters and inputs with assert_type, or give --profile"
         )
-    where = None if setup.is_module else Location(setup.target, 1)
+    where = None if spec.is_module else Location(spec.target, 1)
     found = diagnose(Code.NOTHING_CHECKED, f"nothing was checked: {why}", help=advice)
     return [dataclasses.replace(found, location=where)]

@@ -15,12 +15,11 @@ import torch._dynamo
 from .._checker.loader import load_integrations
 from .._launch.fork_server import Channel
 from .._script import executed_lines
-from .._script.run import Script, run_script
-from .._script.steps import Steps
+from .._script.run import run_script
 from . import dataless
 from .collectives import Network
 from .kernels import NoDevices
-from .records import Order, Replay
+from .records import Replay, ReplayRequest
 from .stubs import checkpoints, cuda, devices, process_groups
 
 load_integrations()  # Once, in the server that forks the ranks.
@@ -32,48 +31,32 @@ def serve(channel: Channel) -> None:
     channel.send(replay(channel.recv(), channel.send))
 
 
-def replay(order: Order, show: Callable[[str], None]) -> Replay:
+def replay(request: ReplayRequest, show: Callable[[str], None]) -> Replay:
     """This changes PyTorch for the rest of the process."""
-    setup = order.setup
+    spec = request.spec
     reads_rank = threading.Event()
-    network = Network(order.rank, order.known)
-    process_groups.install(order.rank, setup.world_size, reads_rank.set)
+    network = Network(request.rank, request.known)
+    process_groups.install(request.rank, spec.world_size, reads_rank.set)
     network.install()
-    cuda.install(process_groups.ranks_per_node(setup.world_size))
-    checkpoints.install(order.shelf)
+    cuda.install(process_groups.ranks_per_node(spec.world_size))
+    checkpoints.install(request.scratch_folder)
     dataless.install()
     torch.compiler.set_stance("force_eager")
     _seed()
     gc.freeze()  # Collections would otherwise walk, and so copy, all that the server imported.
-    devices.install(NoDevices(network.communicate, setup.real))
-    steps = Steps(setup.steps, show)
-    lines = executed_lines.watch_lines(None if setup.is_module else setup.target)
-    recorders = {name: make() for name, make in setup.recorders.items()}
-    run = run_script(
-        Script(setup.target, setup.args, setup.is_module),
-        local=setup.local,
-        strict=setup.strict,
-        # Last, so that the others have seen the step at which it stops the script.
-        observers=(*recorders.values(), steps),
-    )
+    devices.install(NoDevices(network.communicate, spec.real))
+    lines = executed_lines.watch_lines(None if spec.is_module else spec.target)
+    result = run_script(spec, show)
     sys.settrace(None)
     return Replay(
-        order.rank,
-        run.diagnostics,
-        run.summary,
-        run.failure,
-        run.finished,
-        stopped=steps.has_stopped,
-        steps=steps.done,
-        saw_types=steps.saw_types,
-        saw_wrapper=steps.saw_wrapper,
+        **vars(result),
+        rank=request.rank,
         depends_on_rank=reads_rank.is_set() or any(x.is_transfer for x in network.lanes.values()),
         groups=network.groups,
         lanes=network.lanes,
         learnt=network.learnt,
         missed=network.missed,
         lines=lines,
-        recordings={name: recorder.result() for name, recorder in recorders.items()},
     )
 
 

@@ -18,13 +18,12 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from .fork_server import NUMBER, Channel, Request, Surroundings
+from .torchrun import LOOPBACK, rank_variables
 from .watchdog import STACK_SIGNAL, format_dump, is_whole
 
 MOST_LOCAL_RANKS = 128
 STARTUP_SECONDS = 600.0
 
-_LOOPBACK = "127.0.0.1"
-_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 _PATIENCE_SECONDS = 20.0
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[3:]; del sys.argv[3:]; "
@@ -162,10 +161,10 @@ class Job:
         self._entry, self._preload = entry, ("torch", *preload)
         self._killed = False
         # Left to itself, a TCPStore listens on every interface.
-        listener = socket.create_server((_LOOPBACK, 0))
+        listener = socket.create_server((LOOPBACK, 0))
         self._port = listener.getsockname()[1]
         self._store: TCPStore | None = TCPStore(
-            _LOOPBACK,
+            LOOPBACK,
             self._port,
             is_master=True,
             wait_for_workers=False,
@@ -184,20 +183,7 @@ class Job:
 
     def surroundings(self, rank: int, base: Surroundings) -> Surroundings:
         """`base`, with the variables that torchrun sets."""
-        variables = {
-            "RANK": rank,
-            "LOCAL_RANK": rank,
-            "GROUP_RANK": 0,
-            "WORLD_SIZE": self.world_size,
-            "LOCAL_WORLD_SIZE": self.world_size,
-            "MASTER_ADDR": _LOOPBACK,
-            "MASTER_PORT": self._port,
-            "TORCHELASTIC_USE_AGENT_STORE": True,
-            "TORCHELASTIC_RESTART_COUNT": 0,
-            "GLOO_SOCKET_IFNAME": _INTERFACE,
-            "NCCL_SOCKET_IFNAME": _INTERFACE,
-        }
-        ours = {name: str(value) for name, value in variables.items()}
+        ours = rank_variables(rank, self.world_size, self.world_size, self._port)
         environment = {"OMP_NUM_THREADS": "1", **base.environment, **ours}
         return dataclasses.replace(base, environment=environment)
 

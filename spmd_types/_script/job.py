@@ -1,4 +1,4 @@
-"""Running a script on real ranks, checked and audited, and collecting what each rank found."""
+"""Running a script on real ranks, and collecting what each rank found."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -17,87 +16,54 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from .._core.diagnostics.errors import SpmdTypeError
-from .._core.diagnostics.findings import Summary
 from .._launch.failures import died
 from .._launch.fork_server import Channel
 from .._launch.launcher import Job, Rank
 from .._launch.polling import poll
 from .._launch.watchdog import format_dump, last_words
 from .._torch.private import PrefixStore, Store
-from .run import Script, ScriptRun, run_script
+from .records import RankResult, Results, ScriptSpec, ShowProgress
+from .run import run_script
 
 # After one rank has failed, how long the others have to say what they found.
 _GRACE_SECONDS = 15.0
 # A TCPStore refuses one of over 8 MiB, and recordings can be larger.
 _LARGEST_MESSAGE = 4 << 20
-_NOTHING = Summary(0, 0, ())
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """What every rank is to do. It is pickled."""
-
-    script: Script
-    local: bool
-    strict: bool
-    keeps_stdout: bool
-    """If not, the script's output goes to standard error."""
-    recorders: Mapping[str, Callable[[], Any]] | None = None
-    """Each makes an `Observer` on the rank. What its `result()` gives comes back by that name."""
-
-
-@dataclass(frozen=True)
-class RankResult:
-    run: ScriptRun
-    recordings: Mapping[str, Any] | None = None
-    has_died: bool = False
-
-
-Results = dict[int, RankResult]
-"""By rank. One that had to be stopped after another's failure has none."""
-
-
-def carry_out(assignment: Assignment) -> RankResult:
-    """Do this rank's part."""
-    recorders = {name: make() for name, make in (assignment.recorders or {}).items()}
-    run = run_script(
-        assignment.script,
-        local=assignment.local,
-        strict=assignment.strict,
-        observers=tuple(recorders.values()),
-    )
-    recordings = {name: recorder.result() for name, recorder in recorders.items()}
-    return RankResult(run, recordings)
 
 
 def _stuck(error: BaseException) -> RankResult:
     assert isinstance(error, SpmdTypeError)
-    return RankResult(ScriptRun((error.diagnostic,), _NOTHING, finished=False))
+    return RankResult((error.diagnostic,))
 
 
 def serve(channel: Channel) -> None:
-    assignment: Assignment = channel.recv()
-    if not assignment.keeps_stdout:
+    """Sends words of progress, and then a `RankResult`."""
+    spec: ScriptSpec = channel.recv()
+    if not spec.keeps_stdout:
         os.dup2(2, 1)
     last_words.append(lambda error: channel.send(_stuck(error)))
-    channel.send(carry_out(assignment))
+    channel.send(run_script(spec, channel.send))
 
 
-def run_locally(assignment: Assignment, world_size: int) -> Results:
+def run_locally(spec: ScriptSpec, show: ShowProgress) -> Results:
     # Every optimizer imports Dynamo, which is better done once.
-    with contextlib.closing(Job(serve, world_size, ["torch._dynamo"])) as job:
+    with contextlib.closing(Job(serve, spec.world_size, ["torch._dynamo"])) as job:
         job.start()
         for rank in job.ranks:
             with contextlib.suppress(OSError):  # It has died, which is reported below.
-                rank.channel.send(assignment)
-        results: Results = {}
+                rank.channel.send(spec)
+        results: dict[int, RankResult] = {}
         deadline = math.inf
-        while len(results) < world_size and (left := deadline - time.monotonic()) > 0:
+        while len(results) < spec.world_size and (left := deadline - time.monotonic()) > 0:
             running = [rank for rank in job.ranks if rank.number not in results]
             sources: dict[Any, Rank] = {end: r for r in running for end in (r.channel, r.leash)}
             for rank in {sources[end] for end in wait(list(sources), min(left, 3600))}:
-                results[rank.number] = _receive(rank)
-                if not results[rank.number].run.finished:
+                message = _receive(rank)
+                if isinstance(message, str):
+                    show(rank.number, message)
+                    continue
+                results[rank.number] = message
+                if not message.finished:
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         # The script's threads and exit handlers may still be saving something.
         for rank in job.ranks if deadline == math.inf else ():
@@ -105,14 +71,13 @@ def run_locally(assignment: Assignment, world_size: int) -> Results:
     return results
 
 
-def _receive(rank: Rank) -> RankResult:
+def _receive(rank: Rank) -> RankResult | str:
     with contextlib.suppress(EOFError, OSError):
         if wait([rank.channel.fileno()], 0):
-            result: RankResult = rank.channel.recv()
-            return result
-    status = rank.exit_status()
-    death = died(rank.number, status, format_dump(rank.dump()))
-    return RankResult(ScriptRun((), _NOTHING, str(death), finished=False), has_died=True)
+            message: RankResult | str = rank.channel.recv()
+            return message
+    death = died(rank.number, rank.exit_status(), format_dump(rank.dump()))
+    return RankResult(failure=str(death), has_died=True)
 
 
 def launched_world_size() -> int | None:
@@ -123,7 +88,7 @@ def launched_world_size() -> int | None:
     return int(size) if size.isdecimal() else None
 
 
-def run_as_rank(assignment: Assignment, report: Callable[[Results], int]) -> int:
+def run_as_rank(spec: ScriptSpec, report: Callable[[Results], int]) -> int:
     """Be a rank of a launched job. One rank calls `report`, and all return its exit status."""
     store, rank, world_size = next(rendezvous("env://"))
     meeting = PrefixStore("spmd_types.run", store)
@@ -134,10 +99,10 @@ def run_as_rank(assignment: Assignment, report: Callable[[Results], int]) -> int
         os.dup2(stdout, 1)
         return _conclude(meeting, rank, world_size, result, report)
 
-    if not assignment.keeps_stdout:
+    if not spec.keeps_stdout:
         os.dup2(2, 1)
     last_words.append(lambda error: os._exit(conclude(_stuck(error))))
-    return conclude(carry_out(assignment))
+    return conclude(run_script(spec))
 
 
 def _conclude(
@@ -147,7 +112,7 @@ def _conclude(
     try:
         _post(store, rank, pickle.dumps(result))
         store.add("results", 1)
-        store.add("failures", not result.run.finished)
+        store.add("failures", not result.finished)
         poll(lambda: store.add("results", 0) == size or store.add("failures", 0) > 0, math.inf)
         poll(lambda: store.add("results", 0) == size, _GRACE_SECONDS)
         reports = (rank == 0 or not store.check(["result/0"])) and store.add("reporter", 1) == 1

@@ -1,56 +1,80 @@
-"""One report from what each rank of a script found."""
+"""One list of findings from several: from the ranks of a run, or from several runs."""
 
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from .._core.diagnostics.codes import CODES, Code, Layer
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.findings import Summary, Unverified
 from .._launch.failures import format_ranks, lost_a_peer
-from .job import Results
+from .records import Results
+
+_Source = TypeVar("_Source")
 
 
-@dataclass(frozen=True)
-class RunSummary(Summary):
-    """Each count is the highest that one rank saw."""
-
-    ranks: int
-    collectives_matched: int
-    values_compared: int
-
-    def __str__(self) -> str:
-        ranks = f"{self.ranks} rank{'s' * (self.ranks != 1)}"
-        return (
-            f"{ranks}: {self.collectives_matched} collectives matched, "
-            f"{self.values_compared} values compared, {super().__str__()}"
-        )
+class Found(NamedTuple):
+    diagnostics: Sequence[Diagnostic]
+    summary: Summary
 
 
-def merged_diagnostics(results: Results, world_size: int) -> list[Diagnostic]:
-    found: dict[object, tuple[Diagnostic, list[int]]] = {}
-    for rank, result in sorted(results.items()):
-        for each in result.run.diagnostics:
-            key = each.code, each.axis, each.location
-            found.setdefault(key, (each, []))[1].append(rank)
+def _most_often(regions: Sequence[Unverified]) -> Unverified:
+    return max(regions, key=operator.attrgetter("count"))
+
+
+def merge(
+    found_by: Mapping[_Source, Found],
+    note: Callable[[Diagnostic, list[_Source]], str | None],
+    *,
+    total: Callable[[Iterable[int]], int] = max,
+    pick: Callable[[Sequence[Unverified]], Unverified] = _most_often,
+) -> Found:
+    """Each finding once, with a `note` on who found it, and each unverified region once.
+
+    `total` combines the counts of ops, and `pick` chooses among the reports of one region.
+    """
+    findings: dict[object, tuple[Diagnostic, dict[_Source, None]]] = {}
+    regions: dict[object, list[Unverified]] = {}
+    for source, found in found_by.items():
+        for each in found.diagnostics:
+            findings.setdefault((each.code, each.axis, each.location), (each, {}))[1][source] = None
+        for region in found.summary.unverified:
+            regions.setdefault((region.reason, region.location), []).append(region)
+    diagnostics = []
+    for each, sources in findings.values():
+        text = note(each, list(sources))
+        diagnostics.append(dataclasses.replace(each, notes=(*each.notes, text)) if text else each)
+    summary = Summary(
+        total(found.summary.ops_checked for found in found_by.values()),
+        total(found.summary.ops_unverified for found in found_by.values()),
+        tuple(map(pick, regions.values())),
+    )
+    return Found(diagnostics, summary)
+
+
+def merge_ranks(results: Results, started: int) -> Found:
+    """What `started` ranks found. Each count is the highest that one of them saw."""
+
+    def note(each: Diagnostic, ranks: list[int]) -> str | None:
+        names_its_ranks = CODES[each.code].layer is Layer.RANKS
+        return None if len(ranks) == started or names_its_ranks else f"on {format_ranks(ranks)}"
+
+    found_by = {rank: Found(r.diagnostics, r.summary) for rank, r in sorted(results.items())}
+    diagnostics, summary = merge(found_by, note)
     # A rank that raised is missing from the next collective, which is no news.
-    has_raised = any(not results[rank].has_died for rank in _first_failures(results))
-    merged = []
-    for each, ranks in found.values():
-        if each.code == Code.RANK_MISSING.id and has_raised:
-            continue
-        if len(ranks) < world_size and CODES[each.code].layer is not Layer.RANKS:
-            each = dataclasses.replace(each, notes=(*each.notes, f"on {format_ranks(ranks)}"))
-        merged.append(each)
-    return merged
+    if any(not results[rank].has_died for rank in _first_failures(results)):
+        diagnostics = [each for each in diagnostics if each.code != Code.RANK_MISSING.id]
+    return Found(diagnostics, summary)
 
 
-def merged_failures(results: Results) -> list[str]:
+def failures(results: Results) -> list[str]:
     """Each different failure, without those that it led to."""
     ranks_with: dict[str, list[int]] = {}
     for rank in _first_failures(results):
-        ranks_with.setdefault(results[rank].run.failure or "", []).append(rank)
+        ranks_with.setdefault(results[rank].failure or "", []).append(rank)
     return [
         text
         if results[ranks[0]].has_died
@@ -59,26 +83,12 @@ def merged_failures(results: Results) -> list[str]:
     ]
 
 
+def all_finished(results: Results, started: int) -> bool:
+    return len(results) == started and all(each.finished for each in results.values())
+
+
 def _first_failures(results: Results) -> list[int]:
-    failed = {rank: text for rank, each in sorted(results.items()) if (text := each.run.failure)}
+    failed = {rank: text for rank, each in sorted(results.items()) if (text := each.failure)}
     causes = [rank for rank, text in failed.items() if not lost_a_peer(text)]
-    is_explained = any(not each.run.finished and not each.run.failure for each in results.values())
+    is_explained = any(not each.finished and not each.failure for each in results.values())
     return causes if causes or is_explained else list(failed)
-
-
-def merged_summary(results: Results, world_size: int) -> RunSummary:
-    summaries = [result.run.summary for _, result in sorted(results.items())]
-    regions: dict[object, Unverified] = {}
-    for summary in summaries:
-        for region in summary.unverified:
-            key = region.reason, region.location
-            regions[key] = max(regions.get(key, region), region, key=lambda each: each.count)
-    counts = [(result.recordings or {}).get("audit", (0, 0)) for result in results.values()]
-    return RunSummary(
-        max(summary.ops_checked for summary in summaries),
-        max(summary.ops_unverified for summary in summaries),
-        tuple(regions.values()),
-        world_size,
-        max(collectives for collectives, _ in counts),
-        max(values for _, values in counts),
-    )

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import dataclasses
 import os
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -19,50 +18,38 @@ from .._checker.context import Checking, StrictMode
 from .._checker.events import Observer
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.errors import SpmdTypeError
-from .._core.diagnostics.findings import Summary
 from .._core.mesh import Mesh
 from .._core.mesh_axis import flatten_axes
 from .._runtime.mesh.current import to_mesh
 from .._runtime.scope import Scope, current_scope, enter
+from .._torch.patching import Original, Patches
+from .records import RankResult, ScriptSpec
+from .steps import Steps, StopScript
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _INTERCEPTORS = tuple(
     os.path.join(_PACKAGE, name, "") for name in ("_checker", "_dryrun", "_script", "_torch")
 )
-_MESH_MAKERS = ("__init__", "_unflatten", "from_group")
 
 
-@dataclass(frozen=True)
-class Script:
-    """What `python TARGET ARGS...` or `python -m TARGET ARGS...` would run."""
-
-    target: str
-    args: tuple[str, ...] = ()
-    is_module: bool = False
-
-
-@dataclass(frozen=True)
-class ScriptRun:
-    """How a script fared. It can be pickled."""
-
-    diagnostics: tuple[Diagnostic, ...]
-    summary: Summary
-    failure: str | None = None
-    """The traceback or exit status of a script that failed, other than by a type error."""
-    finished: bool = True
-    """False if anything but `StopScript` ended it early."""
+def run_script(spec: ScriptSpec, show: Callable[[str], None] = lambda doing: None) -> RankResult:
+    """Run the script as `__main__`, collecting its type errors. `show` is told of its steps."""
+    named = {name: make() for name, make in spec.observers.items()}
+    if spec.steps is None:
+        result = _run_checked(spec, [*named.values()])
+    else:
+        steps = Steps(spec.steps, show)
+        # Last, so that the others have seen the step at which it stops the script.
+        result = steps.added_to(_run_checked(spec, [*named.values(), steps]))
+    observed = {name: observer.result() for name, observer in named.items()}
+    return dataclasses.replace(result, observed=observed)
 
 
-class StopScript(BaseException):
-    """Ends the script early, as a success. `except Exception` does not catch it."""
-
-
-def run_script(
-    script: Script, *, local: bool = True, strict: bool = False, observers: Sequence[Observer] = ()
-) -> ScriptRun:
-    """Run `script` as `__main__`, collecting its type errors."""
-    mode: StrictMode = "strict" if strict else "permissive"
-    checking = Checking(mode, local, on_error="collect", observers=lambda: observers, ambient=True)
+def _run_checked(spec: ScriptSpec, observers: Sequence[Observer]) -> RankResult:
+    mode: StrictMode = "strict" if spec.strict else "permissive"
+    checking = Checking(
+        mode, spec.local, on_error="collect", observers=lambda: observers, ambient=True
+    )
     raised: tuple[Diagnostic, ...] = ()
     findings = failure = None
     try:
@@ -71,7 +58,7 @@ def run_script(
             _following_meshes(current_scope()),
             contextlib.suppress(StopScript),
         ):
-            _run_as_main(script)
+            _run_as_main(spec)
     except SpmdTypeError as error:
         raised = (error.diagnostic,)
     except SystemExit as ending:
@@ -85,19 +72,19 @@ def run_script(
     found = tuple(findings.diagnostics)
     known = {(each.code, each.location) for each in found}
     new = tuple(each for each in raised if (each.code, each.location) not in known)
-    return ScriptRun(found + new, findings.summary, failure, not raised and failure is None)
+    return RankResult(found + new, findings.summary, failure, not raised and failure is None)
 
 
-def _run_as_main(script: Script) -> None:
+def _run_as_main(spec: ScriptSpec) -> None:
     argv, path = sys.argv, list(sys.path)
-    sys.argv = [script.target, *script.args]
+    sys.argv = [spec.target, *spec.args]
     try:
-        if script.is_module:
+        if spec.is_module:
             sys.path.insert(0, os.getcwd())
-            runpy.run_module(script.target, run_name="__main__", alter_sys=True)
+            runpy.run_module(spec.target, run_name="__main__", alter_sys=True)
         else:
-            sys.path.insert(0, os.path.dirname(os.path.realpath(script.target)))
-            runpy.run_path(os.path.abspath(script.target), run_name="__main__")
+            sys.path.insert(0, os.path.dirname(os.path.realpath(spec.target)))
+            runpy.run_path(os.path.abspath(spec.target), run_name="__main__")
     except SystemExit as ending:
         if ending.code not in (None, 0):
             raise
@@ -126,8 +113,7 @@ def _only_passes_on(frame: traceback.FrameSummary) -> bool:
     )
 
 
-@contextlib.contextmanager
-def _following_meshes(outermost: Scope) -> Iterator[None]:
+def _following_meshes(outermost: Scope) -> contextlib.AbstractContextManager[None]:
     """Make the script's `DeviceMesh` current: the first with names, or a later, finer one."""
     world = None
 
@@ -147,26 +133,16 @@ def _following_meshes(outermost: Scope) -> Iterator[None]:
             if scope.session is not None and scope.mesh is followed:
                 scope.adopt_mesh(mesh)
 
-    def watched(make: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(make)
-        def make_and_follow(*args: Any, **kwargs: Any) -> Any:
-            with enter(current_scope().replace(paused=True)):
-                result = make(*args, **kwargs)
-            consider(args[0] if result is None else result)
-            return result
+    patches = Patches()
 
-        return make_and_follow
+    @patches.wrap(DeviceMesh, "__init__", "_unflatten", "from_group")
+    def make_and_follow(original: Original, *args: Any, **kwargs: Any) -> Any:
+        with enter(current_scope().replace(paused=True)):
+            result = original(*args, **kwargs)
+        consider(args[0] if result is None else result)
+        return result
 
-    originals = {name: vars(DeviceMesh)[name] for name in _MESH_MAKERS}
-    for name, original in originals.items():
-        maker = watched(getattr(DeviceMesh, name))
-        is_static = isinstance(original, staticmethod)
-        setattr(DeviceMesh, name, staticmethod(maker) if is_static else maker)
-    try:
-        yield
-    finally:
-        for name, original in originals.items():
-            setattr(DeviceMesh, name, original)
+    return patches.applied()
 
 
 def _fineness(mesh: Mesh) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,11 @@ from .._checker.session import session_of
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._runtime.scope import Session, current_scope
 from .._torch.patching import for_good
-from .run import StopScript
+from .records import RankResult
+
+
+class StopScript(BaseException):
+    """Ends the script early, as a success. `except Exception` does not catch it."""
 
 
 class Steps(Observer):
@@ -30,6 +35,15 @@ class Steps(Observer):
         self._limit, self._show = limit, show
         self._counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._outermost: Session | None = None
+
+    def added_to(self, result: RankResult) -> RankResult:
+        return dataclasses.replace(
+            result,
+            steps=self.done,
+            stopped=self.has_stopped,
+            saw_types=self.saw_types,
+            saw_wrapper=self.saw_wrapper,
+        )
 
     def on_enter(self) -> None:
         self._outermost = current_scope().session

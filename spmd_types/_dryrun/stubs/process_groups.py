@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..._launch.torchrun import rank_variables
 from ..._torch.frames import called_by_program
 from ..._torch.patching import for_good
 from ..._torch.private import HashStore
@@ -28,24 +29,7 @@ def ranks_per_node(world_size: int) -> int:
 
 
 def install(rank: int, world_size: int, on_rank_read: Callable[[], None]) -> None:
-    per_node = ranks_per_node(world_size)
-    variables = {
-        "RANK": rank,
-        "ROLE_RANK": rank,
-        "LOCAL_RANK": rank % per_node,
-        "GROUP_RANK": rank // per_node,
-        "WORLD_SIZE": world_size,
-        "ROLE_WORLD_SIZE": world_size,
-        "LOCAL_WORLD_SIZE": per_node,
-        "GROUP_WORLD_SIZE": world_size // per_node,
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": 29500,
-        "TORCHELASTIC_RUN_ID": "none",
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "TORCHELASTIC_MAX_RESTARTS": 0,
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    os.environ.update({name: str(value) for name, value in variables.items()})
+    os.environ.update(rank_variables(rank, world_size, ranks_per_node(world_size), None))
     _fake_groups(rank, world_size)
     _watch_rank(on_rank_read)
 

@@ -1,0 +1,138 @@
+"""Running a script on real ranks, checked and audited, from the options to the exit code."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Final
+
+from .._core.diagnostics.diagnostic import Diagnostic
+from .._core.diagnostics.findings import Summary
+from .._output.formats import counted
+from .._script.merge import all_finished, failures, merge_ranks
+from .._script.records import Results, ScriptSpec
+from .finish import finish, settings
+from .report_options import Report
+from .scripts import add_checking_arguments, print_failures, status_line
+from .usage import UsageError
+
+if TYPE_CHECKING:
+    from .._audit import Audit
+
+_AUDIT: Final = "audit"
+
+
+@dataclasses.dataclass(frozen=True)
+class AuditedSummary(Summary):
+    """Each count is the highest that one rank saw."""
+
+    ranks: int
+    collectives_matched: int
+    values_compared: int
+
+    def __str__(self) -> str:
+        return (
+            f"{counted(self.ranks, 'rank')}: {self.collectives_matched} collectives matched, "
+            f"{self.values_compared} values compared, {super().__str__()}"
+        )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--nproc", type=int, metavar="N", help="how many local ranks to start; not under torchrun")
+    add_checking_arguments(parser)
+    add("--thorough", action="store_true", help="compare the output of every op across ranks")
+    add("--tolerance", type=float, metavar="X", help="how far replicas may differ (default: 0)")
+    add("--every", type=int, metavar="N", help="compare values in every Nth step (default: 1)")
+    add("--timeout", type=float, metavar="SECONDS", help="the wait for a rank (default: 300)")
+
+
+def script_spec(options: argparse.Namespace) -> ScriptSpec:
+    """`launch` adds the number of ranks and the audit."""
+    settings(options)
+    if not options.is_module and not os.path.isfile(options.script):
+        raise UsageError(f"there is no script {options.script}")
+    return ScriptSpec(
+        options.script,
+        tuple(options.args),
+        options.is_module,
+        local=not options.global_,
+        strict=options.strict,
+        keeps_stdout=options.format == "text",
+    )
+
+
+def audit_settings(options: argparse.Namespace) -> Audit:
+    from .._audit import Audit  # It loads torch, which the other commands and `--help` do without.
+
+    given = {name: getattr(options, name) for name in ("thorough", "tolerance", "every", "timeout")}
+    try:
+        return Audit(**{name: value for name, value in given.items() if value is not None})
+    except ValueError as error:
+        raise UsageError("--" + str(error).replace("`", "")) from None
+
+
+def launch(
+    spec: ScriptSpec,
+    audit: Audit,
+    nproc: int | None,
+    conclude: Callable[[ScriptSpec, Results], int],
+) -> int:
+    """Start the ranks, or be one of torchrun's. One process calls `conclude` for the exit code."""
+    from .._audit import AuditObserver
+    from .._launch.launcher import MOST_LOCAL_RANKS
+    from .._script import job
+
+    observers: dict[str, Callable[[], object]]
+    observers = {_AUDIT: functools.partial(AuditObserver, audit), **spec.observers}
+    launched = job.launched_world_size()
+    if launched is not None and nproc is None:
+        spec = dataclasses.replace(spec, world_size=launched, observers=observers)
+        return job.run_as_rank(spec, functools.partial(conclude, spec))
+    if launched is not None and "TORCHELASTIC_RUN_ID" in os.environ:
+        raise UsageError(f"torchrun has started {launched} ranks already; leave out --nproc")
+    if nproc is None:
+        raise UsageError("give --nproc N, or start this command with torchrun")
+    if not 1 <= nproc <= MOST_LOCAL_RANKS:
+        raise UsageError(f"--nproc must be from 1 to {MOST_LOCAL_RANKS}")
+    spec = dataclasses.replace(spec, world_size=nproc, observers=observers)
+    with status_line() as show:
+        results = job.run_locally(spec, show)
+    return conclude(spec, results)
+
+
+def finish_ranks(
+    spec: ScriptSpec,
+    results: Results,
+    options: argparse.Namespace,
+    report: Report,
+    *,
+    also_found: Sequence[Diagnostic] = (),
+    extend_summary: Callable[[AuditedSummary], Summary] = lambda summary: summary,
+) -> int:
+    """Print the ranks' failures and findings, and return the exit code."""
+    failed = failures(results)
+    print_failures(failed)
+    diagnostics, summary = merge_ranks(results, spec.world_size)
+    counts = [result.observed.get(_AUDIT, (0, 0)) for result in results.values()]
+    audited = AuditedSummary(
+        **vars(summary),
+        ranks=spec.world_size,
+        collectives_matched=max(collectives for collectives, _ in counts),
+        values_compared=max(values for _, values in counts),
+    )
+    report.add(spec, results)
+    status = finish(
+        [*diagnostics, *also_found],
+        extend_summary(audited),
+        options,
+        failed=bool(failed),
+        cut_short=not all_finished(results, spec.world_size),
+        publish=report.write,
+    )
+    sys.stdout.flush()  # A launcher may end this process as soon as the status is known.
+    return status
