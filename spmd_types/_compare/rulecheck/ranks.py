@@ -7,7 +7,6 @@ import importlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,6 +19,7 @@ from ..._runtime.mesh.axes import normalize_axis
 from ..._runtime.mesh.current import set_current_mesh
 from ..._runtime.mesh.fake import fake_process_group
 from ..._torch.arguments import tensors_in
+from ..._torch.patching import Patches
 from .pieces import places
 from .report import RuleCheckError
 
@@ -65,6 +65,8 @@ class LocalTensorRanks(Ranks):
     def __init__(self, sizes: Mapping[str, int]) -> None:
         super().__init__(sizes)
         self._local = importlib.import_module("torch.distributed._local_tensor")  # It is slow.
+        self._patches = Patches()
+        self._patches.replace(dist, "get_rank", lambda _: self._get_rank)
 
     @contextlib.contextmanager
     def started(self) -> Iterator[None]:
@@ -79,7 +81,7 @@ class LocalTensorRanks(Ranks):
         with (
             torch.random.fork_rng(devices=[]),
             self._local.LocalTensorMode(self.count),
-            mock.patch.object(dist, "get_rank", self._get_rank),
+            self._patches.applied(),
         ):
             local = {
                 n: self._local.LocalTensor(dict(enumerate(held))) for n, held in pieces.items()

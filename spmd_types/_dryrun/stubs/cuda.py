@@ -123,10 +123,11 @@ def install(devices: int) -> None:
         _replace(torch.cuda.profiler, name, _nothing)
     for context in (torch.cuda.device, torch.accelerator.device_index):
         for name in ("__init__", "__enter__", "__exit__"):
-            setattr(context, name, _nothing)
-    vars(torch.cuda).update(Event=Event, Stream=Stream)
+            for_good.replace(context, name, _always(_nothing))
+    for_good.replace(torch.cuda, "Event", _always(Event))
+    for_good.replace(torch.cuda, "Stream", _always(Stream))
     for name in [name for name in vars(torch.cuda) if name.endswith("Tensor")]:
-        setattr(torch.cuda, name, getattr(torch, name))
+        for_good.replace(torch.cuda, name, _always(getattr(torch, name)))
     _allow_sync_batch_norm()
     _answer_demands_for_a_gpu()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Any, Final
 
 import torch
@@ -18,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from ..._runtime.scope import unverified
 from ..._torch.dispatch import KernelMode
+from ..._torch.engine import wrap_run_backward
 from ..._torch.patching import for_good
 from ..._torch.private import (
     DisableTorchFunction,
@@ -109,22 +109,9 @@ class _OnCpu(TorchFunctionMode):
 _ON_CPU: Final = _OnCpu()
 
 
-class _Engine:
+def _run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
     """`backward` is called with the modes popped, but hooks and recomputation need ours."""
 
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
-
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        with _beneath_other_modes():
-            return self._engine.run_backward(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
-
-
-@contextlib.contextmanager
-def _beneath_other_modes() -> Iterator[None]:
     def restack(modes: list[Any]) -> None:
         for _ in range(count_function_modes()):
             pop_function_mode()
@@ -134,7 +121,7 @@ def _beneath_other_modes() -> Iterator[None]:
     before = _get_current_function_mode_stack()
     restack(before if _ON_CPU in before else [_ON_CPU, *before])
     try:
-        yield
+        return original(*args, **kwargs)
     finally:
         restack(before)
 
@@ -170,7 +157,7 @@ def install(kernels: NoDevices) -> None:
 
     _map_device_arguments()
     KernelMode.installed = 1
-    torch.autograd.Variable._execution_engine = _Engine(torch.autograd.Variable._execution_engine)  # type: ignore[assignment]
+    wrap_run_backward(for_good, _run_backward)
     push_modes()
 
 
@@ -242,4 +229,6 @@ def _map_device_arguments() -> None:
         def __call__(cls, device: Any = "cpu") -> Any:
             return generator(on_cpu(device))
 
-    torch.Generator = AnyGenerator("Generator", (), {"__module__": "torch"})  # type: ignore[misc, assignment]
+    for_good.replace(
+        torch, "Generator", lambda _: AnyGenerator("Generator", (), {"__module__": "torch"})
+    )

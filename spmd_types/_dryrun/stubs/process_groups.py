@@ -91,7 +91,8 @@ def _fake_groups(own_rank: int, size: int) -> None:
     # A real one would listen on a port, and wait for the other ranks.
     tell_program(dist, "TCPStore", lambda *args, **kwargs: HashStore())
     if not hasattr(dist, "ProcessGroupNCCL"):
-        vars(dist)["ProcessGroupNCCL"] = type("ProcessGroupNCCL", (), {"Options": _Options})
+        stand_in = type("ProcessGroupNCCL", (), {"Options": _Options})
+        for_good.define_once(dist, "ProcessGroupNCCL", stand_in)
 
 
 class _Options:
