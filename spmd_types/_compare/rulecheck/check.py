@@ -10,7 +10,9 @@ import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
 from ..._checker import typecheck
+from ..._core.axis_types import V
 from ..._core.diagnostics.errors import SpmdTypeError
+from ..._core.mesh_axis import MeshAxis, axis_label
 from ..._core.tensor_type import EMPTY, TensorType
 from ..._runtime.annotations.tensors import declare
 from ..._runtime.control import no_typecheck
@@ -27,7 +29,7 @@ from ..._runtime.mesh.fake import mesh_size
 from ..._runtime.scope import Phase, Scope, current_scope, enter
 from ..._runtime.tags import is_dtensor
 from ..._torch.arguments import tensors_in
-from .pieces import cut, join
+from ..assembly import Contradiction, Piece, assemble, cut
 from .placements import candidates, resolve_placement
 from .ranks import LocalTensorRanks, Output, Ranks
 from .report import RuleCheckError, RuleCheckRejection, RuleCheckReport
@@ -226,7 +228,7 @@ class _Trial:
                 f"a rank returns {len(outputs)} tensors, the unsharded kernel {len(self.expected)}"
             )
         for at, ((typ, held), expected) in enumerate(zip(outputs, self.expected, strict=True)):
-            found = join(held, typ or EMPTY, self.ranks.axes, f"output {at}")
+            found = _assemble_output(held, typ or EMPTY, self.ranks.named_axes, f"output {at}")
             what = f"output {at}, put together as {typ!r},"
             if found.shape != expected.shape:
                 raise RuleCheckError(
@@ -243,6 +245,38 @@ class _Trial:
                     f"{wrong.numel()} values; at {list(index)} it is {found[index].item():.6g}, "
                     f"not {expected[index].item():.6g}"
                 )
+
+
+def _assemble_output(
+    held: Sequence[torch.Tensor], typ: TensorType, named_axes: Mapping[str, MeshAxis], what: str
+) -> torch.Tensor:
+    """The full tensor that `typ` says the ranks' outputs stand for."""
+    names = {axis: name for name, axis in named_axes.items() if axis.size() > 1}
+    for axis in {*names, *typ.axes}:
+        if axis not in names:
+            raise RuleCheckError(
+                f"{what} is typed on `{axis_label(axis)}`, which is not in the mesh"
+            )
+        if typ.known(axis) is None:
+            raise RuleCheckError(f"{what} has no type on `{axis_label(axis)}`")
+        if typ.axes[axis] is V and axis not in typ.sharded:
+            raise RuleCheckError(f"{what} is V on `{axis_label(axis)}`, but has no sharded dim")
+    types = {name: typ.axes[axis] for axis, name in names.items() if axis not in typ.sharded}
+    shards = {names[a]: typ.sharded[a] for entry in reversed(typ.spec or ()) for a in entry}
+    pieces = [Piece(value, types, shards) for value in held]
+    mesh = {name: axis.size() for axis, name in names.items()}
+    try:
+        return assemble(pieces, mesh, _are_equal, sums_widely=False)
+    except Contradiction as misfit:
+        axis = named_axes[misfit.axis]
+        raise RuleCheckError(
+            f"{what} is declared {typ.label(axis)} on `{axis_label(axis)}`, "
+            f"but its ranks hold {misfit.shapes or 'different values'}"
+        ) from None
+
+
+def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.shape == other.shape and torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
 
 
 def _blank(like: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,7 @@ from ..._runtime.mesh.current import set_current_mesh
 from ..._runtime.mesh.fake import fake_process_group
 from ..._torch.arguments import tensors_in
 from ..._torch.patching import Patches
-from .pieces import places
+from ..assembly import places
 from .report import RuleCheckError
 
 Pieces: TypeAlias = Mapping[str, Sequence[torch.Tensor]]
