@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._core.diagnostics.findings import UnverifiedKind
 from .._runtime.scope import unverified
 from .._torch.dispatch import KernelMode
 from .._torch.private import DispatchKey, Generator
@@ -130,7 +131,7 @@ class _Abstracted:
         if has_values and (self._written or self._gives_number or self._is_dynamic):
             return func(*args, **kwargs)
         if self._gives_number:
-            unverified(PLACEHOLDER_READ)
+            unverified(PLACEHOLDER_READ, UnverifiedKind.PLACEHOLDER)
             return func(*tree_map_only(Tensor, placeholder, args), **kwargs)
         plan = self._plans.get(key)
         if plan is None:
@@ -234,7 +235,8 @@ class _Abstracted:
 
     def _on_placeholders(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         """For an op whose shapes depend on values, or that has no meta kernel."""
-        unverified(f"the shape of `{func.overloadpacket.__name__}` comes from placeholder values")
+        reason = f"the shape of `{func.overloadpacket.__name__}` comes from placeholder values"
+        unverified(reason, UnverifiedKind.PLACEHOLDER)
         targets = self._targets(args, kwargs)
         stand_ins: dict[int, Tensor] = {}
 

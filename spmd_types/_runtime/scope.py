@@ -17,7 +17,7 @@ import torch
 
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.errors import SpmdTypeError, SpmdTypeWarning
-from .._core.diagnostics.findings import Findings
+from .._core.diagnostics.findings import Findings, UnverifiedKind
 from .._core.diagnostics.locations import Site
 from .._core.mesh import Mesh
 from .._core.mesh_axis import Host, MeshAxis
@@ -83,9 +83,11 @@ class Session(abc.ABC):
         if scope.phase is not Phase.FORWARD:
             self.unverified("checking is paused by no_typecheck")
 
-    def unverified(self, reason: str, site: Site | None = None) -> None:
+    def unverified(
+        self, reason: str, site: Site | None = None, kind: UnverifiedKind = UnverifiedKind.OTHER
+    ) -> None:
         """Note that types could not be followed at `site`, by default the user's current call."""
-        self.findings._add_unverified(reason, site or Site.here())
+        self.findings._add_unverified(reason, site or Site.here(), kind=kind)
 
 
 class Scope:
@@ -247,11 +249,11 @@ def fail(scope: Scope, error: SpmdTypeError) -> None:
         session.warn(error.diagnostic)
 
 
-def unverified(reason: str) -> None:
+def unverified(reason: str, kind: UnverifiedKind = UnverifiedKind.OTHER) -> None:
     """Note a gap at the user's current call, if this thread is checking."""
     session = current_scope().session
     if session is not None:
-        session.unverified(reason)
+        session.unverified(reason, kind=kind)
 
 
 def _mesh_names() -> Any:

@@ -243,6 +243,7 @@ def test_values_are_placeholders_unless_real(check):
     ran = check(NCCL, TYPED, script)
     assert ran.status == 2 and "AssertionError" in ran.err and "--real" in ran.err
     assert "placeholder" in ran.summary["unverified"][0]["reason"]
+    assert "kind" not in ran.summary["unverified"][0]
     check(NCCL, TYPED, script, options=["--real"]).assert_clean()
 
 

@@ -11,7 +11,7 @@ from typing import Final
 
 from ..._core.diagnostics.codes import CODES, Code, Layer
 from ..._core.diagnostics.diagnostic import Diagnostic
-from ..._core.diagnostics.findings import Unverified
+from ..._core.diagnostics.findings import Unverified, UnverifiedKind
 from ..._core.diagnostics.locations import Location
 from ..._dryrun.matching import Verdict, judge
 from ..._dryrun.records import DryRunSpec, Replay
@@ -215,7 +215,8 @@ def _check(name: str | None, spec: DryRunSpec, report: Report) -> Checked:
 def _advice(spec: DryRunSpec, replay: Replay) -> list[str]:
     if replay.missed:
         return [f"note: it lacked what {format_ranks(set(replay.missed))} would have sent"]
-    if not spec.real and any("placeholder" in each.reason for each in replay.summary.unverified):
+    kinds = {region.kind for region in replay.summary.unverified}
+    if not spec.real and UnverifiedKind.PLACEHOLDER in kinds:
         return ["note: it had read tensors that have no values here; --real computes them"]
     return []
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,6 +14,14 @@ from .locations import Location, Site
 _MOST_MERGED_MESSAGES = 8
 
 
+class UnverifiedKind(enum.Enum):
+    """The reasons that some code must tell from the others."""
+
+    OTHER = enum.auto()
+    PLACEHOLDER = enum.auto()
+    """A made-up value stood for that of a tensor with no data."""
+
+
 @dataclass(frozen=True)
 class Unverified:
     """A place where types could not be followed."""
@@ -20,6 +29,14 @@ class Unverified:
     reason: str
     location: Location | None
     count: int
+
+    # Not a field, so that it stays out of equality, `repr`, `asdict` and JSON.
+    kind = UnverifiedKind.OTHER
+
+    def _of_kind(self, kind: UnverifiedKind) -> Unverified:
+        if kind is not self.kind:
+            object.__setattr__(self, "kind", kind)
+        return self
 
     def __str__(self) -> str:
         times = f" ({self.count} times)" if self.count > 1 else ""
@@ -48,7 +65,9 @@ class Findings:
         self._ops_checked = 0
         self._ops_unverified = 0
         self._diagnostics: dict[object, Diagnostic] = {}
-        self._unverified: dict[tuple[str, object, int], tuple[Site | None, int]] = {}
+        self._unverified: dict[
+            tuple[str, object, int], tuple[Site | None, int, UnverifiedKind]
+        ] = {}
         self._lock = threading.Lock()
 
     @property
@@ -63,11 +82,13 @@ class Findings:
     @property
     def summary(self) -> Summary:
         counts: dict[tuple[str, Location | None], int] = {}
-        for (reason, _, _), (site, count) in list(self._unverified.items()):
+        kinds: dict[str, UnverifiedKind] = {}
+        for (reason, _, _), (site, count, kind) in list(self._unverified.items()):
             where = site.location() if site else None
             key = (reason, Location(where.file, where.line) if where else None)
             counts[key] = counts.get(key, 0) + count
-        regions = tuple(Unverified(*key, count) for key, count in counts.items())
+            kinds[reason] = kind
+        regions = tuple(Unverified(*key, n)._of_kind(kinds[key[0]]) for key, n in counts.items())
         return Summary(self._ops_checked, self._ops_unverified, regions)
 
     def __str__(self) -> str:
@@ -90,16 +111,22 @@ class Findings:
             self._diagnostics[key] = found
         return first is None
 
-    def _add_unverified(self, reason: str, site: Site | None, count: int = 1) -> None:
+    def _add_unverified(
+        self,
+        reason: str,
+        site: Site | None,
+        count: int = 1,
+        kind: UnverifiedKind = UnverifiedKind.OTHER,
+    ) -> None:
         key = (reason, site and site.code, site.offset if site else 0)
-        self._unverified[key] = (site, self._unverified.get(key, (site, 0))[1] + count)
+        self._unverified[key] = (site, self._unverified.get(key, (site, 0))[1] + count, kind)
 
     def _add_missing_targets(self, reasons: Iterable[str]) -> None:
         for reason in reasons:
-            self._unverified[reason, None, 0] = (None, 1)
+            self._unverified[reason, None, 0] = (None, 1, UnverifiedKind.OTHER)
 
     def _add_summary_of(self, nested: Findings) -> None:
         self._ops_checked += nested._ops_checked
         self._ops_unverified += nested._ops_unverified
-        for (reason, _, _), (site, count) in list(nested._unverified.items()):
-            self._add_unverified(reason, site, count)
+        for (reason, _, _), (site, count, kind) in list(nested._unverified.items()):
+            self._add_unverified(reason, site, count, kind)

@@ -15,6 +15,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import DataLoader
 
+from ..._core.diagnostics.findings import UnverifiedKind
 from ..._runtime.scope import unverified
 from ..._torch.dispatch import KernelMode
 from ..._torch.engine import wrap_run_backward
@@ -69,7 +70,7 @@ def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """These read memory without the dispatcher."""
     with DisableTorchFunction(), _disable_current_modes():
         if type(tensor) in (Tensor, torch.nn.Parameter) and is_hollow(tensor):
-            unverified(PLACEHOLDER_READ)
+            unverified(PLACEHOLDER_READ, UnverifiedKind.PLACEHOLDER)
             filled = placeholder(tensor).expand(tensor.shape)
             if func.__name__ == "__repr__":
                 return func(filled, *args, **kwargs)
