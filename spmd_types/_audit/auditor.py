@@ -6,11 +6,10 @@ import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._core.diagnostics.codes import CODES, Layer
@@ -20,6 +19,7 @@ from .._launch.polling import poll
 from .._launch.watchdog import ECHO
 from .._launch.worker import Lockstep
 from .._runtime.scope import current_scope
+from .._torch.patching import Patches
 from . import hangs
 from .comparison import Ledger
 from .hangs import Failure
@@ -80,7 +80,6 @@ class Auditor:
             with (
                 self._joining_at_init(),
                 self.traffic.intercepted(),
-                register_module_forward_pre_hook(self._before_module),
                 register_optimizer_step_pre_hook(self._before_update),
             ):
                 try:
@@ -97,24 +96,16 @@ class Auditor:
             if self._joined:
                 self._joined[0].close()
 
-    @contextlib.contextmanager
-    def _joining_at_init(self) -> Iterator[None]:
+    def _joining_at_init(self) -> contextlib.AbstractContextManager[None]:
         """So that even a rank that calls no collective can say when it leaves."""
-        update = dist.distributed_c10d._update_default_pg
+        patches = Patches()
 
-        def update_and_join(pg: dist.ProcessGroup | None) -> None:
+        @patches.wrap(dist.distributed_c10d, "_update_default_pg")
+        def update_and_join(update: Callable[..., None], pg: dist.ProcessGroup | None) -> None:
             update(pg)
             self.link()
 
-        dist.distributed_c10d._update_default_pg = update_and_join
-        try:
-            yield
-        finally:
-            dist.distributed_c10d._update_default_pg = update
-
-    def _before_module(self, module: torch.nn.Module, args: object) -> None:
-        if values := self.values():
-            values.module_called(module)
+        return patches.applied()
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not (values := self.values()):

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from torch import Tensor
 
-from .._checker.events import Collective, Observer
+from .._checker.events import Collective, ModuleCall, Observer
 from .._core.axis_types import I, R
 from .._core.mesh_axis import MeshAxis
 from .._core.rules.moves import Move
@@ -30,7 +30,6 @@ class AuditObserver(Observer):
     """Inside another audited block it does nothing, since that one sees everything."""
 
     def __init__(self, settings: Audit) -> None:
-        self.watches_ops = settings.thorough
         self._settings = settings
         self._auditor: Auditor | None = None
         self._block = contextlib.ExitStack()
@@ -38,6 +37,9 @@ class AuditObserver(Observer):
     def result(self) -> tuple[int, int]:
         """How many collectives were matched, and how many values compared."""
         return self._auditor.counts() if self._auditor else (0, 0)
+
+    def wants(self, event: str) -> bool:
+        return self._settings.thorough if event == "on_op" else super().wants(event)
 
     def on_enter(self) -> None:
         if _one_at_a_time.acquire(blocking=False):
@@ -58,9 +60,13 @@ class AuditObserver(Observer):
             values.declared(tensor, before)
 
     def on_op(self, name: str, operands: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-        if self.watches_ops and self._auditor and (values := self._auditor.values()):
+        if self._auditor and (values := self._auditor.values()):
             for output in outputs:
                 values.computed(output, name, operands)
+
+    def before_module(self, call: ModuleCall) -> None:
+        if self._auditor and (values := self._auditor.values()):
+            values.module_called(call.module)
 
     def before_move(self, move: Move, x: Tensor) -> None:
         if self._auditor and (values := self._auditor.values()):

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from .._checker.modules import ModuleTree, running_module
 from .._compare.fingerprints import can_fingerprint, fingerprint
 from .._core.axis_types import I, R
 from .._core.diagnostics.locations import Location
@@ -20,7 +21,6 @@ from .._core.mesh_axis import MeshAxis, axis_from_ranks, axis_label
 from .._core.tensor_type import Content, TensorType
 from .._runtime.memory import is_parameter, parts_of, type_of
 from .._runtime.tags import is_dtensor, origin_of
-from .._torch.frames import stack
 from .._torch.private import DisableTorchFunction
 from .comparison import MOST_ON_A_PAGE, Ledger, Sample
 from .settings import Audit
@@ -29,7 +29,6 @@ from .store import Board
 
 _SAMPLES: Final = "_spmd_samples"
 _MOST_REMEMBERED: Final = 64
-_MODULE_CALL: Final = nn.Module._call_impl.__code__
 _CAUSES: Final = (
     "look for random generators that are out of step, and for Python numbers that depend\n"
     "on the rank, such as the `.item()` of a local norm"
@@ -66,9 +65,7 @@ class Values:
         self._held: list[nn.Module] = []
         """The roots of the last step, which may be out of the program's scope when it ends."""
         self._updated: list[tuple[str, torch.Tensor]] = []
-        self._roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._module_names: dict[int, str] = {}
+        self._modules = ModuleTree()
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._variables: dict[tuple[Location, str], str | None] = {}
         self._advice = _CAUSES + _THOROUGH * (not settings.thorough)
@@ -115,13 +112,9 @@ class Values:
                 sample.is_withdrawn = True
 
     def module_called(self, module: nn.Module) -> None:
-        if id(module) in self._modules:
+        if module in self._modules:
             return
-        self._roots[id(module)] = module
-        for name, child in module.named_modules():
-            self._modules[id(child)], self._module_names[id(child)] = child, name
-            if child is not module:
-                self._roots.pop(id(child), None)
+        self._modules.add(module)
         if self.is_sampling:
             for name, tensor in _state_of(module):
                 self.withdraw(tensor)
@@ -131,7 +124,7 @@ class Values:
         self._settle()
         for root in roots:
             self.used(root, "the loss")
-        self._is_stale, self._held = True, list(self._roots.values())
+        self._is_stale, self._held = True, self._modules.roots
 
     def optimizer_steps(self, optimizer: torch.optim.Optimizer) -> None:
         if id(optimizer) not in self._optimizers:
@@ -146,7 +139,7 @@ class Values:
         frames = user_frames(self._thread)
         if self.is_sampling:
             self._update = next(self._clock), locate(frames[0]) if frames else None
-        self._is_stale, self._held = not self.is_sampling, list(self._roots.values())
+        self._is_stale, self._held = not self.is_sampling, self._modules.roots
         optimizers = list(self._optimizers.values())
         self._updated = [each for optimizer in optimizers for each in _parameters_of(optimizer)]
         self.steps += 1
@@ -179,7 +172,7 @@ class Values:
 
     def _take_state(self, order: int, location: Location | None, moment: str) -> None:
         state: dict[int, tuple[str, torch.Tensor, bool]] = {}
-        for root in list(self._roots.values()):
+        for root in self._modules.roots:
             for name, tensor in _state_of(root):
                 state.setdefault(id(tensor), (name, tensor, True))
         others = (_parameters_of(optimizer) for optimizer in list(self._optimizers.values()))
@@ -207,8 +200,10 @@ class Values:
         return Sample(next(self._clock), key, subject, "", location, advice, tuple(notes))
 
     def _running_module(self) -> str:
-        frame = next((each for each in stack() if each.f_code is _MODULE_CALL), None)
-        return self._module_names.get(id(frame.f_locals["self"]), "") if frame else ""
+        module = running_module()
+        if module is None or module not in self._modules:
+            return ""
+        return self._modules.name_of(module)
 
     def _take(self, tensor: Any, sample: Sample, excluding: MeshAxis | None = None) -> None:
         claims = [

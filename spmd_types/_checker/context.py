@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import inspect
 import threading
@@ -16,9 +15,10 @@ from .._runtime.scope import OnError, Scope, current_scope, enter
 from .._runtime.tracebacks import filter_traceback
 from .._torch.patching import missing, while_checking
 from .events import Observer
-from .loader import load_integrations, with_default_mesh
+from .loader import load_integrations
 from .mode import live_mode, unchecked
-from .session import CheckingSession
+from .modules import module_events_for
+from .session import CheckingSession, session_of
 
 StrictMode: TypeAlias = Literal["strict", "permissive"]
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -84,13 +84,13 @@ class Checking:
         scope = self._scope(outer, added)
         assert scope.session is not None
         error = None
-        with while_checking.applied(), enter(scope):
+        with while_checking.applied(), module_events_for(added), enter(scope):
             load_integrations()
             try:
                 with unchecked(scope):
                     for observer in added:
                         observer.on_enter()
-                with enter(with_default_mesh(scope)), live_mode():
+                with enter(_with_default_mesh(scope)), live_mode():
                     yield scope.session.findings
             except BaseException as raised:
                 error = raised
@@ -106,18 +106,25 @@ class Checking:
 
     def _scope(self, outer: Scope, observers: tuple[Observer, ...]) -> Scope:
         enclosing = cast("CheckingSession | None", outer.session)
-        session = copy.copy(enclosing) if enclosing else CheckingSession()
+        base = enclosing or CheckingSession()
+        session = base.with_observers(base.observers + observers)
         is_outermost = enclosing is None or enclosing.ambient
         if self._on_error is not None:
             session.on_error, session.findings = self._on_error, Findings()
         if self._backward is not None:
             session.check_backward = self._backward
         session.ambient = self._ambient
-        session.observers += observers
-        session.watches_ops = any(observer.watches_ops for observer in session.observers)
         strict = (is_outermost or outer.strict) if self._strict is None else self._strict
         local = (enclosing is None or outer.local) if self._local is None else self._local
         return outer.replace(session=session, paused=False, strict=strict, local=local)
+
+
+def _with_default_mesh(scope: Scope) -> Scope:
+    if scope.mesh is None:
+        for observer in session_of(scope).listeners("default_mesh"):
+            if mesh := observer.default_mesh():
+                return scope.replace(mesh=mesh)
+    return scope
 
 
 class SpmdTypeMode(Checking):

@@ -1,16 +1,19 @@
-"""How the audit, the recorder and the report follow a checked run."""
+"""`Observer`: all that a tool or an integration can hear of a checked run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core.diagnostics.diagnostic import Diagnostic
+from .._core.mesh import Mesh
 from .._core.rules.moves import Move
 from .._core.tensor_type import TensorType
+from .._runtime.scope import Scope
 
 
 class Collective(NamedTuple):
@@ -27,20 +30,46 @@ class Collective(NamedTuple):
     """False if checking is paused, as it is inside this package's own collectives."""
 
 
+@dataclass(slots=True, eq=False)
+class ModuleCall:
+    """One call of a module, with its hooks. It is heard of while checking is paused too."""
+
+    scope: Scope
+    """The caller's."""
+    module: nn.Module
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Any = None
+
+
 class Observer:
     """Override what you need. Methods run with checking paused, and in the program's scope."""
 
-    watches_ops = False
-    """Whether to call `on_op`, which makes every op take the slow path."""
+    def wants(self, event: str) -> bool:
+        """Whether to call the method of this name. The answer must not change."""
+        return getattr(type(self), event) is not getattr(Observer, event)
 
     def on_enter(self) -> None:
         """The block that installs this observer is starting."""
+
+    def default_mesh(self) -> Mesh | None:
+        """The mesh for a block that starts without one."""
+        return None
 
     def on_declare(self, tensor: Tensor, before: TensorType | None) -> None:
         """The program has asserted or overwritten a type."""
 
     def on_op(self, name: str, operands: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-        """An ordinary op has run, and its outputs have their types."""
+        """An ordinary op has run, and its outputs have their types. It slows every op."""
+
+    def prepare_module(self, call: ModuleCall) -> None:
+        """The moment to type a module's state and inputs. The arguments may be replaced."""
+
+    def before_module(self, call: ModuleCall) -> None:
+        """Every observer has prepared the call, which is about to start."""
+
+    def after_module(self, call: ModuleCall) -> None:
+        """The call has returned or raised. An observer may have raised before it could start."""
 
     def before_move(self, move: Move, x: Tensor) -> None:
         """One of this package's collectives or conversions has been checked, and will run."""
@@ -59,6 +88,10 @@ class Observer:
         """What types a `FunctionCall` that has no declaration. It runs with checking on."""
         return otherwise
 
+    def around_backward(self, roots: Sequence[Any], run: Callable[[], Any]) -> Any:
+        """Make a backward pass by calling `run`, perhaps in another scope. Checking stays on."""
+        return run()
+
     def before_backward(self, roots: Sequence[Any]) -> None: ...
 
     def after_backward(self, roots: Sequence[Any]) -> None: ...
@@ -72,3 +105,21 @@ class Observer:
 
     def on_exit(self, error: BaseException | None) -> None:
         """The block that installed this observer is ending."""
+
+
+class Listeners(dict[str, tuple[Observer, ...]]):
+    """For each event, those of `observers` that want it."""
+
+    def __init__(self, observers: Iterable[Observer] = ()) -> None:
+        self.observers = tuple(observers)
+
+    def __missing__(self, event: str) -> tuple[Observer, ...]:
+        return self.setdefault(event, tuple(each for each in self.observers if each.wants(event)))
+
+    def add(self, observer: Observer) -> None:
+        self.observers += (observer,)
+        self.clear()
+
+
+of_integrations: Final = Listeners()
+"""Every session has these before its own, even one that began before they were loaded."""

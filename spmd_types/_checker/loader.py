@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Final
 
-from .._core.mesh import Mesh
-from .._runtime.scope import Scope
 from .._torch.patching import Undo, while_checking
+from .events import Observer, of_integrations
+from .modules import module_events_for
 
 _PACKAGE: Final = "spmd_types._integrations"
 _waiting: Final[dict[str, str]] = dict(importlib.import_module(_PACKAGE).INTEGRATIONS)
 
-default_meshes: Final[list[Callable[[], Mesh | None]]] = []
-"""Integrations' ways to find the mesh that their library has set up."""
 
+def observe_every_run(observer: Observer) -> None:
+    """For an integration's observer. It belongs to no block, so it is never entered or left."""
+    of_integrations.add(observer)
 
-def with_default_mesh(scope: Scope) -> Scope:
-    found = (find() for find in default_meshes if scope.mesh is None)
-    mesh = next(filter(None, found), None)
-    return scope if mesh is None else scope.replace(mesh=mesh)
+    @while_checking.add
+    def hear_modules() -> Undo:
+        stack = contextlib.ExitStack()
+        stack.enter_context(module_events_for([observer]))
+        return stack.close
 
 
 def load_integrations() -> None:

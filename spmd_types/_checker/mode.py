@@ -145,7 +145,7 @@ class unchecked:
     def __enter__(self) -> None:
         scope: Any = self._scope
         self._outer, thread.scope = thread.scope, scope.when_paused()
-        self._popped = not (self._observed and scope.session.observers) and pop_mode()
+        self._popped = not (self._observed and scope.session.watches_collectives) and pop_mode()
 
     def __exit__(self, *exception: object) -> None:
         if self._popped:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from .._torch.frames import in_bookkeeping
 from .._torch.functorch import requires_grad
 from .._torch.private import in_transform
 from .errors import refuse
-from .events import Observer
+from .events import Listeners, Observer, of_integrations
 from .memo import remember, table_for
 from .memory.segments import whole_type
 from .memory.untracked import note_reads
@@ -35,14 +36,16 @@ from .operands import is_verified, notify_watches, settled, stamp_result
 from .ops.plan import Plan
 
 _VERBS = dict.fromkeys(REDUCTIONS, "summed")
+_OF_COLLECTIVES = ("before_move", "after_move", "before_collective", "after_collective")
 _OWN_FRAMES = 3  # `move`, `invoke` and the public function.
 
 
 class CheckingSession(Session):
     def __init__(self, on_error: OnError = "raise") -> None:
         super().__init__(on_error, Findings(), check_backward=True)
-        self.observers: tuple[Observer, ...] = ()
+        self._own = Listeners()
         self.watches_ops = False
+        self.watches_collectives = False
         self.ambient = False
         """Whether a command made it, so that the script's own blocks count as outermost."""
         self.reduced_axes: set[MeshAxis] = set()
@@ -51,10 +54,26 @@ class CheckingSession(Session):
     def memo_for(self, scope: Scope) -> dict[Any, Any]:
         return table_for(scope, self.watches_ops, self.ambient)
 
+    @property
+    def observers(self) -> tuple[Observer, ...]:
+        """Those that the enclosing blocks have added, outermost first."""
+        return self._own.observers
+
+    def with_observers(self, observers: Iterable[Observer]) -> CheckingSession:
+        """A copy that has these in place of `self.observers`, and the same findings."""
+        session = copy.copy(self)
+        session._own = Listeners(observers)
+        session.watches_ops = bool(session.listeners("on_op"))
+        session.watches_collectives = any(map(session.listeners, _OF_COLLECTIVES))
+        return session
+
+    def listeners(self, event: str) -> tuple[Observer, ...]:
+        return of_integrations[event] + self._own[event]
+
     def notify(self, scope: Scope, event: str, *arguments: Any) -> None:
-        if self.observers:
+        if of_integrations[event] or self._own[event]:
             with unchecked(scope):
-                for observer in self.observers:
+                for observer in self.listeners(event):
                     getattr(observer, event)(*arguments)
 
     def declared(self, scope: Scope, tensor: Tensor, before: TensorType | None) -> None:
@@ -77,7 +96,7 @@ class CheckingSession(Session):
 
     def move(self, scope: Scope, x: Tensor, move: Move, run: Callable[[], Tensor]) -> Tensor:
         memo = scope.memo
-        if memo is None or self.observers or Tracing.enabled or not pop_mode():
+        if memo is None or self.watches_collectives or Tracing.enabled or not pop_mode():
             return self._check_move(scope, x, move, run, None)
         try:
             takes_gradient = x.requires_grad and torch.is_grad_enabled()

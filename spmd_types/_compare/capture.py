@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from .._checker import typecheck
+from .._checker.modules import ModuleTree, paths_in
 from .._core.tensor_type import UNKNOWN
 from .._launch.worker import seed_generators
 from .._runtime.control import no_typecheck
@@ -25,8 +26,6 @@ from .._runtime.mesh.current import current_mesh_names
 from .._runtime.tags import clear_tags, is_dtensor
 from .._torch.private import in_backward
 from .assembly import Piece
-
-_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
 
 class Kind(enum.Enum):
@@ -63,6 +62,8 @@ def record(
     """Run `step`: unchecked if `local` is None, as a reference is."""
     seed_generators(0)
     recorder = _Recorder(local)
+    # Not an observer's events: a reference runs with no checker, and an output is wanted as
+    # `forward` returned it, before the module's own hooks have made a DTensor local.
     with (
         register_module_forward_pre_hook(recorder.before_forward),
         register_module_forward_hook(recorder.after_forward),
@@ -87,15 +88,15 @@ class _Recorder:
         return typecheck("permissive", local=self._local)
 
     def before_forward(self, module: nn.Module, args: Any) -> None:
-        if module not in self._started:
+        if not torch.compiler.is_compiling() and module not in self._started:
             self._started[module] = None
             for name, parameter in module.named_parameters(recurse=False):
                 if not nn.parameter.is_lazy(parameter):
                     self._initial[module, name] = self._piece(parameter)
 
     def after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
-        recomputing = in_backward()
-        if not recomputing:
+        # In backward it is being recomputed.
+        if not (torch.compiler.is_compiling() or in_backward()):
             tensors = {path: x for path, x in _leaves(output) if isinstance(x, torch.Tensor)}
             self._outputs.append((module, {path: self._piece(x) for path, x in tensors.items()}))
 
@@ -171,19 +172,19 @@ def _leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _module_names(called: list[nn.Module]) -> dict[nn.Module, str]:
     """Paths from the outermost modules. If several of those have parameters, they are numbered."""
-    inner = {child for module in called for child in module.modules() if child is not module}
-    roots = [module for module in called if module not in inner]
+    tree = ModuleTree()
+    for module in called:
+        if module not in tree:
+            tree.add(module)
+    roots = tree.roots
     models = [root for root in roots if next(root.parameters(), None) is not None]
     names: dict[nn.Module, str] = {}
     for root in roots:
         prefix = type(root).__name__
         if root in models:
             prefix = f"#{models.index(root) + 1}" if len(models) > 1 else ""
-        names.setdefault(root, prefix)
-        model = root.module if isinstance(root, nn.parallel.DistributedDataParallel) else root
-        for path, module in model.named_modules():
-            parts = (part for part in path.split(".") if part not in _WRAPPERS)
-            names.setdefault(module, _join(prefix, *parts))
+        for path, module in paths_in(root):
+            names.setdefault(module, _join(prefix, path))
     return names
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final, NamedTuple, TypeVar
 
@@ -13,15 +12,15 @@ from torch import Tensor, nn
 from torch.distributed import distributed_c10d
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._checker.events import Observer
+from .._checker.events import ModuleCall, Observer
 from .._checker.mode import unchecked
+from .._checker.modules import ModuleTree, model_around
 from .._checker.session import session_of
 from .._core.axis_types import R, V
 from .._core.mesh_axis import MeshAxis
 from .._core.tensor_type import TensorType
 from .._runtime import memory
 from .._runtime.control import is_checking
-from .._runtime.naming import running_modules
 from .._runtime.scope import Phase, Scope, current_scope
 from .._runtime.tags import TYPE, is_dtensor, is_stated, own_type
 from .._torch.patching import while_checking
@@ -45,16 +44,18 @@ class Place(NamedTuple):
     pattern: str
 
 
-class _Running(threading.local):
-    modules = 0
+class _WatchedCalls(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[ModuleCall] = []
 
 
 class Watcher(Observer):
     def __init__(self) -> None:
         self.groups = Groups()
+        self._modules = ModuleTree()
         self._places: Any = WeakIdKeyDictionary()
         self._copies: collections.Counter[str] = collections.Counter()
-        self._running = _Running()
+        self._running = _WatchedCalls()
         self._excused: list[tuple[Tensor, TensorType]] = []
 
     def on_model(self, scope: Scope, root: nn.Module) -> None:
@@ -69,51 +70,50 @@ class Watcher(Observer):
 
     def state_of(self, root: nn.Module) -> Iterator[tuple[str, Place, Tensor]]:
         """Each parameter and buffer, with its section of the profile."""
-        place: Place = self._places[root][1]
+        place: Place = self._places[root]
         sections = {"parameters": root.named_parameters(), "buffers": root.named_buffers()}
         for section, tensors in sections.items():
             for name, tensor in tensors:
                 if not (is_dtensor(tensor) or nn.parameter.is_lazy(tensor)):
                     yield section, place._replace(name=name, pattern=pattern_of(root, name)), tensor
 
-    def call_module(self, scope: Scope, run: Callable[..., Any], module: Any, *call: Any) -> Any:
-        args, kwargs = call
-        with unchecked(scope):
-            is_outermost = not self._running.modules or module not in self._places
-            root, place = self._locate(module)
-            if is_outermost:
-                self.on_model(scope, root)
+    def prepare_module(self, call: ModuleCall) -> None:
+        scope, module = call.scope, call.module
+        is_watched = is_checking(scope) and scope.phase is not Phase.DECLARATION
+        if not is_watched or watcher_in(scope, Watcher) is not self:
+            return
+        if unwrapped(module) is not module:
+            return
+        is_outermost = not self._running.calls or module not in self._places
+        if module not in self._modules:
+            self._add_model(model_around(module, unwrapped))
+        place: Place = self._places[module]
+        if is_outermost:
+            self.on_model(scope, self._modules.root_of(module))
 
-            def given(name: str, tensor: Tensor) -> Tensor:
-                at = place._replace(pattern=f"{place.pattern}({name})")
-                return tensor if is_dtensor(tensor) else self.on_input(scope, at, tensor)
+        def given(name: str, tensor: Tensor) -> Tensor:
+            at = place._replace(pattern=f"{place.pattern}({name})")
+            return tensor if is_dtensor(tensor) else self.on_input(scope, at, tensor)
 
-            # Inner modules without parameters, such as activations, are used with any type.
-            if is_outermost or any(each is not None for each in module._parameters.values()):
-                names = argument_names(module, len(args))
-                args = [map_tensors(x, name, given) for name, x in zip(names, args, strict=True)]
-                kwargs = {name: map_tensors(x, name, given) for name, x in kwargs.items()}
-        self._running.modules += 1
-        try:
-            return run(module, *args, **kwargs)
-        finally:
-            self._running.modules -= 1
+        # Inner modules without parameters, such as activations, are used with any type.
+        if is_outermost or any(each is not None for each in module._parameters.values()):
+            positional = zip(argument_names(module, len(call.args)), call.args, strict=True)
+            call.args = [map_tensors(x, name, given) for name, x in positional]
+            call.kwargs = {name: map_tensors(x, name, given) for name, x in call.kwargs.items()}
+        self._running.calls.append(call)
 
-    def _locate(self, module: nn.Module) -> tuple[nn.Module, Place]:
-        if module not in self._places or self._places[module][0]() is None:
-            # The program may have called a method of the model other than `__call__`.
-            outer = map(unwrapped, running_modules())
-            root = next((m for m in outer if any(part is module for part in m.modules())), module)
-            known = self._places.get(root)
-            owner = qualified(type(root))
-            if known is None:
-                self._copies[owner] += 1
-            copy = self._copies[owner] if known is None else known[1].copy
-            for name, part in root.named_modules():
-                place = Place(owner, copy, name, pattern_of(root, name))
-                self._places[part] = weakref.ref(root), place
-        reference, place = self._places[module]
-        return reference(), place
+    def after_module(self, call: ModuleCall) -> None:
+        if self._running.calls[-1:] == [call]:
+            self._running.calls.pop()
+
+    def _add_model(self, root: nn.Module) -> None:
+        known, owner = self._places.get(root), qualified(type(root))
+        if known is None:
+            self._copies[owner] += 1
+        copy = self._copies[owner] if known is None else known.copy
+        self._modules.add(root)
+        for name, part in root.named_modules():
+            self._places[part] = Place(owner, copy, name, pattern_of(root, name))
 
     def excuse_loss(self, scope: Scope, loss: Tensor, axes: Sequence[MeshAxis]) -> None:
         """Let each rank of `axes` start backward from its own loss, even if they are all equal."""
@@ -146,18 +146,6 @@ def watcher_in(scope: Scope, kind: type[_Kind]) -> _Kind | None:
     """The innermost block's."""
     observers = () if scope.session is None else session_of(scope).observers
     return next((each for each in reversed(observers) if isinstance(each, kind)), None)
-
-
-@while_checking.wrap(nn.Module, "_call_impl")
-def _call_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
-        return original(module, *args, **kwargs)
-    scope = current_scope()
-    watcher = watcher_in(scope, Watcher)
-    is_watched = is_checking(scope) and scope.phase is not Phase.DECLARATION
-    if watcher is None or not is_watched or unwrapped(module) is not module:
-        return original(module, *args, **kwargs)
-    return watcher.call_module(scope, original, module, args, kwargs)
 
 
 @while_checking.wrap(torch.optim.Optimizer, "add_param_group")

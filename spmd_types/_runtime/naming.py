@@ -27,7 +27,7 @@ def name_of(tensor: Any, *, search_heap: bool = False) -> str | None:
     if not isinstance(tensor, torch.Tensor):
         return None
     with DisableTorchFunction():
-        name = _name_in_modules(tensor, [*running_modules(), *_known_roots])
+        name = _name_in_modules(tensor, [*modules_on_stack(), *_known_roots])
         if name is None and (search_heap or is_parameter(tensor)):
             name = _name_in_modules(tensor, _all_root_modules())
         return name or _variable_name(tensor)
@@ -35,7 +35,7 @@ def name_of(tensor: Any, *, search_heap: bool = False) -> str | None:
 
 def module_name(module: torch.nn.Module | None = None) -> str | None:
     """The qualified name of `module`, by default the innermost one that is running."""
-    running = running_modules()
+    running = modules_on_stack()
     module = module if module is not None else running[-1] if running else None
     for root in running:
         for name, candidate in root.named_modules():
@@ -75,7 +75,7 @@ def quoted_name(tensor: Any, otherwise: str) -> str:
     return otherwise if name is None else f"`{name}`"
 
 
-def running_modules() -> list[torch.nn.Module]:
+def modules_on_stack() -> list[torch.nn.Module]:
     """The modules whose methods are on the stack, outermost first."""
     selves = (f.f_locals.get("self") for f in stack() if f.f_code.co_varnames[:1] == ("self",))
     modules: dict[int, Any] = {id(self): self for self in selves if _is_module(self)}

@@ -133,6 +133,28 @@ def test_distributed_data_parallel_needs_no_annotation():
     assert_matches_reference(ddp_step, mesh={"dp": 2}, local=True)
 
 
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_a_compiled_model_is_compared():
+    def compiled_step(mesh, is_right):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+        x = torch.full((4,), 1.0 if is_right else float(mesh.size()))
+        torch.compile(model, backend="eager")(x).sum().backward()
+
+    assert_matches_reference(compiled_step, True, mesh={"dp": 2})
+    with pytest.raises(AssertionError, match=r"in the gradient of `0\.weight`"):
+        assert_matches_reference(compiled_step, False, mesh={"dp": 2})
+
+
+def test_an_output_is_taken_before_the_modules_own_hooks():
+    def hooked_step(mesh):
+        layer = nn.Linear(4, 4)
+        layer.register_forward_hook(lambda _, __, y: y.chunk(mesh.size())[dist.get_rank()])
+        layer(torch.ones(4))
+        return 0
+
+    assert assert_matches_reference(hooked_step, mesh={"tp": 2}) is None
+
+
 @pytest.mark.parametrize(
     ("options", "kind", "words"),
     [

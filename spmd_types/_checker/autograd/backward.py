@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
@@ -69,10 +70,6 @@ leaves: Final[dict[int, Leaf]] = {}
 """The leaves of the passes that are running, by address. A nested pass shares its parent's."""
 
 
-around_passes: Final[list[Callable[[Scope], contextlib.AbstractContextManager[None]]]] = []
-"""Integrations' contexts for each outermost pass, checked or not."""
-
-
 class BackwardPass:
     def __init__(self, roots: Sequence[Any]) -> None:
         starts = (_node_of(root) for root in roots)
@@ -108,30 +105,30 @@ def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     scope = current_scope()
     if scope.session is None:
         return run(*args, **kwargs)
-    with contextlib.ExitStack() as stack:
-        for context in around_passes if not in_backward() else ():
-            stack.enter_context(context(scope))
-        return _run_in_session(scope, run, args, kwargs)
-
-
-def _run_in_session(scope: Scope, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    session = session_of(scope)
     names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
     given = dict(zip(names, args, strict=False)) | kwargs
-    roots = given["tensors"]
+    start = functools.partial(_run_in_session, given, lambda: run(*args, **kwargs))
+    for observer in reversed(session_of(scope).listeners("around_backward")):
+        start = functools.partial(observer.around_backward, given["tensors"], start)
+    return start()
+
+
+def _run_in_session(given: dict[str, Any], run: Callable[[], Any]) -> Any:
+    scope, roots = current_scope(), given["tensors"]
+    session = session_of(scope)
     is_nested = scope.backward is not None or in_backward()
     session.notify(scope, "before_backward", roots)
     if scope.memo is not None and is_checking(scope) and scope.phase is not Phase.FORWARD:
         if session.check_backward:
-            result = _run_checked(scope, given, lambda: run(*args, **kwargs))
+            result = _run_checked(scope, given, run)
             session.notify(scope, "after_backward", roots)
             return result
         session.unverified("backward is not checked")
     elif scope.phase is not Phase.FORWARD and not is_nested:
         session.unverified("backward runs while checking is paused")
-    seen = live_mode() if session.observers else contextlib.nullcontext()
+    seen = live_mode() if session.watches_collectives else contextlib.nullcontext()
     with enter(scope.replace(paused=True, backward=None)), seen:
-        result = run(*args, **kwargs)
+        result = run()
     session.notify(scope, "after_backward", roots)
     return result
 

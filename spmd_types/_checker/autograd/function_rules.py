@@ -106,7 +106,7 @@ def _rule(call: FunctionCall) -> Rule | None:
     if shipped or call.scope.follows:
         return shipped or by_following
     rule: Rule = _undeclared
-    for observer in session_of(call.scope).observers:
+    for observer in session_of(call.scope).listeners("rule_for_undeclared"):
         rule = observer.rule_for_undeclared(rule)
     return rule
 

@@ -9,16 +9,17 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
 from torch import Tensor
 
-from ..._checker.autograd import backward
 from ..._checker.autograd.gradients import accumulated, current_gradient, stamp_gradient
 from ..._checker.autograd.optimizers import check_update
 from ..._checker.distributed import check
 from ..._checker.errors import refuse
+from ..._checker.events import Observer
+from ..._checker.loader import observe_every_run
 from ..._checker.mode import live_mode, unchecked
 from ..._checker.operands import ZERO, relied_on
 from ..._checker.session import session_of
@@ -34,6 +35,7 @@ from ..._runtime.scope import Scope, current_scope, enter
 from ..._runtime.tags import Origin, own_type
 from ..._runtime.tracebacks import api_boundary
 from ..._torch.patching import Undo, while_checking
+from ..._torch.private import in_backward
 from ..sdk import Original, claim_axes, require_replicated, run_unchecked, trust
 from .lookup import find
 
@@ -140,7 +142,15 @@ def _following_hooks(scope: Scope) -> Iterator[None]:
         yield
 
 
-backward.around_passes.append(_following_hooks)
+class _MainGradObserver(Observer):
+    def around_backward(self, roots: Sequence[Any], run: Callable[[], Any]) -> Any:
+        if in_backward():
+            return run()
+        with _following_hooks(current_scope()):
+            return run()
+
+
+observe_every_run(_MainGradObserver())
 
 
 @while_checking.wrap(_BucketGroup, "start_grad_sync")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..._checker import loader
+from ..._checker.events import Observer
+from ..._checker.loader import observe_every_run
 from ..._core.mesh import Mesh
 from ..._core.mesh_axis import MeshAxis, flatten_axes, outermost_first
 from ..._runtime.mesh.axes import axis_of_group
@@ -62,7 +63,12 @@ def _default_mesh() -> Mesh | None:
     return None if axes is None else axes.dense_mesh()
 
 
-loader.default_meshes.append(_default_mesh)
+class _MeshObserver(Observer):
+    def default_mesh(self) -> Mesh | None:
+        return _default_mesh()
+
+
+observe_every_run(_MeshObserver())
 
 
 def _follow_parallel_state(original: Original, *args: Any, **kwargs: Any) -> None:

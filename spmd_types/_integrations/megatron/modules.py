@@ -7,6 +7,8 @@ from typing import Any, Final
 
 from torch import Tensor, nn
 
+from ..._checker.events import ModuleCall, Observer
+from ..._checker.loader import observe_every_run
 from ..._checker.mode import unchecked
 from ..._core.axis_types import R
 from ..._core.tensor_type import Spec
@@ -34,25 +36,24 @@ def _forget_modules_afterwards() -> Undo:
     return _seen.clear
 
 
-@while_checking.wrap(nn.Module, "_call_impl")
-def _call_module(original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    scope = current_scope()
-    if scope.mesh is None or not is_checking(scope):
-        return original(module, *args, **kwargs)
-    if id(module) not in _seen or isinstance(module, _LanguageModule):
-        with unchecked(scope):
-            _declare(scope, module, (args, kwargs))
-    result = original(module, *args, **kwargs)
-    if isinstance(module, _RotaryEmbedding):  # It may have cached them before checking began.
-        with unchecked(scope):
-            for angles in tensors_in(result):
-                assume(angles, scope.mesh_axes, R, "taken to be replicated", loose=True)
-    return result
+class _ModuleObserver(Observer):
+    def prepare_module(self, call: ModuleCall) -> None:
+        is_news = id(call.module) not in _seen or isinstance(call.module, _LanguageModule)
+        if is_news and is_checking(call.scope):
+            _declare(call.scope, call.module, (call.args, call.kwargs))
+
+    def after_module(self, call: ModuleCall) -> None:
+        # It may have cached its angles before checking began.
+        if isinstance(call.module, _RotaryEmbedding) and is_checking(call.scope):
+            for angles in tensors_in(call.result):
+                assume(angles, call.scope.mesh_axes, R, "taken to be replicated", loose=True)
+
+
+observe_every_run(_ModuleObserver())
 
 
 def _declare(scope: Scope, module: nn.Module, inputs: Any) -> None:
-    axes = current_axes()
-    if axes is None or scope.mesh is None:
+    if scope.mesh is None or (axes := current_axes()) is None:
         return
     if id(module) not in _seen:
         _seen.update({id(part): part for part in module.modules()})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
 import torch
@@ -18,6 +18,8 @@ from ..._checker.autograd.function_rules import as_identity, rule_for
 from ..._checker.autograd.gradients import current_gradient, gradient_of, stamp_gradient
 from ..._checker.distributed import check
 from ..._checker.errors import refuse
+from ..._checker.events import Observer
+from ..._checker.loader import observe_every_run
 from ..._checker.mode import unchecked
 from ..._checker.operands import on_mesh, read
 from ..._checker.ops.plan import infer
@@ -34,7 +36,13 @@ from ..._runtime.tags import Origin
 from ..._torch import frames
 from ..._torch.arguments import tensors_in
 from ..._torch.patching import while_checking
-from ..._torch.private import DisableTorchFunction, GradBucket, Reducer, register_comm_hook
+from ..._torch.private import (
+    DisableTorchFunction,
+    GradBucket,
+    Reducer,
+    in_backward,
+    register_comm_hook,
+)
 from ..sdk import (
     Original,
     assume,
@@ -226,4 +234,12 @@ def _reducing(scope: Scope) -> Iterator[None]:
                 reduction.finish()
 
 
-backward.around_passes.append(_reducing)
+class _DDPObserver(Observer):
+    def around_backward(self, roots: Sequence[Any], run: Callable[[], Any]) -> Any:
+        if not _armed or in_backward():
+            return run()
+        with _reducing(current_scope()):
+            return run()
+
+
+observe_every_run(_DDPObserver())

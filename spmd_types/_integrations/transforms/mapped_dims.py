@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 from torch import Tensor
@@ -13,15 +12,16 @@ from ..._checker.errors import refuse
 from ..._checker.events import Observer
 from ..._checker.operands import on_mesh, read
 from ..._checker.session import session_of
-from ..._core.axis_types import I, R, V
+from ..._core.axis_types import I, P, R, V
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import Conflict
 from ..._core.mesh_axis import MeshAxis, outermost_first
 from ..._core.rules.moves import Move
 from ..._core.rules.sharding import DimMap, Stretch, propagate
 from ..._core.tensor_type import UNKNOWN, TensorType
-from ..._runtime.scope import Scope
-from ..._runtime.tags import Transient
+from ..._runtime import memory
+from ..._runtime.scope import Scope, current_scope, enter
+from ..._runtime.tags import Transient, own_type
 from ..._torch.functorch import requires_grad
 
 _SHARDED_ON: Final = "_spmd_sharded_on"
@@ -36,10 +36,7 @@ class _Derived(Transient):
 
 def observed_by(scope: Scope, observers: Sequence[Observer], **changes: Any) -> Scope:
     """`scope` with other observers, and the same findings."""
-    session = copy.copy(session_of(scope))
-    session.observers = tuple(observers)
-    session.watches_ops = any(observer.watches_ops for observer in observers)
-    return scope.replace(session=session, **changes)
+    return scope.replace(session=session_of(scope).with_observers(observers), **changes)
 
 
 def without_dim(typ: TensorType, dim: int) -> TensorType:
@@ -83,7 +80,9 @@ class MappedDim(Observer):
             if kind is V and (not scope.is_global(axis) or (typ.open and axis not in typ.sharded))
         }
         """The axes whose ranks may hold different items."""
-        self.watches_ops = bool(self.entry)
+
+    def wants(self, event: str) -> bool:
+        return bool(self.entry) if event == "on_op" else super().wants(event)
 
     def _shared_entry(
         self, inputs: Sequence[tuple[Tensor, int]], types: Sequence[TensorType | None]
@@ -164,6 +163,24 @@ class MappedDim(Observer):
     def after_move(self, move: Move, x: Tensor, result: Tensor) -> None:
         if axes := self._sharded_on(x):
             setattr(result, _SHARDED_ON, _Derived(axes))
+
+    def around_backward(self, roots: Sequence[Any], run: Callable[[], Any]) -> Any:
+        """Each item has its own loss, and so its own gradient, which is not a share."""
+        scope = current_scope()
+        types = [own_type(root) or UNKNOWN for root in roots]
+        axes = {axis for axis in self.item_axes if all(typ.known(axis) is V for typ in types)}
+        if not axes:
+            return run()
+        scope = observed_by(scope, session_of(scope).observers)
+        session_of(scope).reduced_axes = session_of(scope).reduced_axes | axes
+        with enter(scope):
+            grads = run()
+        for grad in grads or ():
+            if (typ := own_type(grad)) is not None:
+                typ = typ.with_axes({a: V for a in axes if typ.known(a) is P})
+                is_placed = not any(map(scope.is_global, axes))
+                memory.stamp(grad, typ if is_placed else typ.replace(spec=None, open=True))
+        return grads
 
     def _refuse(self, op: str, axis: MeshAxis, shard: Tensor) -> None:
         conflict = Conflict(

@@ -10,12 +10,11 @@ from torch import Tensor, _vmap_internals
 from torch._functorch import apis, eager_transforms
 from torch.utils import _pytree as pytree
 
-from ..._checker import patches
 from ..._checker.mode import mode_is_live, unchecked
 from ..._checker.operands import read
 from ..._checker.routes import handles
 from ..._checker.session import session_of
-from ..._core.axis_types import I, P, R, V
+from ..._core.axis_types import I, R, V
 from ..._core.tensor_type import UNKNOWN, TensorType
 from ..._runtime import memory
 from ..._runtime.control import is_checking
@@ -27,7 +26,7 @@ from ..._torch.patching import while_checking
 from ..._torch.private import DisableTorchFunction
 from . import torch_func_autograd  # noqa: F401
 from .branch_types import joined_type
-from .mapped_dims import MappedDim, observed_by, with_dim, without_dim
+from .mapped_dims import MappedDim, with_dim, without_dim
 
 _Original = Callable[..., Any]
 
@@ -124,28 +123,6 @@ def _unwrap(original: _Original, wrapper: Tensor, level: int) -> Tensor:
         with DisableTorchFunction():
             _carry(wrapper, tensor, read(wrapper))
     return tensor
-
-
-@while_checking.wrap(patches._Engine, "run_backward")
-def _backward_per_item(original: _Original, engine: Any, *args: Any, **kwargs: Any) -> Any:
-    """Under `vmap` each item has its own loss, and so its own gradient, which is not a share."""
-    scope = current_scope()
-    observers = session_of(scope).observers if scope.session else ()
-    axes = {a for each in observers if isinstance(each, MappedDim) for a in each.item_axes}
-    roots: Sequence[Any] = args[0] if args else kwargs["tensors"]
-    axes = {a for a in axes if all((t := own_type(x)) and t.known(a) is V for x in roots)}
-    if not axes:
-        return original(engine, *args, **kwargs)
-    scope = observed_by(scope, observers)
-    session_of(scope).reduced_axes = session_of(scope).reduced_axes | axes
-    with enter(scope):
-        grads = original(engine, *args, **kwargs)
-    for grad in grads or ():
-        if (typ := own_type(grad)) is not None:
-            typ = typ.with_axes({a: V for a in axes if typ.known(a) is P})
-            is_placed = not any(map(scope.is_global, axes))
-            memory.stamp(grad, typ if is_placed else typ.replace(spec=None, open=True))
-    return grads
 
 
 @while_checking.wrap(eager_transforms, "_chunked_standard_basis_for_")

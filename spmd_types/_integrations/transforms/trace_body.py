@@ -52,8 +52,6 @@ class Exchange(NamedTuple):
 class Effects(Observer):
     """What a body does besides computing its results."""
 
-    watches_ops = True
-
     def __init__(self) -> None:
         self.exchanges: list[Exchange] = []
         self.written: dict[int, Tensor] = {}

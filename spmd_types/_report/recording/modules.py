@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._checker.autograd.gradients import current_gradient, gradient_of
+from ..._checker.events import ModuleCall
+from ..._checker.modules import model_around
 from ..._runtime.memory import is_leaf
-from ..._runtime.naming import running_modules
 from ..._runtime.tags import is_dtensor
 from ..records import Module, Parameter, Use, Value
 from .allocations import Allocations
@@ -25,9 +26,9 @@ _MOST_TENSORS: Final = 12
 _MOST_NESTING: Final = 4
 
 
-class _Running(threading.local):
+class _RecordedCalls(threading.local):
     def __init__(self) -> None:
-        self.modules: list[Module] = []
+        self.calls: list[tuple[ModuleCall, Module]] = []
 
 
 class Modules:
@@ -37,18 +38,17 @@ class Modules:
         self._known: Any = WeakIdKeyDictionary()
         self._holders: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         """By a parameter's id, since a weak reference to it would break `swap_tensors`."""
-        self._running = _Running()
+        self._running = _RecordedCalls()
 
     @property
     def current(self) -> Module | None:
-        running = self._running.modules
-        return running[-1] if running else None
+        running = self._running.calls
+        return running[-1][1] if running else None
 
-    def enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def enter(self, call: ModuleCall) -> None:
+        module, args, kwargs = call.module, call.args, call.kwargs
         if module not in self._known:
-            # The program may have called a method of the model other than `__call__`.
-            holders = (m for m in running_modules() if any(p is module for p in m.modules()))
-            root = next(holders, module)
+            root = model_around(module)
             self._add(root, type(root).__name__, self.current)
         record: Module = self._known[module]
         if record.inputs is None:
@@ -56,13 +56,15 @@ class Modules:
             names = code.co_varnames[1 : code.co_argcount] if code else ()
             named = {names[at] if at < len(names) else str(at): x for at, x in enumerate(args)}
             record.inputs = self._tensors(named | kwargs)
-        self._running.modules.append(record)
+        self._running.calls.append((call, record))
 
-    def leave(self, module: nn.Module, result: Any) -> None:
-        record = self._running.modules.pop()
-        if not record.outputs:
-            self._read_parameters(module, record)  # A lazy module has just made them.
-            record.outputs = self._tensors(result)
+    def leave(self, call: ModuleCall) -> None:
+        running = self._running.calls
+        if running and running[-1][0] is call:
+            _, record = running.pop()
+            if not record.outputs:
+                self._read_parameters(call.module, record)  # A lazy module has just made them.
+                record.outputs = self._tensors(call.result)
 
     def _add(self, module: nn.Module, name: str, parent: Module | None) -> None:
         if module not in self._known:

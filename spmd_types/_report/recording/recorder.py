@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import collections
-import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..._checker.events import Collective, Observer
-from ..._checker.mode import unchecked
+from ..._checker.events import Collective, ModuleCall, Observer
 from ..._checker.session import session_of
 from ..._core.diagnostics.findings import Findings
 from ..._core.mesh import Mesh
@@ -38,7 +36,6 @@ _USES: Final = {Phase.FORWARD: Use.ACTIVATION, Phase.BACKWARD: Use.BACKWARD}
 
 
 class Recorder(Observer):
-    watches_ops = True
     inherits = False
     """Whether the program may have made tensors before recording began."""
 
@@ -223,17 +220,13 @@ class Recorder(Observer):
                 for each in state.values() if isinstance(state, dict) else ():
                     self._allocations.mark(each, Use.STATE)
 
-    def call_module(self, run: Callable[[], Any], module: Any, args: Any, kwargs: Any) -> Any:
-        scope, result = current_scope(), None
-        self._progress.computes()
-        with unchecked(scope):
-            self._modules.enter(module, args, kwargs)
-        try:
-            result = run()
-            return result
-        finally:
-            with unchecked(scope):
-                self._modules.leave(module, result)
+    def before_module(self, call: ModuleCall) -> None:
+        if not self._is_cut:
+            self._progress.computes()
+            self._modules.enter(call)
+
+    def after_module(self, call: ModuleCall) -> None:
+        self._modules.leave(call)
 
 
 def _synchronize(outputs: Sequence[Tensor]) -> None:
@@ -246,17 +239,6 @@ def _recorders() -> list[Recorder]:
         return []
     observers = session_of(scope).observers
     return [each for each in observers if isinstance(each, Recorder) and not each._is_cut]
-
-
-@while_checking.wrap(nn.Module, "_call_impl")
-def _call_module(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    recorders = _recorders()
-    if not recorders:
-        return original(module, *args, **kwargs)
-    run = functools.partial(original, module, *args, **kwargs)
-    for recorder in recorders:
-        run = functools.partial(recorder.call_module, run, module, args, kwargs)
-    return run()
 
 
 @while_checking.wrap(torch.UntypedStorage, "resize_")
