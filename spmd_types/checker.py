@@ -7,8 +7,11 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
 
+import spmd_types  # For `Audit`, which it loads only when asked.
+
 from ._checker.context import Checking, SpmdTypeMode, StrictMode
 from ._checker.events import Observer
+from ._core.diagnostics.findings import Findings
 from ._runtime.control import is_type_checking, local_map, no_typecheck
 from ._runtime.scope import OnError
 
@@ -22,26 +25,38 @@ def typecheck(
     strict_mode: StrictMode | None = None,
     local: bool | None = None,
     *,
-    on_error: OnError | None = None,
+    on_error: None = None,
     backward: bool | None = None,
-    audit: Any = None,
-    profile: Any = None,
+    audit: bool | spmd_types.Audit | None = None,
+    profile: str | os.PathLike[str] | Mapping[str, object] | None = None,
     report: str | os.PathLike[str] | None = None,
     hardware: Mapping[str, float] | None = None,
-) -> Checking: ...
+) -> Checking[None]: ...
+@overload
+def typecheck(
+    strict_mode: StrictMode | None = None,
+    local: bool | None = None,
+    *,
+    on_error: OnError,
+    backward: bool | None = None,
+    audit: bool | spmd_types.Audit | None = None,
+    profile: str | os.PathLike[str] | Mapping[str, object] | None = None,
+    report: str | os.PathLike[str] | None = None,
+    hardware: Mapping[str, float] | None = None,
+) -> Checking[Findings]: ...
 @overload
 def typecheck(function: _F, /) -> _F: ...
 def typecheck(
-    strict_mode: Any = None,
+    strict_mode: StrictMode | Callable[..., object] | None = None,
     local: bool | None = None,
     *,
     on_error: OnError | None = None,
     backward: bool | None = None,
-    audit: Any = None,
-    profile: Any = None,
+    audit: bool | spmd_types.Audit | None = None,
+    profile: str | os.PathLike[str] | Mapping[str, object] | None = None,
     report: str | os.PathLike[str] | None = None,
     hardware: Mapping[str, float] | None = None,
-) -> Any:
+) -> object:
     """Check a block or a function: its forward, its backward and its updates.
 
     Arguments that are left out are as in the enclosing block.

@@ -7,7 +7,9 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args
+from typing import Any, Generic, Literal, TypeAlias, cast, get_args
+
+from typing_extensions import TypeVar
 
 from .._core.diagnostics.errors import SpmdTypeError
 from .._core.diagnostics.findings import Findings
@@ -22,6 +24,8 @@ from .session import CheckingSession, session_of
 
 StrictMode: TypeAlias = Literal["strict", "permissive"]
 _F = TypeVar("_F", bound=Callable[..., Any])
+_Given = TypeVar("_Given", default=Findings | None)
+"""What `with` gives."""
 
 
 def _require_choice(name: str, value: object, choices: Sequence[object]) -> None:
@@ -29,7 +33,7 @@ def _require_choice(name: str, value: object, choices: Sequence[object]) -> None
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}")
 
 
-class Checking:
+class Checking(Generic[_Given]):
     """A reusable context manager and decorator. It may be entered on several threads at once."""
 
     def __init__(
@@ -52,13 +56,13 @@ class Checking:
         self._observers, self._ambient = observers, ambient
         self._entered = threading.local()
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> _Given:
         block = self._block()
         findings = block.__enter__()
         vars(self._entered).setdefault("blocks", []).append(block)
-        return None if self._on_error is None else findings
+        return cast(_Given, None if self._on_error is None else findings)
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._entered.blocks.pop().__exit__(*exception)
         if isinstance(exception[1], SpmdTypeError):
             filter_traceback(exception[1])
@@ -127,7 +131,7 @@ def _with_default_mesh(scope: Scope) -> Scope:
     return scope
 
 
-class SpmdTypeMode(Checking):
+class SpmdTypeMode(Checking["SpmdTypeMode"]):
     """`typecheck` as a class: `with` gives the instance."""
 
     def __enter__(self) -> SpmdTypeMode:

@@ -6,9 +6,10 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
+from typing_extensions import TypeVarTuple, Unpack
 
 from .._launch.pool import DEFAULT_TIMEOUT, run
 from .assembly import Contradiction, Piece, Untold, assemble, widen
@@ -19,14 +20,15 @@ _RTOL = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 1e-2, torch.bf
 _MOST_LISTED = 8
 # Modules may rightly differ inside, by padding say, so the other kinds only locate a difference.
 _DECISIVE = (Kind.RESULT, Kind.GRADIENT)
+_Args = TypeVarTuple("_Args")
 
 
 def assert_matches_reference(
-    step: Callable[..., Any],
+    step: Callable[[DeviceMesh, Unpack[_Args]], object],
     /,
-    *args: Any,
+    *args: Unpack[_Args],
     mesh: Mapping[str, int],
-    reference: Callable[..., Any] | None = None,
+    reference: Callable[[DeviceMesh, Unpack[_Args]], object] | None = None,
     local: bool = False,
     rtol: float | None = None,
     atol: float | None = None,

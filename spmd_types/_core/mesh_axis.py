@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from . import layout
 from .layout import Factors
@@ -15,12 +15,21 @@ _WORLD_NAME = "default_pg"
 _MOST_PARTS_IN_A_NAME = 4
 
 
+class RankLayout(Protocol):
+    """PyTorch's mesh layout, whose class is private and differs between its versions."""
+
+    @property
+    def sizes_and_strides(self) -> Iterable[tuple[int, int]]: ...
+    def numel(self) -> int: ...
+    def all_ranks_from_zero(self) -> list[int]: ...
+
+
 class Host:
     """What axes need from PyTorch and from the current mesh. The runtime fills these in."""
 
     axis_of_group: ClassVar[Callable[[Any], MeshAxis]]
     axis_of_factors: ClassVar[Callable[[Factors], MeshAxis]]
-    torch_layout: ClassVar[Callable[[Factors], Any]]
+    torch_layout: ClassVar[Callable[[Factors], RankLayout]]
     mesh_names: ClassVar[Callable[[], Mapping[str, MeshAxis]]] = dict
 
 
@@ -45,7 +54,7 @@ class MeshAxis(_StableHash):
     _factors: Factors
     _size: int
 
-    def __new__(cls, layout: Any) -> MeshAxis:
+    def __new__(cls, layout: RankLayout) -> MeshAxis:
         if not hasattr(layout, "sizes_and_strides"):
             raise TypeError(
                 f"MeshAxis(layout) takes a mesh layout, got {type(layout).__name__}; "
@@ -54,7 +63,7 @@ class MeshAxis(_StableHash):
         return axis_from_factors(layout.sizes_and_strides)
 
     @staticmethod
-    def of(size_or_pg: Any, stride: int | None = None) -> MeshAxis:
+    def of(size_or_pg: object, stride: int | None = None) -> MeshAxis:
         """The axis of a process group, or the one with this size and stride."""
         if isinstance(size_or_pg, int):
             if not isinstance(stride, int):
@@ -73,7 +82,7 @@ class MeshAxis(_StableHash):
         return self._size
 
     @property
-    def layout(self) -> Any:
+    def layout(self) -> RankLayout:
         """PyTorch's mesh layout for this pattern of ranks."""
         return Host.torch_layout(self._factors)
 
@@ -103,7 +112,7 @@ class MeshAxis(_StableHash):
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a MeshAxis is immutable")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return axis_from_factors, (self._factors,)
 
     def __repr__(self) -> str:

@@ -18,7 +18,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from typing_extensions import Self
+from torch.distributed.device_mesh import DeviceMesh
+from typing_extensions import Self, TypeVarTuple, Unpack
 
 from .._runtime.mesh.fake import mesh_size
 from .._torch.frames import frame_at
@@ -34,6 +35,7 @@ DEFAULT_TIMEOUT = 300.0
 # How long a broken connection waits for news of what broke it.
 _GRACE_SECONDS = 5.0
 _T = TypeVar("_T")
+_Args = TypeVarTuple("_Args")
 
 _seen_imports: set[str] = set()
 
@@ -88,9 +90,9 @@ class RankPool:
 
     def submit(
         self,
-        fn: Callable[..., _T],
+        fn: Callable[[DeviceMesh, Unpack[_Args]], _T],
         /,
-        *args: Any,
+        *args: Unpack[_Args],
         mesh: Mapping[str, int],
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Future[list[_T]]:
@@ -99,9 +101,9 @@ class RankPool:
 
     def run(
         self,
-        fn: Callable[..., _T],
+        fn: Callable[[DeviceMesh, Unpack[_Args]], _T],
         /,
-        *args: Any,
+        *args: Unpack[_Args],
         mesh: Mapping[str, int],
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> list[_T]:
@@ -330,9 +332,9 @@ def close_shared_pools() -> None:
 
 
 def run(
-    fn: Callable[..., _T],
+    fn: Callable[[DeviceMesh, Unpack[_Args]], _T],
     /,
-    *args: Any,
+    *args: Unpack[_Args],
     mesh: Mapping[str, int],
     backend: str = "gloo",
     timeout: float | None = DEFAULT_TIMEOUT,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
 
 from .._core.diagnostics.errors import Conflict
 from .._core.rules.equations import Equation, LinearIn, dim_map, linear_groups, parse_equation
@@ -15,7 +15,7 @@ from .op import Call
 from .schemas import from_schemas, overloads
 
 
-def register_op_rule(op: Any, equation: str, *, linear_in: LinearIn = ()) -> None:
+def register_op_rule(op: Callable[..., object], equation: str, *, linear_in: LinearIn = ()) -> None:
     """Declare that a custom operator computes locally, with dims that follow `equation`.
 
     `op` is the result of `torch.library.custom_op`, or is found under `torch.ops`. The equation

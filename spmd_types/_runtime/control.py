@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any, Final, TypeVar, overload
 
 from .._torch.frames import frame_at
@@ -62,10 +62,16 @@ class _Pause:
             block.__enter__()
         self._blocks.append(block)
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+        /,
+    ) -> None:
         block = self._blocks.pop()
         if block is not None:
-            block.__exit__(*exception)
+            block.__exit__(kind, error, traceback)
 
     def __call__(self, fn: _F) -> _F:
         @functools.wraps(fn)
@@ -81,8 +87,8 @@ def no_typecheck(fn: _F, /) -> _F: ...
 @overload
 def no_typecheck() -> _Pause: ...
 @overload
-def no_typecheck(*, out_types: Any, in_types: Any = ...) -> Callable[[_F], _F]: ...
-def no_typecheck(fn: Any = None, /, **kwargs: Any) -> Any:
+def no_typecheck(*, out_types: object, in_types: object = ...) -> Callable[[_F], _F]: ...
+def no_typecheck(fn: Callable[..., object] | None = None, /, **kwargs: object) -> object:
     """Pause checking, for a block or for a function.
 
     With `out_types`, and perhaps `in_types`, it is `local_map` with an unchecked body.
@@ -124,7 +130,7 @@ def local() -> Iterator[None]:
             yield
 
 
-def local_map(*, in_types: Any = Infer, out_types: Any) -> Callable[[_F], _F]:
+def local_map(*, in_types: object = Infer, out_types: object) -> Callable[[_F], _F]:
     """Decorate a function whose body is checked locally, between declared inputs and outputs.
 
     `in_types` mirrors the positional arguments and `out_types` the result. A tensor's entry is a

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, Protocol, cast, overload
 
+from torch import Tensor
 from torch.utils import _pytree as pytree
+from typing_extensions import TypeVar
 
 from .._core.axis_types import AxisType, R, V
 from .._core.diagnostics.errors import Conflict
@@ -19,30 +21,44 @@ from .dynamo_constants import foldable
 from .scope import current_scope, fail
 from .specs import PerMeshAxisSpmdTypesArg, normalize_local_type
 
-Number: TypeAlias = int | float | complex
-
 _SUM = [frozenset({0, 1})]
 _FIRST = [frozenset({0})]
 _EITHER = [frozenset({0}), frozenset({1})]
 
+_Value = TypeVar("_Value", bound=complex, default=float, covariant=True)
+_Result = TypeVar("_Result")
 
-def _binary(apply: Callable[[Any, Any], Any], linear: LinearGroups = ()) -> tuple[Any, Any]:
-    def forward(self: Scalar, other: Any) -> Any:
+
+class _Arithmetic(Protocol):
+    """With checking off, arithmetic on a `Scalar` gives a plain number."""
+
+    @overload
+    def __call__(self, other: Tensor, /) -> Tensor: ...
+    @overload
+    def __call__(self, other: Scalar | float, /) -> Scalar | float: ...
+    @overload
+    def __call__(self, other: Scalar[complex] | complex, /) -> Scalar[complex] | complex: ...
+
+
+def _binary(
+    apply: Callable[[Any, Any], Any], linear: LinearGroups = ()
+) -> tuple[_Arithmetic, _Arithmetic]:
+    def forward(self: Scalar, other: object) -> object:
         return _compute(apply, linear, self, other)
 
-    def reflected(self: Scalar, other: Any) -> Any:
+    def reflected(self: Scalar, other: object) -> object:
         return _compute(apply, linear, other, self)
 
-    return forward, reflected
+    return cast(_Arithmetic, forward), cast(_Arithmetic, reflected)
 
 
-def _comparison(apply: Callable[[Any, Any], Any]) -> Any:
-    def compare(self: Scalar, other: Any) -> Any:
+def _comparison(apply: Callable[[Any, Any], Any]) -> Callable[[object, object], bool]:
+    def compare(self: object, other: object) -> object:
         if not isinstance(other, (Scalar, int, float, complex)):
             return NotImplemented
-        return apply(self.value, plain(other))
+        return apply(plain(self), plain(other))
 
-    return compare
+    return cast(Callable[[object, object], bool], compare)
 
 
 @foldable
@@ -50,12 +66,12 @@ def _declared(spmd_type: PerMeshAxisSpmdTypesArg) -> TensorType:
     return TensorType.of(normalize_local_type(spmd_type))
 
 
-class Scalar:
+class Scalar(Generic[_Value]):
     """A Python number that is not simply equal on all ranks, such as a local token count."""
 
     __slots__ = ("_spmd_type", "_value")
 
-    def __init__(self, value: Number, spmd_type: PerMeshAxisSpmdTypesArg) -> None:
+    def __init__(self, value: _Value, spmd_type: PerMeshAxisSpmdTypesArg) -> None:
         if isinstance(value, bool) or not isinstance(value, (int, float, complex)):
             raise TypeError(f"Scalar: `value` must be an int, float or complex, got {value!r}")
         if not hasattr(spmd_type, "items"):
@@ -64,8 +80,9 @@ class Scalar:
         self._spmd_type = _declared(spmd_type)
 
     @property
-    def value(self) -> Any:
-        return self._value
+    def value(self) -> _Value:
+        value: _Value = self._value
+        return value
 
     @property
     def local_type(self) -> dict[MeshAxis, AxisType]:
@@ -73,8 +90,12 @@ class Scalar:
 
     @classmethod
     def __torch_function__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        cls,
+        func: Callable[..., _Result],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> _Result:
         return func(*without_scalars(args), **without_scalars(kwargs or {}))
 
     __add__, __radd__ = _binary(operator.add, _SUM)
@@ -88,14 +109,14 @@ class Scalar:
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
 
-    def __neg__(self) -> Any:
-        return _compute(operator.neg, _FIRST, self)
+    def __neg__(self) -> Scalar[_Value] | _Value:
+        return cast("Scalar[_Value] | _Value", _compute(operator.neg, _FIRST, self))
 
-    def __pos__(self) -> Any:
-        return _compute(operator.pos, _FIRST, self)
+    def __pos__(self) -> Scalar[_Value] | _Value:
+        return cast("Scalar[_Value] | _Value", _compute(operator.pos, _FIRST, self))
 
-    def __abs__(self) -> Any:
-        return _compute(operator.abs, (), self)
+    def __abs__(self) -> Scalar[_Value] | _Value:
+        return cast("Scalar[_Value] | _Value", _compute(operator.abs, (), self))
 
     def __hash__(self) -> int:
         return hash(self._value)

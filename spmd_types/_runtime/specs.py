@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from .._core.axis_types import AxisType, PerMeshAxisSpmdType, Shard, V, to_local_type
 from .._core.diagnostics.codes import Code
@@ -19,12 +19,19 @@ from .scope import current_scope
 PartitionSpecEntry: TypeAlias = DeviceMeshAxis | tuple[DeviceMeshAxis, ...] | None
 LocalSpmdType: TypeAlias = dict[DeviceMeshAxis, AxisType]
 PerMeshAxisSpmdTypes: TypeAlias = dict[DeviceMeshAxis, PerMeshAxisSpmdType]
+_Axis = TypeVar("_Axis", bound=DeviceMeshAxis)
 
 
 class PerMeshAxisSpmdTypesArg(Protocol):
     """Anything that lists a type for each of some axes, as a dict does."""
 
-    def items(self) -> Iterable[tuple[Any, PerMeshAxisSpmdType]]: ...
+    def items(self) -> Iterable[tuple[DeviceMeshAxis, PerMeshAxisSpmdType]]: ...
+
+
+class HasItems(Protocol):
+    """A dict of types. Static checkers take the values of `{"dp": R, "tp": S(0)}` for objects."""
+
+    def items(self) -> Iterable[tuple[object, object]]: ...
 
 
 class PartitionSpec(tuple[PartitionSpecEntry, ...]):
@@ -260,7 +267,7 @@ def partition_spec_get_shard(spec: PartitionSpec | None, axis: DeviceMeshAxis) -
 
 
 def shard_types_to_partition_spec(
-    types: Mapping[Any, PerMeshAxisSpmdType],
+    types: Mapping[_Axis, PerMeshAxisSpmdType],
     ndim: int,
     axis_order: Sequence[DeviceMeshAxis] | None = None,
 ) -> PartitionSpec:

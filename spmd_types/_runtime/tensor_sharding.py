@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias, overload
 
 DimSharding: TypeAlias = str | Sequence[str] | None
 
@@ -16,7 +16,11 @@ class TensorSharding:
     def __init__(self, *dims: DimSharding) -> None:
         self._dims = dims
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> DimSharding: ...
+    @overload
+    def __getitem__(self, index: slice) -> tuple[DimSharding, ...]: ...
+    def __getitem__(self, index: int | slice) -> DimSharding | tuple[DimSharding, ...]:
         return self._dims[index]
 
     def __iter__(self) -> Iterator[DimSharding]:

@@ -39,8 +39,8 @@ MOST_RANKS = 1024
 
 def rulecheck(
     cls: type[torch.autograd.Function],
-    args: Sequence[Any],
-    placements: Mapping[str, Any] | None = None,
+    args: Sequence[object],
+    placements: Mapping[str, object] | None = None,
     *,
     mesh: Mapping[str, int] | None = None,
     rtol: float = 1e-4,

@@ -26,7 +26,7 @@ _ANNOTATIONS = "_spmd_annotations"
 
 
 @api_boundary
-def annotate(module: _Module, types: Mapping[str, Any]) -> _Module:
+def annotate(module: _Module, types: Mapping[str, object]) -> _Module:
     """Declare the types of parameters and buffers by the patterns of their names.
 
     Patterns are `fnmatch`'s, and a leading `*.` also matches nothing. A value is what

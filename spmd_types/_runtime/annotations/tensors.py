@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 
@@ -23,8 +23,10 @@ from ..mesh.current import MeshLike, to_mesh
 from ..naming import quoted_name, tabulate
 from ..scope import Phase, current_scope, fail
 from ..specs import (
+    HasItems,
     PartitionSpec,
     PerMeshAxisSpmdTypesArg,
+    SpmdType,
     merge_parts,
     normalize_local_type,
     public_spec,
@@ -37,6 +39,7 @@ from ..trace_log import Tracing, log_types
 from ..tracebacks import api_boundary
 
 _T = TypeVar("_T")
+_Declaration: TypeAlias = HasItems | SpmdType | PartitionSpec | AxisType | None
 
 
 class NdimWithSpmdType:
@@ -61,25 +64,25 @@ def require_tensor(value: object, function: str, argument: str = "tensor") -> No
 
 
 @foldable
-def has_local_type(tensor: Any) -> bool:
+def has_local_type(tensor: object) -> bool:
     """Whether `tensor` is typed, even if on no axis."""
     return memory.type_of(tensor) not in (None, UNKNOWN)
 
 
 @foldable
-def get_local_type(value: Any) -> dict[MeshAxis, AxisType]:
+def get_local_type(value: object) -> dict[MeshAxis, AxisType]:
     """The type on each axis of a tensor or `Scalar`; empty if it is untyped."""
     return dict((memory.type_of(value) or EMPTY).axes)
 
 
 @foldable
-def maybe_get_axis_local_type(tensor: Any, axis: DeviceMeshAxis) -> AxisType | None:
+def maybe_get_axis_local_type(tensor: object, axis: DeviceMeshAxis) -> AxisType | None:
     """The type on one axis, or None if there is none."""
     return (memory.type_of(tensor) or EMPTY).axes.get(normalize_axis(axis))
 
 
 @foldable
-def get_axis_local_type(tensor: Any, axis: DeviceMeshAxis) -> AxisType:
+def get_axis_local_type(tensor: object, axis: DeviceMeshAxis) -> AxisType:
     """The type on one axis. Raises ValueError if there is none."""
     typ = maybe_get_axis_local_type(tensor, axis)
     if typ is None:
@@ -89,7 +92,7 @@ def get_axis_local_type(tensor: Any, axis: DeviceMeshAxis) -> AxisType:
 
 
 @foldable
-def get_partition_spec(tensor: Any) -> PartitionSpec | None:
+def get_partition_spec(tensor: object) -> PartitionSpec | None:
     """Which axes shard which dims, or None if that was never said."""
     spec = (memory.type_of(tensor) or EMPTY).spec
     return None if spec is None else public_spec(spec)
@@ -97,7 +100,9 @@ def get_partition_spec(tensor: Any) -> PartitionSpec | None:
 
 @api_boundary
 @foldable
-def assert_type(tensor: _T, *types: Any, partition_spec: PartitionSpec | None = None) -> _T:
+def assert_type(
+    tensor: _T, *types: _Declaration, partition_spec: PartitionSpec | None = None
+) -> _T:
     """Check `tensor` on the axes that it has a type on, declare it on the rest, and return it.
 
     `types` are merged as by `merge_types`. A list or tuple is asserted item by item.
@@ -182,7 +187,7 @@ def relabel(
             scope.session.declared(scope, tensor, before)
 
 
-def assert_local_type(tensor: _T, type: Any) -> _T:
+def assert_local_type(tensor: _T, type: _Declaration) -> _T:
     """An older name for `assert_type(tensor, type)`."""
     return assert_type(tensor, type)
 
@@ -190,7 +195,7 @@ def assert_local_type(tensor: _T, type: Any) -> _T:
 @api_boundary
 @foldable
 def assert_type_like(
-    tensor: Any, source: Any, overrides: PerMeshAxisSpmdTypesArg | None = None
+    tensor: object, source: object, overrides: PerMeshAxisSpmdTypesArg | None = None
 ) -> None:
     """Assert the types and the spec of `source`, with `overrides` replacing some axes."""
     _assert_like("assert_type_like", tensor, source, overrides, get_partition_spec(source))
@@ -199,7 +204,7 @@ def assert_type_like(
 @api_boundary
 @foldable
 def assert_local_type_like(
-    tensor: Any, source: Any, overrides: PerMeshAxisSpmdTypesArg | None = None
+    tensor: object, source: object, overrides: PerMeshAxisSpmdTypesArg | None = None
 ) -> None:
     """Assert the types of `source`, but not its spec, with `overrides` replacing some axes."""
     _assert_like("assert_local_type_like", tensor, source, overrides, None)
@@ -282,7 +287,9 @@ def _mutations(
 
 @api_boundary
 @foldable
-def reinterpret_no_grad(tensor: torch.Tensor, axis: DeviceMeshAxis, *, dst: AxisType) -> Any:
+def reinterpret_no_grad(
+    tensor: torch.Tensor, axis: DeviceMeshAxis, *, dst: AxisType
+) -> torch.Tensor:
     """Relabel R as I or the reverse, in place, on a tensor that takes no gradient."""
     require_tensor(tensor, "reinterpret_no_grad")
     if dst not in (R, I):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -28,7 +28,7 @@ def all_reduce(
     op_dtype: torch.dtype | None = None,
     out_dtype: torch.dtype | None = None,
     async_op: bool = False,
-    backward_options: Mapping[str, Any] | None = None,
+    backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Sum or average `x` over the ranks of `axis`, giving R or I."""
     options = Options(op_dtype, out_dtype, async_op, backward_options)
@@ -47,7 +47,7 @@ def all_gather(
     op_dtype: torch.dtype | None = None,
     out_dtype: torch.dtype | None = None,
     async_op: bool = False,
-    backward_options: Mapping[str, Any] | None = None,
+    backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Stack (V) or concatenate (`S(d)`) every rank's `x`, giving R or I."""
     options = Options(op_dtype, out_dtype, async_op, backward_options)
@@ -68,7 +68,7 @@ def reduce_scatter(
     op_dtype: torch.dtype | None = None,
     out_dtype: torch.dtype | None = None,
     async_op: bool = False,
-    backward_options: Mapping[str, Any] | None = None,
+    backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Sum or average `x` over ranks, and keep this rank's index (V) or piece (`S(d)`)."""
     options = Options(op_dtype, out_dtype, async_op, backward_options)
@@ -90,7 +90,7 @@ def all_to_all(
     op_dtype: torch.dtype | None = None,
     out_dtype: torch.dtype | None = None,
     async_op: bool = False,
-    backward_options: Mapping[str, Any] | None = None,
+    backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Send piece k of `x` to rank k, and join the pieces that arrive."""
     options = Options(op_dtype, out_dtype, async_op, backward_options)
@@ -109,7 +109,7 @@ def convert(
     op_dtype: torch.dtype | None = None,
     out_dtype: torch.dtype | None = None,
     async_op: bool = False,
-    backward_options: Mapping[str, Any] | None = None,
+    backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Change the type without communicating. The meaning stays; the local data may change."""
     options = Options(op_dtype, out_dtype, async_op, backward_options)
@@ -127,7 +127,7 @@ def reinterpret(
     op_dtype: torch.dtype | None = None,
     out_dtype: torch.dtype | None = None,
     async_op: bool = False,
-    backward_options: Mapping[str, Any] | None = None,
+    backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Change the type without communicating. The local data stays; the meaning may change."""
     options = Options(op_dtype, out_dtype, async_op, backward_options)
@@ -144,7 +144,7 @@ def redistribute(
     op_dtype: torch.dtype | None = None,
     out_dtype: torch.dtype | None = None,
     async_op: bool = False,
-    backward_options: Mapping[str, Any] | None = None,
+    backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Go from `src` to `dst` by whichever operation keeps the meaning.
 
@@ -167,7 +167,7 @@ def shard(
     op_dtype: torch.dtype | None = None,
     out_dtype: torch.dtype | None = None,
     async_op: bool = False,
-    backward_options: Mapping[str, Any] | None = None,
+    backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Keep this rank's piece: `convert` to `S(d)`."""
     options = Options(op_dtype, out_dtype, async_op, backward_options)
@@ -186,7 +186,7 @@ def unshard(
     op_dtype: torch.dtype | None = None,
     out_dtype: torch.dtype | None = None,
     async_op: bool = False,
-    backward_options: Mapping[str, Any] | None = None,
+    backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Concatenate every rank's piece: `all_gather` from `S(d)`."""
     options = Options(op_dtype, out_dtype, async_op, backward_options)
@@ -203,7 +203,7 @@ def invariant_to_replicate(
     op_dtype: torch.dtype | None = None,
     out_dtype: torch.dtype | None = None,
     async_op: bool = False,
-    backward_options: Mapping[str, Any] | None = None,
+    backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """`convert` from I to R: nothing in forward, and an all-reduce in backward."""
     options = Options(op_dtype, out_dtype, async_op, backward_options)

@@ -51,7 +51,7 @@ def register_local_autograd_function(cls: _Class) -> _Class:
 def register_decomposition(cls: type) -> Callable[[_F], _F]: ...
 @overload
 def register_decomposition(cls: type, ref_impl: _F) -> _F: ...
-def register_decomposition(cls: type, ref_impl: Any = None) -> Any:
+def register_decomposition(cls: type, ref_impl: Callable[..., object] | None = None) -> object:
     """Type `cls` by running `ref_impl`, the same computation in typed ops, on meta tensors."""
     require_function(cls, "register_decomposition")
 

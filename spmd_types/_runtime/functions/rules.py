@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias, cast
 
 import torch
 
@@ -219,7 +219,7 @@ def type_move(op: str, x: Typed, move: Move, *, shares_vary: bool = False) -> Nd
 
 
 @api_boundary
-def output(out: Any, typed: Any) -> None:
+def output(out: object, typed: object) -> None:
     """Give `out` the types and the spec of `typed`. Tuples and lists are matched item by item."""
     if isinstance(out, (tuple, list)) and (typed is not None or any(True for _ in tensors_in(out))):
         count = len(typed) if isinstance(typed, (tuple, list)) else 1
@@ -232,7 +232,7 @@ def output(out: Any, typed: Any) -> None:
         for pair in zip(out, typed, strict=True):
             output(*pair)
     elif out is not None and (typed is not None or isinstance(out, Typed)):
-        _give(out, typed)
+        _give(cast(Typed, out), cast(Typed, typed))  # It refuses anything else.
 
 
 def ignore(*tensors: object) -> None:

@@ -20,6 +20,7 @@ from .hook_run import HookRun
 from .rules import output
 
 _Result = TypeVar("_Result")
+_Value = TypeVar("_Value")
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NO_SETUP_CONTEXT = torch.autograd.Function.setup_context
@@ -88,7 +89,7 @@ def hook_shape(cls: type) -> tuple[bool, tuple[str, ...]]:
     return hook.returns, hook.names
 
 
-def bind_forward_args(cls: type, args: Sequence[Any]) -> dict[str, Any]:
+def bind_forward_args(cls: type, args: Sequence[object]) -> dict[str, object]:
     """The arguments of `forward` by name: no `ctx`, defaults filled in, `*args` as a tuple."""
     positional, rest, defaults = forward_signature(cls)
     bound = dict(zip(positional, args, strict=False))
@@ -108,8 +109,8 @@ def bind_forward_args(cls: type, args: Sequence[Any]) -> dict[str, Any]:
 
 
 def hook_kwargs(
-    cls: type, forward_args: Mapping[str, Any], names: Iterable[str] | None = None
-) -> dict[str, Any]:
+    cls: type, forward_args: Mapping[str, _Value], names: Iterable[str] | None = None
+) -> dict[str, _Value]:
     """The part of `forward_args` that the hook asks for."""
     hook = _hook_of(cls)
     kwargs = dict(forward_args) if hook.takes_all else {}
@@ -125,7 +126,7 @@ def hook_kwargs(
 
 
 @api_boundary
-def run_typecheck(cls: type, func: Callable[..., _Result], args: Sequence[Any]) -> _Result:
+def run_typecheck(cls: type, func: Callable[..., _Result], args: Sequence[object]) -> _Result:
     """Call `func(*args)` unchecked, and type its result by the `spmd_typecheck` of `cls`."""
     hook_kwargs(cls, bind_forward_args(cls, args))
     with enter(current_scope().replace(paused=True)):

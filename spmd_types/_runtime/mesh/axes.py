@@ -28,7 +28,7 @@ class Backend:
     dist: Any = dist
 
 
-def set_dist(module: Any) -> None:
+def set_dist(module: object) -> None:
     """Make direct `torch.distributed` calls go to `module` instead; `None` undoes it."""
     Backend.dist = dist if module is None else module
 
