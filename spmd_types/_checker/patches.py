@@ -16,6 +16,7 @@ from .._runtime.control import is_type_checking
 from .._runtime.scope import current_scope
 from .._runtime.tags import is_dtensor, origin_of, own_type
 from .._runtime.tracebacks import api_boundary
+from .._torch.engine import wrap_run_backward
 from .._torch.frames import frame_at
 from .._torch.patching import Undo, while_checking
 from .._torch.private import DisableTorchFunction, function_modes_enabled, in_transform
@@ -113,19 +114,7 @@ for _module in (torch.functional, torch.nn.functional):
     while_checking.replace(_module, "handle_torch_function", _straight_to_the_mode)
 
 
-class _Engine:
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
-
-    @api_boundary
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        return run_backward(self._engine.run_backward, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
-
-
-while_checking.replace(torch.autograd.Variable, "_execution_engine", _Engine)
+wrap_run_backward(while_checking, api_boundary(run_backward))
 
 
 @while_checking.wrap(torch.autograd, "_make_grads")
