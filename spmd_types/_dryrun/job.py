@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from .._launch.failures import died
 from .._launch.fork_server import Request, Surroundings
-from .._launch.launcher import Rank
+from .._launch.launcher import RankProcess
 from .._launch.watchdog import format_dump
 from .._script.records import ShowProgress
 from .records import DryRunSpec, Replay, ReplayRequest
@@ -68,12 +68,12 @@ def peers(first: Replay, world_size: int) -> list[int]:
 def _replay(request: ReplayRequest, show: ShowProgress) -> Replay:
     show(request.rank, "starting")
     here = dataclasses.replace(Surroundings.here(), directory=request.spec.directory)
-    rank = Rank(request.rank, Request(f"{__package__}.rank", "serve", here, ()))
+    rank = RankProcess(request.rank, Request(f"{__package__}.rank", "serve", here, ()))
     try:
         rank.await_start()
         with contextlib.suppress(EOFError, OSError):
             rank.channel.send(request)
-            while rank.channel.fileno() in wait([rank.channel.fileno(), rank.leash]):
+            while rank.channel.fileno() in wait([rank.channel.fileno(), rank.status_socket]):
                 message = rank.channel.recv()
                 if isinstance(message, Replay):
                     return message

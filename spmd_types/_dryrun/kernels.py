@@ -35,22 +35,22 @@ _Arguments = Sequence[Any]
 _Kernel = Callable[[Any, _Arguments, dict[str, Any]], Any]
 
 
-class _Layout(NamedTuple):
+class _TensorLayout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
     size: int
 
 
-class _Operand(NamedTuple):
+class _ReturnedOperand(NamedTuple):
     """A result that is one of the call's own tensors."""
 
     at: int
 
 
-class _Plan(NamedTuple):
+class _KernelPlan(NamedTuple):
     results: Any
-    resized: tuple[tuple[int, _Layout], ...]
+    resized: tuple[tuple[int, _TensorLayout], ...]
     is_cheap: bool
     """Whether to compute it, if the operands have values."""
 
@@ -89,7 +89,7 @@ class NoDevices(KernelMode):
         only_views = func.is_view or packet in _NATIVE or torch.Tag.inplace_view in func.tags
         if self._real or func.namespace == "profiler" or (only_views and "resize" not in name):
             return _natively
-        return _Abstracted(func)
+        return _PlannedOp(func)
 
     def _opened(self, body: Callable[..., Any]) -> _Kernel:
         return lambda func, args, kwargs: self.look_inside(body, args, kwargs)
@@ -99,12 +99,12 @@ def _natively(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
-class _Abstracted:
+class _PlannedOp:
     """One op, with the plans of the calls seen so far."""
 
     def __init__(self, func: Any) -> None:
         name, schema, tags = func.overloadpacket.__name__, func._schema, func.tags
-        self._plans: dict[Any, _Plan] = {}
+        self._plans: dict[Any, _KernelPlan] = {}
         self._written = [
             (at, argument.name)
             for at, argument in enumerate(schema.arguments)
@@ -159,7 +159,7 @@ class _Abstracted:
         for target in self._targets(args, kwargs) if self._written else ():
             forget_values(target)
         result = _build(plan.results, tensors)
-        is_truth = type(plan.results) is _Layout and plan.results.dtype is torch.bool
+        is_truth = type(plan.results) is _TensorLayout and plan.results.dtype is torch.bool
         if flag is not None:
             forget_values(result, flag)
         elif is_truth and not has_values and (self._is_pointwise or self._keeps_truth):
@@ -206,7 +206,7 @@ class _Abstracted:
 
     def _plan(
         self, func: Any, args: _Arguments, kwargs: dict[str, Any], tensors: list[Tensor]
-    ) -> _Plan:
+    ) -> _KernelPlan:
         metas: list[Tensor] = []
 
         def on_meta(tensor: Tensor) -> Tensor:
@@ -223,10 +223,14 @@ class _Abstracted:
         outputs = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
         if any(each.layout is not torch.strided for each in outputs):
             raise NotImplementedError
-        own = {id(meta): _Operand(at) for at, meta in enumerate(metas)} if self._written else {}
+        own = (
+            {id(meta): _ReturnedOperand(at) for at, meta in enumerate(metas)}
+            if self._written
+            else {}
+        )
         results = tree_map_only(Tensor, lambda out: own.get(id(out)) or _layout(out), result)
         resized = [(at, _layout(m)) for at, m in enumerate(metas) if m.shape != tensors[at].shape]
-        return _Plan(results, tuple(resized), all(map(self._is_cheap, outputs)))
+        return _KernelPlan(results, tuple(resized), all(map(self._is_cheap, outputs)))
 
     def _is_cheap(self, output: Tensor) -> bool:
         if output.is_floating_point() or output.is_complex():
@@ -274,17 +278,19 @@ def _without_mask(index: Tensor | None) -> Sequence[Tensor | None]:
     return [hollow((count,), (1,), torch.int64, 8 * count) for _ in range(index.ndim)]
 
 
-def _layout(tensor: Tensor) -> _Layout:
+def _layout(tensor: Tensor) -> _TensorLayout:
     shape, strides = tuple(tensor.shape), tensor.stride()
     last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return _Layout(shape, strides, tensor.dtype, (last + 1) * tensor.itemsize * (0 not in shape))
+    return _TensorLayout(
+        shape, strides, tensor.dtype, (last + 1) * tensor.itemsize * (0 not in shape)
+    )
 
 
 def _build(results: Any, tensors: Sequence[Tensor]) -> Any:
     kind = type(results)
-    if kind is _Layout:
+    if kind is _TensorLayout:
         return hollow(*results)
-    if kind is _Operand:
+    if kind is _ReturnedOperand:
         return tensors[results.at]
     if isinstance(results, (list, tuple)):
         built = [_build(each, tensors) for each in results]

@@ -13,7 +13,7 @@ import torch
 import torch._dynamo
 
 from .._checker.loader import load_integrations
-from .._launch.fork_server import Channel
+from .._launch.fork_server import SocketChannel
 from .._script import executed_lines
 from .._script.run import run_script
 from . import dataless
@@ -25,7 +25,7 @@ from .stubs import checkpoints, cuda, devices, process_groups
 load_integrations()  # Once, in the server that forks the ranks.
 
 
-def serve(channel: Channel) -> None:
+def serve(channel: SocketChannel) -> None:
     """Sends words of progress, and then a `Replay`."""
     os.dup2(2, 1)
     channel.send(replay(channel.recv(), channel.send))

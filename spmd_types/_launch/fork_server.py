@@ -3,8 +3,8 @@
 It is a fresh interpreter that never computes or touches a device, so forking it is safe.
 `multiprocessing`'s own server would run the user's `__main__` again, and leaves orphans.
 
-Each rank has a leash, a socket to the parent. The server writes the rank's id to it, and later
-its exit status. When the parent lets go of the leash, the rank's process group is killed.
+Each rank has a status socket to the parent. The server writes the rank's id to it, and later
+its exit status. When the parent shuts it down, the rank's process group is killed.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from .watchdog import die_with, dump_stacks_to
 NUMBER = struct.Struct("i")
 
 
-class Channel:
+class SocketChannel:
     """One end of a socket pair, which carries pickled messages and open files."""
 
     def __init__(self, descriptor: int) -> None:
@@ -91,13 +91,13 @@ def redirect_output(stdout: int, stderr: int) -> None:
 
 def serve(descriptor: int, parent: int) -> None:
     """Serve until `parent` ends. Returns only in a rank, once that has done its work."""
-    _Server(Channel(descriptor), parent).serve_until_forked()()
+    _Server(SocketChannel(descriptor), parent).serve_until_forked()()
 
 
 class _Server:
-    def __init__(self, requests: Channel, parent: int) -> None:
+    def __init__(self, requests: SocketChannel, parent: int) -> None:
         self._requests, self._parent = requests, parent
-        self._leashes: dict[int, socket.socket] = {}
+        self._status_sockets: dict[int, socket.socket] = {}
         self._killed: set[int] = set()
         self._signals, self._wakeup = socket.socketpair()
 
@@ -111,7 +111,11 @@ class _Server:
         signal.siginterrupt(signal.SIGALRM, False)
         signal.setitimer(signal.ITIMER_REAL, 1, 1)
         while True:
-            held = {s.fileno(): pid for pid, s in self._leashes.items() if pid not in self._killed}
+            held = {
+                s.fileno(): pid
+                for pid, s in self._status_sockets.items()
+                if pid not in self._killed
+            }
             poller = select.poll()
             for source in (self._requests.fileno(), self._signals.fileno(), *held):
                 poller.register(source, select.POLLIN)
@@ -134,26 +138,26 @@ class _Server:
         for name in (*request.preload, request.module) if sys.platform == "linux" else ():
             with contextlib.suppress(Exception):  # A rank that needs it will report the failure.
                 importlib.import_module(name)
-        server, leash = os.getpid(), socket.socket(fileno=files.pop(0))
+        server, status_socket = os.getpid(), socket.socket(fileno=files.pop(0))
         pid = os.fork()
         if pid == 0:
-            self._forget(leash)
+            self._forget(status_socket)
             return functools.partial(_be_rank, request, server, *files)
-        self._leashes[pid] = leash
+        self._status_sockets[pid] = status_socket
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)
         with contextlib.suppress(OSError):
-            leash.sendall(NUMBER.pack(pid))
+            status_socket.sendall(NUMBER.pack(pid))
         for file in files:
             os.close(file)
         return None
 
-    def _forget(self, leash: socket.socket) -> None:
+    def _forget(self, status_socket: socket.socket) -> None:
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGALRM):
             signal.signal(number, signal.SIG_DFL)
         self._requests.close()
-        for end in (leash, self._signals, self._wakeup, *self._leashes.values()):
+        for end in (status_socket, self._signals, self._wakeup, *self._status_sockets.values()):
             end.close()
 
     def _kill(self, pid: int) -> None:
@@ -162,20 +166,20 @@ class _Server:
             os.killpg(pid, signal.SIGKILL)
 
     def _reap(self) -> None:
-        for pid in list(self._leashes):
+        for pid in list(self._status_sockets):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 self._kill(pid)  # Whatever it started, such as a data loader's workers.
                 self._killed.remove(pid)
-                with self._leashes.pop(pid) as leash, contextlib.suppress(OSError):
-                    leash.sendall(NUMBER.pack(os.waitstatus_to_exitcode(status)))
+                with self._status_sockets.pop(pid) as status_socket, contextlib.suppress(OSError):
+                    status_socket.sendall(NUMBER.pack(os.waitstatus_to_exitcode(status)))
 
     def _check_parent(self, *_: Any) -> None:
         if os.getppid() != self._parent:
             self._quit()
 
     def _quit(self, *_: Any) -> NoReturn:
-        for pid in self._leashes:
+        for pid in self._status_sockets:
             self._kill(pid)
         with contextlib.suppress(ChildProcessError):
             while True:
@@ -196,4 +200,4 @@ def _be_rank(
         torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
-    getattr(importlib.import_module(request.module), request.function)(Channel(channel))
+    getattr(importlib.import_module(request.module), request.function)(SocketChannel(channel))

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from .fork_server import NUMBER, Channel, Request, Surroundings
+from .fork_server import NUMBER, Request, SocketChannel, Surroundings
 from .torchrun import LOOPBACK, rank_variables
 from .watchdog import STACK_SIGNAL, format_dump, is_whole
 
@@ -39,7 +39,7 @@ class _ForkServer:
 
     def forget(self) -> None:
         self._lock = threading.Lock()
-        self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
+        self._running: tuple[subprocess.Popen[bytes], SocketChannel] | None = None
 
     def send(self, request: Request, files: Sequence[int]) -> None:
         with self._lock:
@@ -49,7 +49,7 @@ class _ForkServer:
             self._running[1].send_files(files)
             self._running[1].send(request)
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], Channel]:
+    def _start(self) -> tuple[subprocess.Popen[bytes], SocketChannel]:
         ours, theirs = socket.socketpair()
         path = [*map(str, sys.path), str(Path(__file__).parents[2])]
         with theirs:
@@ -70,7 +70,7 @@ class _ForkServer:
                 # Ctrl-C is for the parent, which then ends the ranks.
                 start_new_session=True,
             )
-        return process, Channel(ours.detach())
+        return process, SocketChannel(ours.detach())
 
     def stop(self) -> None:
         running, self._running = self._running, None
@@ -85,25 +85,25 @@ atexit.register(fork_server.stop)
 os.register_at_fork(after_in_child=fork_server.forget)
 
 
-class Rank:
-    """One process. `channel` leads to its entry function; `leash` is readable once it has ended."""
+class RankProcess:
+    """`channel` leads to its entry function. `status_socket` is readable once it has ended."""
 
     def __init__(self, number: int, request: Request) -> None:
         self.number = number
         self.pid: int | None = None
         self._status: int | None = None
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
-        self.leash, far_leash = socket.socketpair()
+        self.status_socket, far_status = socket.socketpair()
         channel, far_channel = socket.socketpair()
-        self.channel = Channel(channel.detach())
-        with far_leash, far_channel:
-            files = [far_leash.fileno(), far_channel.fileno(), self._stacks.fileno(), 1, 2]
+        self.channel = SocketChannel(channel.detach())
+        with far_status, far_channel:
+            files = [far_status.fileno(), far_channel.fileno(), self._stacks.fileno(), 1, 2]
             fork_server.send(request, files)
 
     def _read_number(self, seconds: float) -> int | None:
-        if not wait([self.leash], seconds):
+        if not wait([self.status_socket], seconds):
             return None
-        data = self.leash.recv(NUMBER.size)
+        data = self.status_socket.recv(NUMBER.size)
         return NUMBER.unpack(data)[0] if data else None
 
     def await_start(self) -> None:
@@ -118,7 +118,7 @@ class Rank:
         return self._status
 
     def has_ended(self) -> bool:
-        return bool(wait([self.leash], 0))
+        return bool(wait([self.status_socket], 0))
 
     def dump(self) -> str:
         """The stacks written so far, on request or by a crash."""
@@ -134,16 +134,16 @@ class Rank:
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):
-            self.leash.shutdown(socket.SHUT_WR)
+            self.status_socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self.exit_status()
-        self.leash.close()
+        self.status_socket.close()
         self.channel.close()
         self._stacks.close()
 
 
-class Job:
+class LocalJob:
     """Ranks that each call `entry(channel)`, in which `init_process_group()` works.
 
     `entry` is a module-level function. `preload` names modules to import before forking, which
@@ -151,13 +151,13 @@ class Job:
     """
 
     def __init__(
-        self, entry: Callable[[Channel], None], world_size: int, preload: Iterable[str] = ()
+        self, entry: Callable[[SocketChannel], None], world_size: int, preload: Iterable[str] = ()
     ) -> None:
         # `check` starts its ranks without loading torch.
         from .._torch.private import TCPStore
 
         self.world_size = world_size
-        self.ranks: list[Rank] = []
+        self.ranks: list[RankProcess] = []
         self._entry, self._preload = entry, ("torch", *preload)
         self._killed = False
         # Left to itself, a TCPStore listens on every interface.
@@ -178,7 +178,7 @@ class Job:
                 raise RuntimeError("the ranks were ended while they were starting")
             surroundings = self.surroundings(number, here)
             request = Request(entry.__module__, entry.__name__, surroundings, self._preload)
-            self.ranks.append(Rank(number, request))
+            self.ranks.append(RankProcess(number, request))
             self.ranks[-1].await_start()
 
     def surroundings(self, rank: int, base: Surroundings) -> Surroundings:

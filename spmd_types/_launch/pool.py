@@ -26,7 +26,7 @@ from .._torch.frames import frame_at
 from . import worker
 from .failures import RankError, died, timed_out
 from .fork_server import Surroundings
-from .launcher import MOST_LOCAL_RANKS, STARTUP_SECONDS, Job, Rank
+from .launcher import MOST_LOCAL_RANKS, STARTUP_SECONDS, LocalJob, RankProcess
 from .pickling import dumps, loads
 from .watchdog import format_dump
 
@@ -81,7 +81,7 @@ class RankPool:
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._closed = False
-        self._job: Job | None = None
+        self._job: LocalJob | None = None
         self._running: _Task | None = None
         # A daemon, unlike an executor's thread, does not keep Ctrl-C waiting for a hung call.
         self._thread = threading.Thread(target=self._serve, name="RankPool", daemon=True)
@@ -204,7 +204,9 @@ class RankPool:
         if self._job is not None and any(rank.has_ended() for rank in self._job.ranks):
             self._end_job()
         if self._job is None:
-            self._job = Job(worker.serve, self.world_size, {*_seen_imports, *worker.slow_imports()})
+            self._job = LocalJob(
+                worker.serve, self.world_size, {*_seen_imports, *worker.slow_imports()}
+            )
             self._job.start()
         job = self._job
         if task.abandoned:
@@ -213,9 +215,11 @@ class RankPool:
             surroundings = job.surroundings(rank.number, task.surroundings)
             with contextlib.suppress(OSError):  # It has died, which `_collect` reports.
                 rank.channel.send_files([1, 2])
-                rank.channel.send(worker.Call(task.work, task.mesh, self.backend, surroundings))
+                rank.channel.send(
+                    worker.CallRequest(task.work, task.mesh, self.backend, surroundings)
+                )
         outcome = _collect(job, task.timeout)
-        if isinstance(outcome, _Failure):
+        if isinstance(outcome, _CallFailure):
             raise outcome.exception(task)
         with self._lock:
             self._running = None
@@ -231,7 +235,7 @@ class RankPool:
 
 
 @dataclass(frozen=True)
-class _Failure:
+class _CallFailure:
     report: RankError
     raised: worker.Raised | None = None
 
@@ -255,14 +259,16 @@ class _Failure:
         return error
 
 
-def _collect(job: Job, timeout: float) -> list[worker.Returned] | _Failure:
+def _collect(job: LocalJob, timeout: float) -> list[worker.Returned] | _CallFailure:
     """Every rank's reply, or the failure that came first."""
     running, starting = set(job.ranks), set(job.ranks)
     returned: dict[int, worker.Returned] = {}
-    failures: list[_Failure] = []
+    failures: list[_CallFailure] = []
     deadline = time.monotonic() + STARTUP_SECONDS
     while running:
-        sources: dict[Any, Rank] = {end: r for r in running for end in (r.channel, r.leash)}
+        sources: dict[Any, RankProcess] = {
+            end: r for r in running for end in (r.channel, r.status_socket)
+        }
         ready = wait(list(sources), min(max(deadline - time.monotonic(), 0), 3600))
         if not ready and time.monotonic() >= deadline:
             break
@@ -281,27 +287,29 @@ def _collect(job: Job, timeout: float) -> list[worker.Returned] | _Failure:
                 grace = _GRACE_SECONDS if reply.raised and reply.raised.is_echo else 0
                 deadline = min(deadline, time.monotonic() + grace)
     if failures:
-        return min(failures, key=_Failure.precedence)
+        return min(failures, key=_CallFailure.precedence)
     if running:
         headline = f"the ranks did not finish within {timeout:g} seconds"
         if starting:
             headline = f"the ranks did not start within {STARTUP_SECONDS:g} seconds"
-        return _Failure(timed_out(headline, job.stacks(rank.number for rank in running), returned))
+        return _CallFailure(
+            timed_out(headline, job.stacks(rank.number for rank in running), returned)
+        )
     return [reply for _, reply in sorted(returned.items())]
 
 
-def _receive(rank: Rank) -> worker.Started | worker.Returned | _Failure:
+def _receive(rank: RankProcess) -> worker.Started | worker.Returned | _CallFailure:
     reply: worker.Started | worker.Returned | worker.Raised | None = None
     with contextlib.suppress(EOFError, OSError):
         if wait([rank.channel.fileno()], 0):
             reply = rank.channel.recv()
     if reply is None:
-        return _Failure(died(rank.number, rank.exit_status(), format_dump(rank.dump())))
+        return _CallFailure(died(rank.number, rank.exit_status(), format_dump(rank.dump())))
     if not isinstance(reply, worker.Started):
         _seen_imports.update(reply.imported)
     if isinstance(reply, worker.Raised):
         message = f"rank {rank.number} failed:\n\n{reply.traceback.rstrip()}"
-        return _Failure(RankError(message, rank.number, reply.traceback), reply)
+        return _CallFailure(RankError(message, rank.number, reply.traceback), reply)
     return reply
 
 

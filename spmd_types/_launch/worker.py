@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from .._runtime.mesh.current import set_current_mesh
 from .._torch.private import count_function_modes
 from .failures import lost_a_peer
-from .fork_server import Channel, Surroundings, redirect_output
+from .fork_server import SocketChannel, Surroundings, redirect_output
 from .pickling import dumps, loads
 from .watchdog import ECHO, last_words
 
@@ -38,7 +38,7 @@ _MOST_GROUPS = 64
 
 
 @dataclass(frozen=True)
-class Call:
+class CallRequest:
     work: bytes
     """The pickled function and its arguments."""
     mesh: tuple[tuple[str, int], ...]
@@ -68,13 +68,13 @@ class Raised:
     imported: list[str]
 
 
-def serve(channel: Channel) -> None:
+def serve(channel: SocketChannel) -> None:
     meshes: dict[tuple[tuple[str, int], ...], DeviceMesh] = {}
     last_words.append(lambda error: channel.send(_raised(error)))
     while True:
         try:
             redirect_output(*channel.recv_files(2))
-            call: Call = channel.recv()
+            call: CallRequest = channel.recv()
         except (EOFError, OSError):
             os._exit(0)
         reply: Returned | Raised
@@ -87,7 +87,7 @@ def serve(channel: Channel) -> None:
 
 
 def _answer(
-    call: Call, channel: Channel, meshes: dict[tuple[tuple[str, int], ...], DeviceMesh]
+    call: CallRequest, channel: SocketChannel, meshes: dict[tuple[tuple[str, int], ...], DeviceMesh]
 ) -> Returned:
     call.surroundings.adopt()
     rank, device_type = int(os.environ["RANK"]), DEVICE_TYPES[call.backend]

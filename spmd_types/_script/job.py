@@ -17,8 +17,8 @@ from torch.distributed.rendezvous import rendezvous
 
 from .._core.diagnostics.errors import SpmdTypeError
 from .._launch.failures import died
-from .._launch.fork_server import Channel
-from .._launch.launcher import Job, Rank
+from .._launch.fork_server import SocketChannel
+from .._launch.launcher import LocalJob, RankProcess
 from .._launch.polling import poll
 from .._launch.watchdog import format_dump, last_words
 from .._torch.private import PrefixStore, Store
@@ -36,7 +36,7 @@ def _stuck(error: BaseException) -> RankResult:
     return RankResult((error.diagnostic,))
 
 
-def serve(channel: Channel) -> None:
+def serve(channel: SocketChannel) -> None:
     """Sends words of progress, and then a `RankResult`."""
     spec: ScriptSpec = channel.recv()
     if not spec.keeps_stdout:
@@ -47,7 +47,7 @@ def serve(channel: Channel) -> None:
 
 def run_locally(spec: ScriptSpec, show: ShowProgress) -> Results:
     # Every optimizer imports Dynamo, which is better done once.
-    with contextlib.closing(Job(serve, spec.world_size, ["torch._dynamo"])) as job:
+    with contextlib.closing(LocalJob(serve, spec.world_size, ["torch._dynamo"])) as job:
         job.start()
         for rank in job.ranks:
             with contextlib.suppress(OSError):  # It has died, which is reported below.
@@ -56,7 +56,9 @@ def run_locally(spec: ScriptSpec, show: ShowProgress) -> Results:
         deadline = math.inf
         while len(results) < spec.world_size and (left := deadline - time.monotonic()) > 0:
             running = [rank for rank in job.ranks if rank.number not in results]
-            sources: dict[Any, Rank] = {end: r for r in running for end in (r.channel, r.leash)}
+            sources: dict[Any, RankProcess] = {
+                end: r for r in running for end in (r.channel, r.status_socket)
+            }
             for rank in {sources[end] for end in wait(list(sources), min(left, 3600))}:
                 message = _receive(rank)
                 if isinstance(message, str):
@@ -67,11 +69,11 @@ def run_locally(spec: ScriptSpec, show: ShowProgress) -> Results:
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         # The script's threads and exit handlers may still be saving something.
         for rank in job.ranks if deadline == math.inf else ():
-            wait([rank.leash])
+            wait([rank.status_socket])
     return results
 
 
-def _receive(rank: Rank) -> RankResult | str:
+def _receive(rank: RankProcess) -> RankResult | str:
     with contextlib.suppress(EOFError, OSError):
         if wait([rank.channel.fileno()], 0):
             message: RankResult | str = rank.channel.recv()

@@ -16,7 +16,7 @@ from ..usage import UsageError
 
 
 @dataclass(frozen=True)
-class Summary:
+class LintSummary:
     files: int
 
     def __str__(self) -> str:
@@ -44,7 +44,7 @@ def main(options: argparse.Namespace) -> int:
     findings = {file: lint_file(file) for file in files}
     return finish(
         [found for each in findings.values() for found in each],
-        Summary(len(files)),
+        LintSummary(len(files)),
         options,
         files=[file for file in files if _was_read(findings[file])],
         could_find=lambda code, lines: code in OWN_CODES,

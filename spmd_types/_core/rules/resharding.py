@@ -11,7 +11,7 @@ from ..mesh_axis import MeshAxis, flatten_axes, outermost_first, parts_among
 from ..tensor_type import Spec
 
 
-class Step(NamedTuple):
+class ReshardStep(NamedTuple):
     """One `redistribute` on one axis, which may be the flattening of several."""
 
     axis: MeshAxis
@@ -26,7 +26,9 @@ class Placement(NamedTuple):
     spec: Spec
 
 
-def plan(src: Placement, dst: Placement, flattened: Collection[MeshAxis] = ()) -> tuple[Step, ...]:
+def plan(
+    src: Placement, dst: Placement, flattened: Collection[MeshAxis] = ()
+) -> tuple[ReshardStep, ...]:
     """The steps from `src` to `dst`. Those that shrink the local tensor come as early as they can.
 
     Axes that move together do so in one step, if their flattening is among `flattened`.
@@ -43,7 +45,7 @@ def plan(src: Placement, dst: Placement, flattened: Collection[MeshAxis] = ()) -
 
 def _unsharded_steps(
     src: Placement, dst: Placement, flattened: Collection[MeshAxis]
-) -> Iterator[Step]:
+) -> Iterator[ReshardStep]:
     alike: dict[tuple[AxisType, AxisType], list[MeshAxis]] = {}
     for axis in outermost_first(src.types):
         pair = src.types[axis], dst.types[axis]
@@ -54,8 +56,8 @@ def _unsharded_steps(
         for whole in widest_first:
             if parts := parts_among(whole, axes):
                 axes = [axis for axis in axes if axis not in parts]
-                yield Step(whole, *pair)
-        yield from (Step(axis, *pair) for axis in axes)
+                yield ReshardStep(whole, *pair)
+        yield from (ReshardStep(axis, *pair) for axis in axes)
 
 
 class _Planner:
@@ -65,7 +67,7 @@ class _Planner:
         self.types, self.entries = dict(src.types), list(src.spec)
         self.dst, self.flattened = dst, flattened
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[ReshardStep]:
         while tuple(self.entries) != self.dst.spec:
             yield self._cut() or self._exchange() or self._join()
 
@@ -88,7 +90,7 @@ class _Planner:
         strides = [stride for axis in run for _, stride in axis._factors]
         return strides == sorted(strides, reverse=True) and flatten_axes(run) in self.flattened
 
-    def _cut(self) -> Step | None:
+    def _cut(self) -> ReshardStep | None:
         # Slicing is free, and leaves less for a reduction to send.
         for reducing in (False, True):
             for dim in range(len(self.entries)):
@@ -100,7 +102,7 @@ class _Planner:
                         return self._move(run, kind, Shard(dim))
         return None
 
-    def _exchange(self) -> Step | None:
+    def _exchange(self) -> ReshardStep | None:
         for source in range(len(self.entries)):
             for run in _tails(self._surplus(source)):
                 for dim in range(len(self.entries)):
@@ -108,7 +110,7 @@ class _Planner:
                         return self._move(run, Shard(source), Shard(dim))
         return None
 
-    def _join(self) -> Step:
+    def _join(self) -> ReshardStep:
         choices = []
         for dim in range(len(self.entries)):
             for run in _tails(self._surplus(dim)):
@@ -122,13 +124,13 @@ class _Planner:
 
     def _move(
         self, run: tuple[MeshAxis, ...], src: PerMeshAxisSpmdType, dst: PerMeshAxisSpmdType
-    ) -> Step:
+    ) -> ReshardStep:
         if isinstance(src, Shard):
             self.entries[src.dim] = self.entries[src.dim][: -len(run)]
         if isinstance(dst, Shard):
             self.entries[dst.dim] += run
         self.types.update(dict.fromkeys(run, V if isinstance(dst, Shard) else dst))
-        return Step(flatten_axes(run), src, dst)
+        return ReshardStep(flatten_axes(run), src, dst)
 
 
 def _tails(axes: tuple[MeshAxis, ...]) -> list[tuple[MeshAxis, ...]]:

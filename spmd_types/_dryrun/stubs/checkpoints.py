@@ -23,50 +23,52 @@ from ..._torch.private import DisableTorchFunction
 from ..dataless import is_hollow, placeholder
 
 
-def install(shelf: str) -> None:
-    """What is saved to a path goes into the folder `shelf`, and is loaded from there."""
-    _shelve_files(shelf)
+def install(scratch_folder: str) -> None:
+    """What is saved to a path goes into `scratch_folder`, and is loaded from there."""
+    _redirect_files(scratch_folder)
     _save_no_data()
     _skip_distributed_checkpoints()
 
 
-def _shelve_files(shelf: str) -> None:
-    def place(path: Any) -> str | None:
+def _redirect_files(scratch_folder: str) -> None:
+    def redirected(path: Any) -> str | None:
         if not isinstance(path, (str, os.PathLike)):
             return None
-        return os.path.join(shelf, hashlib.sha256(os.fsencode(os.path.abspath(path))).hexdigest())
+        return os.path.join(
+            scratch_folder, hashlib.sha256(os.fsencode(os.path.abspath(path))).hexdigest()
+        )
 
-    def shelved(path: Any) -> str | None:
-        found = place(path)
+    def saved_copy(path: Any) -> str | None:
+        found = redirected(path)
         return found if found and os.access(found, os.F_OK) else None
 
     @for_good.wrap(torch.serialization, "save", also=[torch])
     def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        original(obj, place(f) or f, *args, **kwargs)
+        original(obj, redirected(f) or f, *args, **kwargs)
 
     @for_good.wrap(torch.serialization, "load", also=[torch])
     def load(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(shelved(f) or f, *args, **kwargs)
+        return original(saved_copy(f) or f, *args, **kwargs)
 
     @for_good.wrap(os, "stat")  # `os.path.exists`, `getsize` and the like call it.
     def look(original: Any, path: Any, **kwargs: Any) -> Any:
-        found = shelved(path) if kwargs.get("dir_fd") is None else None
+        found = saved_copy(path) if kwargs.get("dir_fd") is None else None
         return original(found or path, **kwargs)
 
     os.supports_follow_symlinks.add(os.stat)  # `shutil` looks it up there.
 
     @for_good.wrap(io, "open", also=[builtins])
     def read(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        return original((mode == "rb" and shelved(file)) or file, mode, *args, **kwargs)
+        return original((mode == "rb" and saved_copy(file)) or file, mode, *args, **kwargs)
 
     def move(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
-        if found := shelved(src):
-            src, dst = found, place(dst)
+        if found := saved_copy(src):
+            src, dst = found, redirected(dst)
         return original(src, dst, *args, **kwargs)
 
     def remove(original: Any, path: Any, **kwargs: Any) -> None:
-        # It stays on the shelf, for a rank that is replayed later.
-        if kwargs.get("dir_fd") is not None or not shelved(path):
+        # The copy stays, for a rank that is replayed later.
+        if kwargs.get("dir_fd") is not None or not saved_copy(path):
             original(path, **kwargs)
 
     for name in ("replace", "rename"):
@@ -78,7 +80,7 @@ def _shelve_files(shelf: str) -> None:
 
     @for_good.wrap(Path, "stat")  # Python 3.10 has kept the original `os.stat` for it.
     def stat(original: Any, path: Path, **kwargs: Any) -> Any:
-        return original(Path(shelved(path) or path), **kwargs)
+        return original(Path(saved_copy(path) or path), **kwargs)
 
 
 def _save_no_data() -> None:

@@ -15,7 +15,7 @@ from ..._core.mesh_axis import MeshAxis
 from ..mesh.axes import Backend, DeviceMeshAxis
 from ..specs import require_type, resolve_dim
 from ..tags import is_dtensor
-from .call import Options
+from .call import CollectiveOptions
 
 
 def require_local_tensor(op: str, x: object) -> None:
@@ -109,7 +109,7 @@ def resolve_sizes(
     return list(sizes)
 
 
-def resolve_options(op: str, options: Options) -> Options:
+def resolve_options(op: str, options: CollectiveOptions) -> CollectiveOptions:
     """`options`, with a copy of `backward_options`."""
     _require_dtype(op, "op_dtype", options.op_dtype)
     _require_dtype(op, "out_dtype", options.out_dtype)
@@ -119,12 +119,12 @@ def resolve_options(op: str, options: Options) -> Options:
     if not isinstance(given, Mapping):
         raise TypeError(f"{op}: `backward_options` must be a dict, got {given!r}")
     for key in given:
-        if key not in Options._fields:
-            known = ", ".join(Options._fields)
+        if key not in CollectiveOptions._fields:
+            known = ", ".join(CollectiveOptions._fields)
             raise ValueError(f"{op}: `backward_options` takes {known}; got {key!r}")
-    nested = resolve_options(f"{op}, in `backward_options`", Options(**given))
+    nested = resolve_options(f"{op}, in `backward_options`", CollectiveOptions(**given))
     copy = {**given, "backward_options": nested.backward_options}
-    return Options(options.op_dtype, options.out_dtype, options.async_op, copy)
+    return CollectiveOptions(options.op_dtype, options.out_dtype, options.async_op, copy)
 
 
 def _require_dtype(op: str, what: str, dtype: object) -> None:
@@ -132,7 +132,9 @@ def _require_dtype(op: str, what: str, dtype: object) -> None:
         raise TypeError(f"{op}: `{what}` must be a torch.dtype, got {dtype!r}")
 
 
-def require_backward_dtype(op: str, x: torch.Tensor, given: torch.dtype, options: Options) -> None:
+def require_backward_dtype(
+    op: str, x: torch.Tensor, given: torch.dtype, options: CollectiveOptions
+) -> None:
     """Nobody should sum gradients in low precision without having chosen to."""
     for dtype in (given, options.op_dtype, options.out_dtype):
         if dtype is not None and dtype.itemsize < 4 and x.requires_grad and torch.is_grad_enabled():

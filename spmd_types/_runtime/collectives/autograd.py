@@ -8,18 +8,18 @@ import torch
 from torch.autograd import forward_ad
 
 from ..._torch.private import FunctionBase, in_transform
-from .call import Call
+from .call import ResolvedCall
 from .kernels import execute
 
 
-def differentiable(x: torch.Tensor, call: Call) -> torch.Tensor:
+def differentiable(x: torch.Tensor, call: ResolvedCall) -> torch.Tensor:
     """Run `call` unchecked. The result is a new tensor object, unless the call is in place."""
     compiling = torch.compiler.is_compiling()
     transformed = not compiling and _is_transformed()
     if call.inplace and (compiling or transformed):
         return x.copy_(differentiable(x, call._replace(inplace=False)))
     if transformed:
-        result: torch.Tensor = TransformableStep.apply(x, _Leaf(call))  # type: ignore[no-untyped-call]
+        result: torch.Tensor = TransformableStep.apply(x, _PytreeLeaf(call))  # type: ignore[no-untyped-call]
     elif x.requires_grad and torch.is_grad_enabled():
         result = Step.apply(x, call) if compiling else _apply_step(x, call)  # type: ignore[no-untyped-call]
     else:
@@ -31,7 +31,7 @@ def _is_transformed() -> bool:
     return in_transform() or forward_ad._current_level >= 0
 
 
-def _forward(x: torch.Tensor, call: Call) -> torch.Tensor:
+def _forward(x: torch.Tensor, call: ResolvedCall) -> torch.Tensor:
     result = execute(x, call)
     if result is x and torch.compiler.is_compiling():
         return x.view_as(x)
@@ -40,7 +40,7 @@ def _forward(x: torch.Tensor, call: Call) -> torch.Tensor:
     return result if call.inplace else result.detach()
 
 
-def _backward(grad: torch.Tensor, call: Call) -> torch.Tensor:
+def _backward(grad: torch.Tensor, call: ResolvedCall) -> torch.Tensor:
     if torch.is_grad_enabled() or (not torch.compiler.is_compiling() and _is_transformed()):
         return differentiable(grad, call)
     return execute(grad, call)
@@ -48,7 +48,7 @@ def _backward(grad: torch.Tensor, call: Call) -> torch.Tensor:
 
 class Step(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, call: Call) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, call: ResolvedCall) -> torch.Tensor:
         ctx.call, ctx.input_dtype = call, x.dtype
         ctx.input_is_leaf = torch.compiler.is_compiling() or x.is_leaf
         if call.inplace:
@@ -66,10 +66,10 @@ Step._backward_cls.__init__ = FunctionBase.__init__  # type: ignore[misc]
 _apply_step = vars(FunctionBase)["apply"].__get__(None, Step)
 
 
-class _Leaf:
-    """Keeps `torch.func` from taking a `Call` apart."""
+class _PytreeLeaf:
+    """Keeps `torch.func` from taking a `ResolvedCall` apart."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: ResolvedCall) -> None:
         self.call = call
 
 
@@ -77,7 +77,7 @@ class TransformableStep(Step):
     """`Step` for `torch.func` and forward mode. It is slower to call, and Dynamo refuses it."""
 
     @staticmethod
-    def forward(x: torch.Tensor, leaf: _Leaf) -> torch.Tensor:  # type: ignore[override]
+    def forward(x: torch.Tensor, leaf: _PytreeLeaf) -> torch.Tensor:  # type: ignore[override]
         return _forward(x, leaf.call)
 
     @staticmethod
@@ -90,7 +90,9 @@ class TransformableStep(Step):
         return differentiable(tangent, ctx.call)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, x: torch.Tensor, leaf: _Leaf) -> tuple[torch.Tensor, int]:
+    def vmap(
+        info: Any, in_dims: Any, x: torch.Tensor, leaf: _PytreeLeaf
+    ) -> tuple[torch.Tensor, int]:
         # With the batch last, the call's dims mean what they did.
         result = differentiable(x.movedim(in_dims[0], -1), leaf.call)
         return result, result.ndim - 1

@@ -12,7 +12,7 @@ from ..._core.rules.transitions import REDUCTIONS, TRANSITIONS
 _DUAL: Final = {"R": "P", "P": "R", "I": "I", "V": "V", "S": "S"}
 
 
-class Options(NamedTuple):
+class CollectiveOptions(NamedTuple):
     """The options that every operation takes."""
 
     op_dtype: torch.dtype | None = None
@@ -21,7 +21,7 @@ class Options(NamedTuple):
     backward_options: Mapping[str, Any] | None = None
 
 
-class Call(NamedTuple):
+class ResolvedCall(NamedTuple):
     """Types are the letters of the table of transitions, and dims are non-negative."""
 
     group: Any
@@ -29,7 +29,7 @@ class Call(NamedTuple):
     src: str
     dst: str
     size: int
-    options: Options
+    options: CollectiveOptions
     split_dim: int = 0
     """The dim of the input that is divided among the ranks, if one is."""
     concat_dim: int = 0
@@ -41,16 +41,16 @@ class Call(NamedTuple):
     average: bool = False
     inplace: bool = False
 
-    def backward(self, input_dtype: torch.dtype, input_is_leaf: bool) -> Call:
+    def backward(self, input_dtype: torch.dtype, input_is_leaf: bool) -> ResolvedCall:
         """The transpose of this linear map."""
         given = self.options.backward_options or {}
-        options = Options(
+        options = CollectiveOptions(
             given.get("op_dtype"),
             given.get("out_dtype") or input_dtype,
             given.get("async_op", False) and not input_is_leaf,
             given.get("backward_options"),
         )
-        return Call(
+        return ResolvedCall(
             self.group,
             TRANSITIONS[self.op, self.src, self.dst].backward,
             _DUAL[self.dst],

@@ -16,11 +16,11 @@ from ..mesh.axes import Backend, DeviceMeshAxis, axis_of_group
 from ..scope import current_scope
 from . import arguments
 from .autograd import differentiable
-from .call import Call, Options
-from .preparation import Layout, prepare, prepare_cached
+from .call import CollectiveOptions, ResolvedCall
+from .preparation import GivenDims, prepare, prepare_cached
 
-_DEFAULT_LAYOUT = Layout()
-_NO_OPTIONS = Options()
+_NO_DIMS = GivenDims()
+_NO_OPTIONS = CollectiveOptions()
 _KEEPING = ("convert", "reinterpret", "redistribute")
 _MOST_MOVES = 4096
 _moves: dict[tuple[int, int], tuple[object, weakref.ref[Any], Move]] = {}
@@ -32,8 +32,8 @@ def invoke(
     axis: DeviceMeshAxis,
     src: PerMeshAxisSpmdType,
     dst: PerMeshAxisSpmdType,
-    options: Options,
-    layout: Layout = _DEFAULT_LAYOUT,
+    options: CollectiveOptions,
+    layout: GivenDims = _NO_DIMS,
     *,
     expert_mode: bool = True,
     reduction: str = "sum",
@@ -79,13 +79,15 @@ def _new_move(prepared: tuple[Any, ...], group: Any, reduction: str) -> Move:
     return move
 
 
-def _run(x: torch.Tensor, calls: tuple[Call, ...], group: Any, options: Options) -> torch.Tensor:
+def _run(
+    x: torch.Tensor, calls: tuple[ResolvedCall, ...], group: Any, options: CollectiveOptions
+) -> torch.Tensor:
     for call in calls:
-        x = differentiable(x, Call(group, *call[1:]))
+        x = differentiable(x, ResolvedCall(group, *call[1:]))
     return x if calls else cast(x, options)
 
 
-def cast(x: torch.Tensor, options: Options) -> torch.Tensor:
+def cast(x: torch.Tensor, options: CollectiveOptions) -> torch.Tensor:
     """All that is left to do when `src` is `dst`."""
     if options.op_dtype is not None:
         x = x.to(options.op_dtype)

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import torch
 
 from . import transport
-from .call import Call
+from .call import ResolvedCall
 from .simulated import by_rank, on_every_rank
 
 
-def execute(x: torch.Tensor, call: Call) -> torch.Tensor:
+def execute(x: torch.Tensor, call: ResolvedCall) -> torch.Tensor:
     """The result of `call`, which is `x` itself if there is nothing to do."""
     given = x.dtype
     op_dtype, out_dtype = call.dtypes(given)
@@ -24,17 +24,17 @@ def execute(x: torch.Tensor, call: Call) -> torch.Tensor:
     return x if out_dtype == op_dtype else x.to(out_dtype)
 
 
-def _defers(x: torch.Tensor, call: Call) -> bool:
+def _defers(x: torch.Tensor, call: ResolvedCall) -> bool:
     return call.options.async_op and not call.stacked and transport.can_defer(x)
 
 
-def _all_reduce(x: torch.Tensor, call: Call) -> torch.Tensor:
+def _all_reduce(x: torch.Tensor, call: ResolvedCall) -> torch.Tensor:
     if call.inplace:
         return transport.all_reduce_in_place(x, call.group)
     return transport.all_reduce(x, call.group, _defers(x, call))
 
 
-def _all_gather(x: torch.Tensor, call: Call) -> torch.Tensor:
+def _all_gather(x: torch.Tensor, call: ResolvedCall) -> torch.Tensor:
     if call.concat_sizes is not None:
         return _uneven_all_gather(x, call, call.concat_sizes)
     if call.stacked:
@@ -43,7 +43,7 @@ def _all_gather(x: torch.Tensor, call: Call) -> torch.Tensor:
     return _from_rows(rows, call.concat_dim, call.size)
 
 
-def _reduce_scatter(x: torch.Tensor, call: Call) -> torch.Tensor:
+def _reduce_scatter(x: torch.Tensor, call: ResolvedCall) -> torch.Tensor:
     if call.split_sizes is not None:
         return _uneven_reduce_scatter(x, call, call.split_sizes)
     rows = _to_rows(x, call.split_dim, call.size)
@@ -51,7 +51,7 @@ def _reduce_scatter(x: torch.Tensor, call: Call) -> torch.Tensor:
     return piece.squeeze(call.split_dim) if call.stacked else piece
 
 
-def _all_to_all(x: torch.Tensor, call: Call) -> torch.Tensor:
+def _all_to_all(x: torch.Tensor, call: ResolvedCall) -> torch.Tensor:
     if call.split_sizes is not None and call.concat_sizes is not None:
         return transport.all_to_all(x, call.group, call.split_sizes, call.concat_sizes)
     rows = x.movedim(call.split_dim, 0) if call.stacked else _to_rows(x, call.split_dim, call.size)
@@ -79,7 +79,7 @@ def _from_rows(rows: torch.Tensor, dim: int, count: int) -> torch.Tensor:
 
 
 # Only NCCL gathers and scatters pieces of different sizes, so they travel padded to the longest.
-def _uneven_all_gather(x: torch.Tensor, call: Call, sizes: Sequence[int]) -> torch.Tensor:
+def _uneven_all_gather(x: torch.Tensor, call: ResolvedCall, sizes: Sequence[int]) -> torch.Tensor:
     dim, longest = call.concat_dim, max(sizes)
 
     def padded(piece: torch.Tensor, rank: int) -> torch.Tensor:
@@ -95,7 +95,9 @@ def _uneven_all_gather(x: torch.Tensor, call: Call, sizes: Sequence[int]) -> tor
     return torch.cat([pieces[rank].narrow(dim, 0, size) for rank, size in enumerate(sizes)], dim)
 
 
-def _uneven_reduce_scatter(x: torch.Tensor, call: Call, sizes: Sequence[int]) -> torch.Tensor:
+def _uneven_reduce_scatter(
+    x: torch.Tensor, call: ResolvedCall, sizes: Sequence[int]
+) -> torch.Tensor:
     dim, longest = call.split_dim, max(sizes)
     rows = torch.cat([_among_zeros(piece, dim, 0, longest) for piece in x.split(list(sizes), dim)])
     padded = transport.reduce_scatter(rows, call.group, call.size, False)
@@ -104,7 +106,7 @@ def _uneven_reduce_scatter(x: torch.Tensor, call: Call, sizes: Sequence[int]) ->
     )
 
 
-def _convert(x: torch.Tensor, call: Call) -> torch.Tensor:
+def _convert(x: torch.Tensor, call: ResolvedCall) -> torch.Tensor:
     if call.takes_piece():
         return by_rank(lambda whole, rank: _own_piece(whole, call, rank), x, call.group)
     if call.src in "VS":
@@ -112,7 +114,7 @@ def _convert(x: torch.Tensor, call: Call) -> torch.Tensor:
     return by_rank(lambda x, rank: x.clone() if rank == 0 else torch.zeros_like(x), x, call.group)
 
 
-def _own_piece(whole: torch.Tensor, call: Call, rank: int) -> torch.Tensor:
+def _own_piece(whole: torch.Tensor, call: ResolvedCall, rank: int) -> torch.Tensor:
     dim, sizes = call.split_dim, call.split_sizes
     if call.stacked:
         return _fresh(whole.select(dim, rank))
@@ -122,7 +124,7 @@ def _own_piece(whole: torch.Tensor, call: Call, rank: int) -> torch.Tensor:
     return _fresh(whole.narrow(dim, rank * length, length))
 
 
-def _own_place(piece: torch.Tensor, call: Call, rank: int) -> torch.Tensor:
+def _own_place(piece: torch.Tensor, call: ResolvedCall, rank: int) -> torch.Tensor:
     dim = call.concat_dim
     if call.stacked:
         piece = piece.unsqueeze(dim)

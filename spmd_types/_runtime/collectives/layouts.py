@@ -26,7 +26,7 @@ from ..naming import quoted_name
 from ..scope import Scope, current_scope, fail
 from ..specs import PartitionSpec, SpmdType, entry_axes, merge_parts, resolve_declaration
 from . import arguments
-from .call import Options
+from .call import CollectiveOptions
 from .invoke import cast, invoke
 
 MeshLayout: TypeAlias = (
@@ -39,7 +39,7 @@ MeshLayout: TypeAlias = (
 _DYNAMO_SEES_ROOT_MESH = torch.__version__ >= "2.13"
 
 
-def reshard(x: torch.Tensor, src: Any, dst: Any, options: Options) -> torch.Tensor:
+def reshard(x: torch.Tensor, src: Any, dst: Any, options: CollectiveOptions) -> torch.Tensor:
     arguments.require_local_tensor("redistribute", x)
     options = arguments.resolve_options("redistribute", options)
     scope, shape = current_scope(), x.shape
@@ -140,11 +140,11 @@ def _check_source(scope: Scope, x: torch.Tensor, claimed: TensorType) -> None:
             fail(scope, refusal(Code.WRONG_SOURCE, message, axis=axis))
 
 
-def _options_of_step(options: Options, *, first: bool, last: bool) -> Options:
+def _options_of_step(options: CollectiveOptions, *, first: bool, last: bool) -> CollectiveOptions:
     """Every step runs in `op_dtype`; the rest concerns the final result, forward or backward."""
     backward = options.backward_options
     if backward is not None and not first:
         backward = {key: backward[key] for key in backward if key not in ("out_dtype", "async_op")}
     if last:
-        return Options(options.op_dtype, options.out_dtype, options.async_op, backward)
-    return Options(options.op_dtype, None, False, backward)
+        return CollectiveOptions(options.op_dtype, options.out_dtype, options.async_op, backward)
+    return CollectiveOptions(options.op_dtype, None, False, backward)

@@ -10,10 +10,10 @@ import torch
 from ..._core.axis_types import I, P, PerMeshAxisSpmdType, R, Shard, V
 from ..mesh.axes import DeviceMeshAxis
 from ..tracebacks import api_boundary
-from .call import Options
+from .call import CollectiveOptions
 from .invoke import invoke
 from .layouts import MeshLayout, reshard
-from .preparation import Layout
+from .preparation import GivenDims
 
 
 @api_boundary
@@ -31,7 +31,7 @@ def all_reduce(
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Sum or average `x` over the ranks of `axis`, giving R or I."""
-    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
     return invoke("all_reduce", x, axis, src, dst, options, reduction=op, inplace=inplace)
 
 
@@ -50,8 +50,8 @@ def all_gather(
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Stack (V) or concatenate (`S(d)`) every rank's `x`, giving R or I."""
-    options = Options(op_dtype, out_dtype, async_op, backward_options)
-    layout = Layout(None, gather_dim, None, split_sizes)
+    options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
+    layout = GivenDims(None, gather_dim, None, split_sizes)
     return invoke("all_gather", x, axis, src, dst, options, layout)
 
 
@@ -71,8 +71,8 @@ def reduce_scatter(
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Sum or average `x` over ranks, and keep this rank's index (V) or piece (`S(d)`)."""
-    options = Options(op_dtype, out_dtype, async_op, backward_options)
-    layout = Layout(scatter_dim, None, split_sizes, None)
+    options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
+    layout = GivenDims(scatter_dim, None, split_sizes, None)
     return invoke("reduce_scatter", x, axis, src, dst, options, layout, reduction=op)
 
 
@@ -93,8 +93,8 @@ def all_to_all(
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Send piece k of `x` to rank k, and join the pieces that arrive."""
-    options = Options(op_dtype, out_dtype, async_op, backward_options)
-    layout = Layout(split_dim, concat_dim, input_split_sizes, output_split_sizes)
+    options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
+    layout = GivenDims(split_dim, concat_dim, input_split_sizes, output_split_sizes)
     return invoke("all_to_all", x, axis, src, dst, options, layout)
 
 
@@ -112,7 +112,7 @@ def convert(
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Change the type without communicating. The meaning stays; the local data may change."""
-    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
     return invoke("convert", x, axis, src, dst, options, expert_mode=expert_mode)
 
 
@@ -130,7 +130,7 @@ def reinterpret(
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Change the type without communicating. The local data stays; the meaning may change."""
-    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
     return invoke("reinterpret", x, axis, src, dst, options, expert_mode=expert_mode)
 
 
@@ -151,7 +151,7 @@ def redistribute(
     Without `axis`, each is a `PartitionSpec`, a dict of types, or both, and the move is planned
     over all their axes. An axis that only one side mentions is R on the other.
     """
-    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
     if axis is None:
         return reshard(x, src, dst, options)
     return invoke("redistribute", x, axis, src, dst, options)  # type: ignore[arg-type]
@@ -170,7 +170,7 @@ def shard(
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Keep this rank's piece: `convert` to `S(d)`."""
-    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
     if not isinstance(dst, Shard):
         raise ValueError(f"shard: `dst` must be S(d), got {dst!r}; use convert")
     return invoke("convert", x, axis, src, dst, options, expert_mode=False)
@@ -189,7 +189,7 @@ def unshard(
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """Concatenate every rank's piece: `all_gather` from `S(d)`."""
-    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
     if not isinstance(src, Shard):
         raise ValueError(f"unshard: `src` must be S(d), got {src!r}; use all_gather")
     return invoke("all_gather", x, axis, src, dst, options)
@@ -206,5 +206,5 @@ def invariant_to_replicate(
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
     """`convert` from I to R: nothing in forward, and an all-reduce in backward."""
-    options = Options(op_dtype, out_dtype, async_op, backward_options)
+    options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
     return invoke("convert", x, axis, I, R, options)

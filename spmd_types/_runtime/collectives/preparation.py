@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TypeAlias
 from ..._core.axis_types import PerMeshAxisSpmdType, Shard, V
 from ..._core.rules.transitions import REDUCTIONS, find_transition, is_identity, redistribution
 from . import arguments
-from .call import Call, Options
+from .call import CollectiveOptions, ResolvedCall
 
 MoveParts: TypeAlias = tuple[str, PerMeshAxisSpmdType, PerMeshAxisSpmdType, int | None, int | None]
 """A `Move` without its axis."""
 
 
-class Layout(NamedTuple):
-    """The dims and sizes that the caller gave, which `Call` has resolved."""
+class GivenDims(NamedTuple):
+    """The dims and sizes that the caller gave. A `ResolvedCall` has their normal forms."""
 
     split_dim: int | None = None
     concat_dim: int | None = None
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    calls: tuple[Call, ...]
+    calls: tuple[ResolvedCall, ...]
     """The autograd steps, with None for their group. An identity has no steps."""
     move: MoveParts
     needs_backward_dtype: bool = False
@@ -38,8 +38,8 @@ def prepare(
     size: int,
     src: PerMeshAxisSpmdType,
     dst: PerMeshAxisSpmdType,
-    options: Options,
-    layout: Layout,
+    options: CollectiveOptions,
+    layout: GivenDims,
     expert_mode: bool,
     reduction: str,
     inplace: bool,
@@ -58,7 +58,7 @@ def prepare(
     if inplace and (options.op_dtype is not None or options.out_dtype is not None):
         raise ValueError(f"{op}: inplace=True cannot be combined with op_dtype or out_dtype")
     average = reduction == "avg"
-    call = Call(None, op, row.src, row.dst, size, options, average=average, inplace=inplace)
+    call = ResolvedCall(None, op, row.src, row.dst, size, options, average=average, inplace=inplace)
     removed = inserted = None
     if op == "all_to_all":
         call = _exchanging(call, shape, src, dst, layout)
@@ -79,7 +79,13 @@ def prepare(
 
 
 def prepare_cached(
-    op: str, shape: Sequence[int], size: int, src: Any, dst: Any, options: Options, *rest: Any
+    op: str,
+    shape: Sequence[int],
+    size: int,
+    src: Any,
+    dst: Any,
+    options: CollectiveOptions,
+    *rest: Any,
 ) -> Prepared:
     """`prepare`. A program makes the same few calls over and over."""
     backward: Any = options.backward_options
@@ -98,11 +104,13 @@ def prepare_cached(
 def _remembered(
     op: str, shape: Any, size: int, src: Any, dst: Any, forward: Any, backward: Any, rest: Any
 ) -> Prepared:
-    options = Options._make((*forward, None if backward is None else dict(backward)))
+    options = CollectiveOptions._make((*forward, None if backward is None else dict(backward)))
     return prepare(op, shape, size, src, dst, options, *rest)
 
 
-def _splitting(call: Call, shape: Sequence[int], dst: PerMeshAxisSpmdType, given: Layout) -> Call:
+def _splitting(
+    call: ResolvedCall, shape: Sequence[int], dst: PerMeshAxisSpmdType, given: GivenDims
+) -> ResolvedCall:
     op, sizes = call.op, given.split_sizes
     dim = arguments.choose_dim(op, "scatter_dim", given.split_dim, dst, len(shape))
     if sizes is None:
@@ -116,8 +124,8 @@ def _splitting(call: Call, shape: Sequence[int], dst: PerMeshAxisSpmdType, given
 
 
 def _concatenating(
-    call: Call, shape: Sequence[int], src: PerMeshAxisSpmdType, given: Layout
-) -> Call:
+    call: ResolvedCall, shape: Sequence[int], src: PerMeshAxisSpmdType, given: GivenDims
+) -> ResolvedCall:
     op, sizes = call.op, given.concat_sizes
     dim = arguments.choose_dim(op, "gather_dim", given.concat_dim, src, len(shape) + int(src is V))
     if sizes is not None:
@@ -128,12 +136,12 @@ def _concatenating(
 
 
 def _exchanging(
-    call: Call,
+    call: ResolvedCall,
     shape: Sequence[int],
     src: PerMeshAxisSpmdType,
     dst: PerMeshAxisSpmdType,
-    given: Layout,
-) -> Call:
+    given: GivenDims,
+) -> ResolvedCall:
     op, size = call.op, call.size
     # Between two shards, the one to come is cut and the one that goes is joined. A lone one is
     # the dim that is cut if it is `src`, and the dim that is joined if it is `dst`.
@@ -157,7 +165,7 @@ def _exchanging(
     )
 
 
-def _through_replicate(call: Call) -> tuple[Call, Call]:
+def _through_replicate(call: ResolvedCall) -> tuple[ResolvedCall, ResolvedCall]:
     """`reinterpret` from I to V or P, as a step from I to R and one from R."""
     op_dtype, out_dtype, async_op, backward = call.options
     backward = backward or {}
@@ -165,8 +173,10 @@ def _through_replicate(call: Call) -> tuple[Call, Call]:
         raise NotImplementedError(
             f"reinterpret from I to {call.dst} takes no nested `backward_options`"
         )
-    from_replicate = Options(None, out_dtype, False, {"op_dtype": backward.get("op_dtype")})
+    from_replicate = CollectiveOptions(
+        None, out_dtype, False, {"op_dtype": backward.get("op_dtype")}
+    )
     return (
-        call._replace(dst="R", options=Options(op_dtype, None, async_op, backward)),
+        call._replace(dst="R", options=CollectiveOptions(op_dtype, None, async_op, backward)),
         call._replace(src="R", options=from_replicate),
     )

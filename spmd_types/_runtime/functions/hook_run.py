@@ -29,11 +29,11 @@ class HookRun:
         running.hook = self._outer
 
 
-class _Running(threading.local):
+class _CurrentHook(threading.local):
     hook: HookRun | None = None
 
 
-running = _Running()
+running = _CurrentHook()
 
 
 def cover(value: object) -> None:
