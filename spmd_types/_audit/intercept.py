@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
 
+from .._compare.call_signatures import signature_of
+from .._core.distributed_calls import POINT_TO_POINT, SYMMETRIC, Api, Kind, spellings_in
 from .._core.mesh_axis import axis_name
 from .._launch.failures import format_ranks
-from .._torch.c10d import OPS, Call, Row, describe
+from .._torch.c10d import ParsedCall, parse_call
 from .._torch.private import DisableTorchFunction, DispatchKey, storage_id
 from . import hangs
 from .heartbeat import Link
@@ -27,7 +28,6 @@ from .matching import Channel, Mismatch, Slot
 from .status import locate, user_frames
 
 _KEY = DispatchKey.BackendSelect
-_FROM_ONE_LINE = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
 class Intent(NamedTuple):
@@ -90,11 +90,10 @@ class Traffic:
             return result
 
         try:
-            for name, row in OPS.items():
+            for name in (each.name for each in spellings_in(Api.C10D)):
                 if hasattr(torch.ops.c10d, name):
                     op = getattr(torch.ops.c10d, name).default
-                    names = [argument.name for argument in op._schema.arguments]
-                    kernel = functools.partial(self._issue, op, row, names)
+                    kernel = functools.partial(self._issue, op)
                     c10d.impl(name, kernel, _KEY.name, with_keyset=True)
             functional.impl("wait_tensor", self._wait_tensor, _KEY.name, with_keyset=True)
             dist.Work.wait = wait_for_ranks_first  # type: ignore[assignment]
@@ -105,18 +104,17 @@ class Traffic:
             functional._destroy()
             self._flights.clear()
 
-    def _issue(self, op: Any, row: Row, names: list[str], keys: Any, *args: Any) -> Any:
+    def _issue(self, op: Any, keys: Any, *args: Any) -> Any:
         link = self._link() if self.is_the_jobs_thread() else None
-        if link is None:
+        call = None if link is None else parse_call(op, args, {})
+        if link is None or call is None:
             return op.redispatch(keys.remove(_KEY), *args)
-        arguments = dict(zip(names, args, strict=False))
-        is_async = arguments.get("async_op", True)
+        is_async = call.arguments.get("async_op", True)
         with DisableTorchFunction():
-            slot = self._match(link, row, arguments)
+            slot = self._match(link, call)
             if slot is not None and not is_async:
                 link.matcher.wait(slot, link.check)
-            written = tree_leaves(arguments[row.written]) if row.written else []
-            for tensor in written:
+            for tensor in call.outputs:
                 self._on_write(tensor)
         result = op.redispatch(keys.remove(_KEY), *args)
         for key, each in list(self._flights.items()):
@@ -126,44 +124,42 @@ class Traffic:
             # While we hold it, the job is given this same Python object.
             work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
             if work is not None:
-                self._flights[id(work)] = _Flight(work, slot, set(map(_storage, written)))
+                self._flights[id(work)] = _Flight(work, slot, set(map(_storage, call.outputs)))
         return result
 
-    def _match(self, link: Link, row: Row, arguments: dict[str, Any]) -> Slot | None:
+    def _match(self, link: Link, call: ParsedCall) -> Slot | None:
         link.check()
         intent, self.thread.intent = self.thread.intent, None
-        group = dist.ProcessGroup.unbox(arguments["process_group"])
-        if group.size() == 1:
+        if call.group.size() == 1:
             return None
-        channel = _channel_of_group(link, group)
+        channel = _channel_of_group(link, call.group)
         if channel is None:
             self._unverified("a process group that torch.distributed does not list is not audited")
             return None
-        call = describe(row, arguments, channel.ranks, group.rank())
-        if "tag" in arguments:
-            channel = self._channel_of_transfer(link, channel, arguments)
+        signature = signature_of(call, channel.ranks)
+        if call.kind in POINT_TO_POINT:
+            channel = self._channel_of_transfer(link, channel, call)
             if channel is None:
                 return None
         if intent is not None:
-            call = Call(call.signature, f"{call.text} {intent.text}", call.balance)
+            signature = signature._replace(text=f"{signature.text} {intent.text}")
         frames = user_frames(self._owner)
         location = locate(frames[0]) if frames else None
         types = intent.types if intent else {}
+        from_one_line = call.kind in SYMMETRIC and not call.row.coalesced
         try:
-            slot = link.matcher.arrive(channel, call, types, location, row.kind in _FROM_ONE_LINE)
+            slot = link.matcher.arrive(channel, signature, types, location, from_one_line)
         except Mismatch as found:
             link.announce(hangs.mismatch(link.board, found))
         else:
-            if "tag" not in arguments:
+            if call.kind not in POINT_TO_POINT:
                 self._on_call(channel)
             return slot
         link.check()
         return None
 
-    def _channel_of_transfer(
-        self, link: Link, group: Channel, arguments: dict[str, Any]
-    ) -> Channel | None:
-        me, tag = link.board.rank, arguments["tag"]
+    def _channel_of_transfer(self, link: Link, group: Channel, call: ParsedCall) -> Channel | None:
+        me, tag = link.board.rank, call.tag
 
         def between(sender: int, receiver: int) -> Channel:
             name = f"{group.name}/{sender}>{receiver}#{tag}"
@@ -171,13 +167,13 @@ class Traffic:
             channel = Channel(name, (sender, receiver), label, group.axis, is_transfer=True)
             return link.matcher.channels.setdefault(name, channel)
 
-        if "src" not in arguments and "dst" not in arguments:
+        if call.peer is None:
             for sender in group.ranks:
                 link.matcher.give_up(between(sender, me))
             self._unverified("after a recv from any rank, the sends to this one are not matched")
             return None
-        peer = group.ranks[arguments["dst" if "dst" in arguments else "src"]]
-        channel = between(me, peer) if "dst" in arguments else between(peer, me)
+        peer = group.ranks[call.peer]
+        channel = between(me, peer) if call.kind is Kind.SEND else between(peer, me)
         return None if peer == me or link.matcher.is_given_up(channel) else channel
 
     def _wait_tensor(self, keys: Any, tensor: torch.Tensor) -> Any:

@@ -17,9 +17,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._compare.call_signatures import CallSignature
 from .._core.diagnostics.locations import Location
 from .._launch.polling import poll
-from .._torch.c10d import Call
 from .status import Status, line_of
 from .store import Board
 
@@ -87,7 +87,7 @@ class Matcher:
     def arrive(
         self,
         channel: Channel,
-        call: Call,
+        call: CallSignature,
         types: Mapping[str, str],
         location: Location | None,
         same_line_expected: bool,
@@ -98,7 +98,7 @@ class Matcher:
             channel.arrivals += 1
             slot = Slot(channel, channel.arrivals, f"{call.text} {channel.label}", location)
             channel.pending.append(slot)
-        digest = hashlib.blake2b(call.signature.encode(), digest_size=12).hexdigest()
+        digest = hashlib.blake2b(call.key.encode(), digest_size=12).hexdigest()
         mine = {"rank": board.rank, "signature": digest, "types": types, **slot.shown()}
         first = board.first(slot.key, mine)
         if types and not first["types"] and first["signature"] == digest:

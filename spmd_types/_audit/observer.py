@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any
 
 from torch import Tensor
 
 from .._checker.events import Collective, ModuleCall, Observer
 from .._core.axis_types import I, R
+from .._core.distributed_calls import SYMMETRIC
 from .._core.mesh_axis import MeshAxis
 from .._core.rules.moves import Move
 from .._core.tensor_type import Content, TensorType
@@ -21,7 +22,6 @@ from .intercept import Intent
 from .settings import Audit
 
 # In the others, some ranks pass a buffer that holds nothing yet.
-_EVERY_RANK_GIVES: Final = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 _one_at_a_time = threading.Lock()
 
@@ -81,7 +81,7 @@ class AuditObserver(Observer):
             self._auditor.traffic.thread.intent = None
 
     def before_collective(self, collective: Collective) -> None:
-        is_typed = collective.checked and collective.kind in _EVERY_RANK_GIVES and collective.inputs
+        is_typed = collective.checked and collective.kind in SYMMETRIC and collective.inputs
         if is_typed and self._auditor and (values := self._auditor.values()):
             # Along its own axis a raw collective relies on no type, and makes its result equal.
             axis, x = axis_of_group(collective.group), collective.inputs[0]

@@ -10,20 +10,21 @@ import collections
 import functools
 import pickle
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
-from torch.utils._pytree import tree_leaves
 
+from .._compare.call_signatures import signature_of
 from .._core.diagnostics.locations import Site
+from .._core.distributed_calls import POINT_TO_POINT, REPLICATING, Api, Kind, spellings_in
 from .._core.mesh_axis import axis_name
 from .._launch.failures import format_ranks
 from .._runtime.scope import unverified
-from .._torch.c10d import OPS, Row, describe
+from .._torch.c10d import ParsedCall, parse_call
 from .._torch.patching import for_good
 from .._torch.private import work_from_future
 from .dataless import forget_values, is_hollow
@@ -31,8 +32,6 @@ from .records import Issued, Lane
 
 _MOST_SHARED_ELEMENTS: Final = 1 << 16
 _MOST_SHARED_BYTES: Final = 64 << 20
-_SAME_ON_ALL: Final = ("all_reduce", "all_gather", "broadcast")
-_SUM: Final = dist.ReduceOp.SUM.value
 
 
 class Network:
@@ -54,13 +53,17 @@ class Network:
                 self._key_of(group)
             return group
 
-        for name in ("all_gather", "gather"):
-            for_good.wrap(distributed_c10d, f"{name}_object", also=[dist])(
-                getattr(self, f"_{name}_object")
-            )
-        for name in ("broadcast", "scatter", "send", "recv"):
-            stand_in = getattr(self, f"_{name}_objects")
-            for_good.wrap(distributed_c10d, f"{name}_object_list", also=[dist])(stand_in)
+        stand_ins: dict[Kind, Callable[..., Any]] = {
+            Kind.ALL_GATHER: self._all_gather_object,
+            Kind.GATHER: self._gather_object,
+            Kind.BROADCAST: self._broadcast_objects,
+            Kind.SCATTER: self._scatter_objects,
+            Kind.SEND: self._send_objects,
+            Kind.RECV: self._recv_objects,
+        }
+        for each in spellings_in(Api.PYTHON):
+            if each.row.objects:
+                for_good.wrap(distributed_c10d, each.name, also=[dist])(stand_ins[each.row.kind])
 
     def _key_of(self, group: Any) -> Any:
         """The same on all of its ranks."""
@@ -105,46 +108,42 @@ class Network:
 
     def communicate(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Stand for one of the ops of `torch.ops.c10d`."""
-        row = OPS.get(func.overloadpacket.__name__)
-        if row is None:
+        call = parse_call(func, args, kwargs)
+        if call is None:
             return func(*args, **kwargs)
-        names = (argument.name for argument in func._schema.arguments)
-        given = dict(zip(names, args, strict=False)) | kwargs
-        outputs = tree_leaves(given[row.written]) if row.written else []
-        group = dist.ProcessGroup.unbox(given["process_group"])
-        if row.written and row.kind != "recv":
-            _imitate(row, given, outputs, group.rank(), group.size())
+        if call.row.moves_tensors and call.kind not in POINT_TO_POINT:
+            _imitate(call)
         # A thread that saves a checkpoint keeps no step with the others.
         if threading.current_thread() is threading.main_thread():
-            self._exchange(row, given, outputs, group)
+            self._exchange(call)
         done: torch.futures.Future[Any] = torch.futures.Future()
-        done.set_result(outputs)
+        done.set_result(call.outputs)
         work = work_from_future(done).boxed()
         return (args[0], work) if len(func._schema.returns) == 2 else work
 
-    def _exchange(self, row: Row, given: dict[str, Any], outputs: list[Tensor], group: Any) -> None:
-        key = self._key_of(group)
+    def _exchange(self, parsed: ParsedCall) -> None:
+        key, outputs, kind = self._key_of(parsed.group), parsed.outputs, parsed.kind
         ranks, sender = self.lanes[key].ranks, None
-        if row.kind == "send":
-            key, outputs = self._between(key, self._rank, ranks[given["dst"]]), given["tensors"]
-        elif row.kind == "recv" and "src" not in given:
+        if parsed.peer is not None and kind is Kind.SEND:
+            key, outputs = self._between(key, self._rank, ranks[parsed.peer]), parsed.inputs
+        elif parsed.peer is not None:
+            sender = ranks[parsed.peer]
+            key = self._between(key, sender, self._rank)
+        elif kind is Kind.RECV:
             unverified("a recv from any rank is not matched")
             self.missed.append(self._rank)
             return
-        elif row.kind == "recv":
-            sender = ranks[given["src"]]
-            key = self._between(key, sender, self._rank)
-        elif row.kind == "broadcast":
-            sender = ranks[given["root_rank"]]
-        described = describe(row, given, ranks, group.rank())
-        call = self._record(key, described.signature, described.text)
-        if not (row.kind.startswith(_SAME_ON_ALL) or row.kind in ("send", "recv")):
+        elif parsed.root is not None and kind is Kind.BROADCAST:
+            sender = ranks[parsed.root]
+        signature = signature_of(parsed, ranks)
+        call = self._record(key, signature.key, signature.text)
+        if kind not in REPLICATING and kind not in POINT_TO_POINT:
             return
         if sum(each.numel() for each in outputs) > _MOST_SHARED_ELEMENTS:
             return
         if any(each.layout is not torch.strided or is_hollow(each) for each in outputs):
             return
-        if call in self._known and sender != self._rank and row.kind != "send":
+        if call in self._known and sender != self._rank and kind is not Kind.SEND:
             for output, values in zip(outputs, self._receive(call, ()), strict=False):
                 output.copy_(torch.tensor(values, dtype=output.dtype).view(output.shape))
         elif sender in (None, self._rank):
@@ -222,11 +221,12 @@ def _is_member(group: Any) -> bool:
     return not distributed_c10d._rank_not_in_group(group)
 
 
-def _imitate(row: Row, given: dict[str, Any], outputs: list[Tensor], index: int, size: int) -> None:
+def _imitate(call: ParsedCall) -> None:
     """Write the result of a collective in which every rank gives what this one does."""
-    named = (value for name, value in given.items() if name.startswith("input"))
-    inputs = [each for each in tree_leaves(list(named)) if isinstance(each, Tensor)]
-    _require_fit(row, inputs, outputs, size)
+    inputs, outputs = [] if call.in_place else call.inputs, call.outputs
+    index, size = call.group.rank(), call.group.size()
+    if not call.row.coalesced:
+        _require_fit(call.kind, inputs, outputs, size)
     if any(map(is_hollow, (*inputs, *outputs))):
         for output in outputs:
             forget_values(output)
@@ -234,35 +234,35 @@ def _imitate(row: Row, given: dict[str, Any], outputs: list[Tensor], index: int,
     if inputs and outputs:
         source = torch.cat([each.flatten() for each in inputs])
         wanted = sum(each.numel() for each in outputs)
-        if "scatter" in row.kind:
+        if call.kind in (Kind.SCATTER, Kind.REDUCE_SCATTER):
             source = (
                 source[index * wanted :][:wanted] if source.numel() == size * wanted else source
             )
-        elif row.kind == "all_to_all" and not given.get("input_split_sizes"):
+        elif call.kind is Kind.ALL_TO_ALL and not call.input_splits:
             source = source.chunk(size)[index] if source.numel() % size == 0 < wanted else source
         if source.numel():
             values = source.repeat(-(-wanted // source.numel()))[:wanted]
             parts = values.split([each.numel() for each in outputs])
             for output, part in zip(outputs, parts, strict=True):
                 output.copy_(part.view(output.shape))
-    if "reduce_op" in given and given["reduce_op"].op() == _SUM:
+    if (reduction := call.reduction) and reduction.name == "sum":
         for output in outputs:
             if output.dtype is not torch.bool:
                 output.mul_(size)
 
 
-def _require_fit(row: Row, inputs: list[Tensor], outputs: list[Tensor], size: int) -> None:
+def _require_fit(kind: Kind, inputs: list[Tensor], outputs: list[Tensor], size: int) -> None:
     """What a real backend would refuse."""
-    if row.kind == "all_gather" and len(outputs) == 1:
+    if kind is Kind.ALL_GATHER and len(outputs) == 1:
         whole, part = outputs[0], inputs[0]
-    elif row.kind == "reduce_scatter" and len(inputs) == 1:
+    elif kind is Kind.REDUCE_SCATTER and len(inputs) == 1:
         whole, part = inputs[0], outputs[0]
     else:
-        if row.kind == "all_gather" and len(outputs) != size:
+        if kind is Kind.ALL_GATHER and len(outputs) != size:
             raise RuntimeError(f"all_gather: {len(outputs)} output tensors for {size} ranks")
         return
     if whole.numel() != size * part.numel():
         raise RuntimeError(
-            f"{row.kind} over {size} ranks: a tensor of shape {list(whole.shape)} is not "
+            f"{kind} over {size} ranks: a tensor of shape {list(whole.shape)} is not "
             f"{size} of shape {list(part.shape)}"
         )

@@ -1,109 +1,255 @@
-"""What the ranks of a group must agree on, for each of PyTorch's communication ops."""
+"""Reading a call of `torch.distributed` by its row in `_core/distributed_calls.py`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.distributed import distributed_c10d
 
+from .._core.distributed_calls import (
+    POINT_TO_POINT,
+    REDUCING,
+    ROOTED,
+    SPELLINGS,
+    Api,
+    DistributedCall,
+    Kind,
+    Spelling,
+    spellings_in,
+)
+from .arguments import tensors_in
 
-class Row(NamedTuple):
-    kind: str
-    compared: str | None
-    """The argument whose tensors are alike on every rank."""
-    written: str | None
-    by_shape: bool = True
-    """False where the op only copies memory, so that a flat buffer may meet a shaped one."""
-
-
-OPS: Final = {
-    "allreduce_": Row("all_reduce", "tensors", "tensors"),
-    "allreduce_coalesced_": Row("all_reduce_coalesced", "tensors", "tensors"),
-    "reduce_": Row("reduce", "tensors", "tensors"),
-    "broadcast_": Row("broadcast", "tensors", "tensors", by_shape=False),
-    "allgather_": Row("all_gather", "output_tensors", "output_tensors"),
-    "_allgather_base_": Row("all_gather", "input_tensor", "output_tensor"),
-    "allgather_coalesced_": Row("all_gather_coalesced", "input_list", "output_lists"),
-    "allgather_into_tensor_coalesced_": Row("all_gather_coalesced", "inputs", "outputs"),
-    "gather_": Row("gather", "input_tensors", "output_tensors"),
-    "gather_into_tensor_": Row("gather", "input_tensor", "output_tensor"),
-    "scatter_": Row("scatter", "output_tensors", "output_tensors", by_shape=False),
-    "reduce_scatter_": Row("reduce_scatter", "input_tensors", "output_tensors"),
-    "_reduce_scatter_base_": Row("reduce_scatter", "input_tensor", "output_tensor"),
-    "reduce_scatter_tensor_coalesced_": Row("reduce_scatter_coalesced", "inputs", "outputs"),
-    "alltoall_": Row("all_to_all", None, "output_tensors"),
-    "alltoall_base_": Row("all_to_all", None, "output"),
-    "barrier": Row("barrier", None, None),
-    "send": Row("send", "tensors", None, by_shape=False),
-    "recv_": Row("recv", "tensors", "tensors", by_shape=False),
-    "recv_any_source_": Row("recv", "tensors", "tensors", by_shape=False),
+FUNCTIONS: Final[dict[Any, Spelling]] = {
+    getattr(distributed_c10d, each.name): each
+    for each in spellings_in(Api.PYTHON)
+    if hasattr(distributed_c10d, each.name)
 }
-_REDUCTIONS: Final = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
-_MOST_SHOWN = 3
-_BALANCE_BITS = 32
+"""What is not an operator. Whoever stands in for a builtin adds the stand-in."""
+
+_REDUCE_OPS: Final = (dist.ReduceOp, dist.ReduceOp.RedOpType)
+_BUILTIN_KEYWORDS: Final = {
+    **dict.fromkeys(("root", "src", "srcRank", "dstRank"), "rank"),
+    "process_group": "group",
+    "input_split_sizes": "input_splits",
+    "output_split_sizes": "output_splits",
+}
 
 
-class Call(NamedTuple):
-    signature: str
-    """Equal on the ranks of a matching call."""
-    text: str
-    balance: int = 0
-    """Sums to zero over the ranks if each expects as much from another as that one sends."""
+class Reduction(NamedTuple):
+    name: str
+    """Such as `sum`, `avg`, `max` or `premul_sum`."""
+    factor: float | Tensor | None = None
+    """What `premul_sum` multiplies by. An operator's is known only under `call_unboxed`."""
 
 
-def describe(row: Row, arguments: Mapping[str, Any], ranks: Sequence[int], index: int) -> Call:
-    """`ranks` are the group's, of which this is number `index`."""
-    if row.kind == "all_to_all":
-        return _exchange(arguments, len(ranks), index)
-    tensors = tree_leaves(arguments[row.compared]) if row.compared else []
-    sizes = [[n for n in t.shape if n != 1] if row.by_shape else t.numel() for t in tensors]
-    shown = _listed([layout_of(tensor) for tensor in tensors])
-    details = []
-    if "reduce_op" in arguments:
-        details.append(_REDUCTIONS.get(arguments["reduce_op"].op(), "another reduction"))
-    if "root_rank" in arguments:
-        details.append(f"root {ranks[arguments['root_rank']]}")
-    kind = "transfer" if row.kind in ("send", "recv") else row.kind
-    signature = f"{kind} {details} {sizes} {[tensor.dtype for tensor in tensors]}"
-    return Call(signature, f"{row.kind}({', '.join(filter(None, [shown, *details]))})")
+class ParsedCall(NamedTuple):
+    """One call, whatever its spelling. Ranks are counted within the group."""
+
+    spelling: Spelling
+    group: dist.ProcessGroup
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    """The tensors that it writes to. There are none if it `returns_output`."""
+    arguments: dict[str, Any]
+    """By role."""
+
+    @property
+    def row(self) -> DistributedCall:
+        return self.spelling.row
+
+    @property
+    def kind(self) -> Kind:
+        return self.spelling.row.kind
+
+    @property
+    def name(self) -> str:
+        return self.spelling.name
+
+    @property
+    def itemwise(self) -> bool:
+        return self.spelling.row.itemwise
+
+    @property
+    def in_place(self) -> bool:
+        return "inout" in self.spelling.roles
+
+    @property
+    def fills_buffer(self) -> bool:
+        """Whether the output has a parameter of its own, though some ranks may leave it out."""
+        return "output" in self.spelling.roles
+
+    @property
+    def returns_output(self) -> bool:
+        return not (self.in_place or self.fills_buffer or self.kind in (Kind.SEND, Kind.BARRIER))
+
+    @property
+    def reduction(self) -> Reduction | None:
+        return reduction_of(self.arguments) if self.kind in REDUCING else None
+
+    @property
+    def root(self) -> int | None:
+        return self._rank(default=0) if self.kind in ROOTED else None
+
+    @property
+    def peer(self) -> int | None:
+        """Also None for a recv from any rank, and for a batch."""
+        is_one_transfer = self.kind in POINT_TO_POINT and not self.row.coalesced
+        return self._rank(default=None) if is_one_transfer else None
+
+    @property
+    def tag(self) -> int | None:
+        is_one_transfer = self.kind in POINT_TO_POINT and not self.row.coalesced
+        return self.arguments.get("tag", 0) if is_one_transfer else None
+
+    @property
+    def input_splits(self) -> list[int]:
+        """How many rows an all-to-all sends to each rank. Empty if all get as many."""
+        return list(self.arguments.get("input_splits") or ())
+
+    @property
+    def output_splits(self) -> list[int]:
+        return list(self.arguments.get("output_splits") or ())
+
+    @property
+    def dims(self) -> tuple[int, int] | None:
+        """The dim that an all-to-all joins and the one that it cuts, if it is told them."""
+        given = self.arguments
+        return (given["gather_dim"], given["shard_dim"]) if "gather_dim" in given else None
+
+    @property
+    def transfers(self) -> list[ParsedCall]:
+        """The sends and receives of a batch."""
+        calls = []
+        lists = (self.arguments.get(role, ()) for role in ("directions", "output", "rank", "tag"))
+        for name, x, rank, tag in (
+            zip(*lists, strict=True) if "directions" in self.arguments else ()
+        ):
+            spelling = SPELLINGS[self.spelling.api.value + name]
+            tensors = ([x], []) if spelling.row.kind is Kind.SEND else ([], [x])
+            calls.append(ParsedCall(spelling, self.group, *tensors, {"rank": rank, "tag": tag}))
+        return calls
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether it is in a coalescing block, whose handle will be the one to wait on."""
+        return self.group in distributed_c10d._world.pg_coalesce_state
+
+    def _rank(self, default: int | None) -> int | None:
+        rank: int | None = self.arguments.get("rank")
+        if rank is not None or "global_rank" not in self.spelling.roles:
+            return default if rank is None else rank
+        rank = self.arguments.get("global_rank")
+        rank = default if rank is None else rank
+        return None if rank is None else dist.get_group_rank(self.group, rank)
 
 
-def layout_of(tensor: torch.Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+def spelling_of(func: Any) -> Spelling | None:
+    """For a function of `torch.distributed`, or one of `torch.ops`. None if it has no row."""
+    if isinstance(func, (OpOverload, OpOverloadPacket)):
+        packet: Any = getattr(func, "overloadpacket", func)
+        return SPELLINGS.get(packet._qualified_op_name)
+    return FUNCTIONS.get(func)
 
 
-def _exchange(arguments: Mapping[str, Any], size: int, index: int) -> Call:
-    if "input" in arguments:
-        dtype = arguments["input"].dtype
-        sent = _pieces(arguments["input"], arguments["input_split_sizes"], size)
-        expected = _pieces(arguments["output"], arguments["output_split_sizes"], size)
+def parse_call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ParsedCall | None:
+    """None if `func` has no row, or if there is no group for this rank to make the call on."""
+    spelling = spelling_of(func)
+    if spelling is None:
+        return None
+    arguments = dict(zip(spelling.roles, args, strict=False))
+    if spelling.api in (Api.METHOD, Api.BUILTIN):
+        arguments |= _builtin_arguments(spelling, args, kwargs)
+    elif kwargs:
+        roles = _roles_by_keyword(func, spelling.roles)
+        arguments |= {roles[name]: value for name, value in kwargs.items() if name in roles}
+    group = _process_group(arguments.get("group"))
+    if not isinstance(group, dist.ProcessGroup):
+        return None
+    if "inout" in arguments:
+        inputs = outputs = tensors_in(arguments["inout"])
     else:
-        dtype = arguments["input_tensors"][0].dtype
-        sent = [tensor.numel() for tensor in arguments["input_tensors"]]
-        expected = [tensor.numel() for tensor in arguments["output_tensors"]]
-    # Hashes of tuples of ints are the same in every process.
-    balance = sum(_mark(index, peer, count) for peer, count in enumerate(sent))
-    balance -= sum(_mark(peer, index, count) for peer, count in enumerate(expected))
-    name = str(dtype).removeprefix("torch.")
-    text = f"all_to_all({name}, sending {sent} elements, expecting {expected})"
-    return Call(f"all_to_all {name}", text, balance)
+        inputs, outputs = tensors_in(arguments.get("input")), tensors_in(arguments.get("output"))
+    if "directions" in arguments:
+        outputs = [
+            x for x, way in zip(outputs, arguments["directions"], strict=False) if way == "irecv"
+        ]
+    return ParsedCall(spelling, group, inputs, outputs, arguments)
 
 
-def _pieces(tensor: torch.Tensor, splits: Sequence[int], size: int) -> list[int]:
-    if not splits:
-        return [tensor.numel() // size] * size
-    return [rows * tensor.shape[1:].numel() for rows in splits]
+@functools.cache
+def _roles_by_keyword(func: Any, roles: tuple[str, ...]) -> dict[str, str]:
+    if func in FUNCTIONS:
+        names = list(inspect.signature(func).parameters)
+    else:
+        names = [argument.name for argument in getattr(func, "default", func)._schema.arguments]
+    return dict(zip(names, roles, strict=False))
 
 
-def _mark(sender: int, receiver: int, count: int) -> int:
-    return pow(hash((sender, receiver, count)), 3, (1 << _BALANCE_BITS - 1) - 1)
+def _builtin_arguments(
+    spelling: Spelling, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The builtins have overloads, which differ in their keywords and may take options."""
+    found = {}
+    for name, value in kwargs.items():
+        if name.startswith("tensor"):
+            found[spelling.roles[1]] = value
+        else:  # Such as `input_tensors`.
+            found[_BUILTIN_KEYWORDS.get(name) or name.partition("_")[0]] = value
+    for value in (*args, *kwargs.values()):
+        if isinstance(op := getattr(value, "reduceOp", value), _REDUCE_OPS):
+            found["op"] = op
+        if hasattr(value, "rootRank"):
+            found["rank"] = value.rootRank
+    return found
 
 
-def _listed(texts: list[str]) -> str:
-    if len(texts) > 1 and len(set(texts)) == 1:
-        return f"{len(texts)} x {texts[0]}"
-    more = [f"{len(texts) - _MOST_SHOWN} more"] if len(texts) > 2 * _MOST_SHOWN else None
-    return ", ".join(texts[:_MOST_SHOWN] + more if more else texts)
+def _process_group(given: Any) -> Any:
+    if isinstance(given, str):
+        return distributed_c10d._resolve_process_group(given)  # type: ignore[arg-type, attr-defined]
+    if isinstance(given, torch.ScriptObject):
+        return dist.ProcessGroup.unbox(given)
+    return dist.GroupMember.WORLD if given is None else given
+
+
+class _Unboxed(threading.local):
+    op: Any = None
+
+
+_unboxed: Final = _Unboxed()
+
+
+def call_unboxed(method: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a process group's method, and keep its `ReduceOp` at hand for dispatch modes.
+
+    They are given a boxed copy, from which PyTorch has no way to read a factor.
+    """
+    ops = (getattr(value, "reduceOp", value) for value in (*args, *kwargs.values()))
+    outer, _unboxed.op = _unboxed.op, next((op for op in ops if isinstance(op, _REDUCE_OPS)), None)
+    try:
+        return method(*args, **kwargs)
+    finally:
+        _unboxed.op = outer
+
+
+def reduction_of(arguments: Mapping[str, Any]) -> Reduction:
+    """From the arguments of a call that reduces, by role."""
+    op: Any = arguments.get("op")
+    if isinstance(op, torch.ScriptObject):
+        kind, op = dist.ReduceOp.RedOpType(op.op()), _unboxed.op  # type: ignore[attr-defined]
+    else:
+        kind = getattr(op, "op", op)
+    name = "sum" if kind is None else str(getattr(kind, "name", kind)).lower()
+    has_factor = name == "premul_sum" and isinstance(op, dist.ReduceOp)
+    return Reduction(name, op.__getstate__()[1] if has_factor else None)
+
+
+def layout_of(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"

@@ -41,6 +41,8 @@ def in_function(code):
 
     handle = dist.all_gather(y, x, async_op=True)  # error 505
 
+    dist.gather_single(x, y, 0, group, True)  # error 505
+
     [dist.irecv(each, 0) for each in x]  # error 505
 
     handles = []

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..._core.axis_types import I, R
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import Conflict, diagnose
+from ..._core.distributed_calls import REDUCING, RETURN_THEIR_INPUT, Kind
 from ..._core.mesh_axis import MeshAxis
 from ..._core.rules.raw import RawCall, raw_result, received
 from ..._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
@@ -19,81 +20,82 @@ from ..._runtime import memory
 from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.naming import quoted_name
 from ..._runtime.scope import Phase, Scope
-from ..._runtime.tags import Origin, origin_of, own_type
+from ..._runtime.tags import Origin, is_dtensor, origin_of, own_type
 from ..._runtime.trace_log import Tracing, log_types
 from ..._torch.arguments import tensors_in
+from ..._torch.c10d import ParsedCall, parse_call
 from ..._torch.frames import is_pytorchs_own
 from ..errors import refuse
 from ..events import Collective
 from ..memory.segments import Piece, cut_into_pieces, record_pieces, whole_type
 from ..memory.untracked import note_hidden_write, note_unfinished
 from ..memory.write_rules import commit, written_type
-from ..operands import is_verified, notify_watches, read, settled, stamp_result
+from ..operands import is_verified, notify_watches, read, settled, stamp_result, stamp_results
 from ..ops.plan import Plan
-from ..routes import handles
+from ..routes import handles, operator_name
 from ..session import session_of
-from .intercept import ROWS, Issued, parse
+from .intercept import WITH_ROWS, WITHOUT_ROWS
 
 on_issue: list[Callable[[Any], None]] = []
 """Integrations' listeners, which are given the group of each collective."""
 
 
-def _issue(scope: Scope, call: Issued, func: Any, args: Any, kwargs: Any, checked: bool) -> Any:
+def _parse(func: Any, args: Any, kwargs: dict[str, Any]) -> ParsedCall | None:
+    """None for a call that does nothing, or that PyTorch is about to refuse."""
+    call = parse_call(func, args, kwargs)
+    return None if call is None or any(map(is_dtensor, (*call.inputs, *call.outputs))) else call
+
+
+def _issue(scope: Scope, call: ParsedCall, func: Any, args: Any, kwargs: Any, checked: bool) -> Any:
     session = session_of(scope)
     for listener in on_issue:
         listener(call.group)
     if not session.observers:
         return func(*args, **kwargs)
-    event = Collective(
-        call.row.kind, call.group, call.sources, call.targets, call.arguments, checked
-    )
+    event = Collective(call.kind, call.group, call.inputs, call.outputs, call.arguments, checked)
     session.notify(scope, "before_collective", event)
     result = func(*args, **kwargs)
-    event = event._replace(outputs=call.targets or tensors_in(result))
+    event = event._replace(outputs=call.outputs or tensors_in(result))
     session.notify(scope, "after_collective", event, result)
     return result
 
 
-@handles(*ROWS, paused=True)
+@handles(*WITH_ROWS, paused=True)
 def _unchecked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    call = parse(func, args, kwargs)
+    call = _parse(func, args, kwargs)
     if call is None:
         return func(*args, **kwargs)
     result = _issue(scope, call, func, args, kwargs, checked=False)
-    for target in call.targets:
+    for target in call.outputs:
         # It goes on reporting its type, but that is no longer relied on.
         typ = memory.type_of(target)
-        if (
-            typ is not None
-            and not memory.is_parameter(target)
-            and not memory.parameter_types(target)
-        ):
+        if typ is not None and not _belongs_to_parameter(target):
             kept = _survives_broadcast(call, typ)
             memory.record_write(target, typ.firm() if kept else typ.replace(content=Content.OPAQUE))
     return result
 
 
-def _survives_broadcast(call: Issued, typ: TensorType) -> bool:
+def _survives_broadcast(call: ParsedCall, typ: TensorType) -> bool:
     is_equal = all(kind in (R, I) for kind in typ.axes.values())
-    return call.row.kind == "broadcast" and is_equal and typ.content is not Content.OPAQUE
+    return call.kind is Kind.BROADCAST and is_equal and typ.content is not Content.OPAQUE
 
 
-@handles(*ROWS)
+@handles(*WITH_ROWS)
 def _checked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    call = parse(func, args, kwargs)
+    call = _parse(func, args, kwargs)
     if call is None:
         return func(*args, **kwargs)
-    axis, row = axis_of_group(call.group), call.row
-    batches = [([x], call.targets[at : at + 1]) for at, x in enumerate(call.sources)]
-    batches = batches if row.itemwise else [(call.sources, call.targets)]
+    axis = axis_of_group(call.group)
+    batches = [([x], call.outputs[at : at + 1]) for at, x in enumerate(call.inputs)]
+    batches = batches if call.itemwise else [(call.inputs, call.outputs)]
     checks = [_Check(scope, call, axis, sources, targets) for sources, targets in batches]
     result = _issue(scope, call, func, args, kwargs, checked=True)
-    returned = [] if row.target or row.kind == "send" else tensors_in(result)
+    returned = tensors_in(result) if call.returns_output else []
     for at, check in enumerate(checks):
         check.finish(returned[at : at + 1])
-    is_running = isinstance(result, dist.Work) and not call.is_coalesced
-    if is_running and call.targets and scope.phase is not Phase.FORWARD and not is_pytorchs_own():
-        note_unfinished(result, call.targets, call.name, scope)
+    is_running = isinstance(result, dist.Work) and not call.is_queued
+    if is_running and call.outputs and scope.phase is not Phase.FORWARD and not is_pytorchs_own():
+        note_unfinished(result, call.outputs, call.name, scope)
     return result
 
 
@@ -103,7 +105,7 @@ class _Check:
     def __init__(
         self,
         scope: Scope,
-        call: Issued,
+        call: ParsedCall,
         axis: MeshAxis,
         sources: list[Tensor],
         targets: list[Tensor],
@@ -114,7 +116,7 @@ class _Check:
         self.before: TensorType | None = None
         self.after = UNKNOWN
         self.writes: list[TensorType | None] = []
-        if call.row.kind == "send":
+        if call.kind is Kind.SEND:
             return
         in_place = len(sources) == 1 and len(targets) == 1 and sources[0] is targets[0]
         if in_place and (pieces := cut_into_pieces(sources, sources[0])):
@@ -134,15 +136,17 @@ class _Check:
                 if in_place and is_cleared and self.before
                 else self._result(self.before)
             )
+            if call.dims and self.after.sharded:  # Another dim is sharded now.
+                self.after = self.after.replace(spec=None, open=True)
         self.writes = [self._written(target, self._for_buffer(target)) for target in targets]
 
     def _result(self, typ: TensorType | None) -> TensorType:
-        scope, call = self.scope, self.call
-        is_differentiable = not call.row.target and torch.is_grad_enabled()
+        scope, call, reduction = self.scope, self.call, self.call.reduction
+        is_differentiable = call.returns_output and torch.is_grad_enabled()
         described = RawCall(
-            call.row.kind,
+            call.kind,
             self.axis,
-            call.reduction,
+            reduction and reduction.name,
             is_differentiable and self.sources[0].requires_grad,
         )
         typ = typ or EMPTY
@@ -165,13 +169,13 @@ class _Check:
     def _for_buffer(self, buffer: Tensor) -> TensorType:
         annotated = read(buffer)
         if not self.sources:
-            return received(annotated, self.axis, self.scope.mesh, self.call.peer_offsets)
+            return received(annotated, self.axis, self.scope.mesh, _peer_offsets(self.call))
         after, source = self.after, self.sources[0]
         spec = after.spec if buffer.ndim == source.ndim else None
         after = after.replace(spec=spec)
         if annotated is None or annotated.content is not Content.DATA:
             # The sum of gradients lands in a buffer that is made like the parameter's shard.
-            if self.call.row.kind == "reduce_scatter" and annotated and not after.sharded:
+            if self.call.kind is Kind.REDUCE_SCATTER and annotated and not after.sharded:
                 return after.replace(spec=annotated.spec or spec)
             return after
         # A buffer that was declared I, or with a sharding, says what the table leaves open.
@@ -195,10 +199,10 @@ class _Check:
             return None
 
     def _require_whole_parameter(self, target: Tensor) -> None:
-        if self.call.row.kind not in ("broadcast", "all_reduce"):
+        if self.call.kind not in (Kind.BROADCAST, Kind.ALL_REDUCE):
             return
         shards = [axis for axis in (own_type(target) or EMPTY).sharded if axis <= self.axis]
-        if shards and (memory.is_parameter(target) or memory.parameter_types(target)):
+        if shards and _belongs_to_parameter(target):
             raise Conflict(
                 Code.PARAMETER_OVERWRITTEN,
                 "`{op}` gives every rank of `{axis}` the same values for {0}, "
@@ -211,8 +215,7 @@ class _Check:
 
     def finish(self, returned: Sequence[Tensor]) -> None:
         scope, name, axis = self.scope, self.call.name, self.axis
-        summed = self.call.row.kind in ("all_reduce", "reduce", "reduce_scatter")
-        origin = Origin("reduced" if summed else name, None, axis)
+        origin = Origin("reduced" if self.call.kind in REDUCING else name, None, axis)
         if self.pieces:
             record_pieces(self.targets[0], self.pieces)
         for target, typ in zip(self.targets, self.writes, strict=False):
@@ -222,7 +225,7 @@ class _Check:
                 commit(target, typ)
         for output in returned:
             stamp_result(output, self.after, origin)
-        if self.call.row.kind == "reduce_scatter" and all(map(memory.holds_gradient, self.sources)):
+        if self.call.kind is Kind.REDUCE_SCATTER and all(map(memory.holds_gradient, self.sources)):
             for target in self.targets:
                 if found := memory.memory_of(target, create=True):
                     found.holds_gradient = True
@@ -230,7 +233,7 @@ class _Check:
             notify_watches(self.sources, returned)
         if scope.phase is Phase.PROGRAM and axis.size() > 1:
             self._note_autograd()
-        if self.sources and self.call.row.kind != "send":
+        if self.sources and self.call.kind is not Kind.SEND:
             verified = is_verified(scope, self.before or UNKNOWN)
             gap = None if self.before or is_pytorchs_own() else "a collective's input has no type"
             session_of(scope).count(scope, Plan((self.before or UNKNOWN,), None, gap, verified))
@@ -240,9 +243,8 @@ class _Check:
     def _note_autograd(self) -> None:
         for target in self.targets:
             note_hidden_write(target, self.call.name, self.axis)
-        row = self.call.row
         cut = [x for x in self.sources if x.requires_grad]
-        if cut and row.target not in ("", row.source) and torch.is_grad_enabled():
+        if cut and self.call.fills_buffer and torch.is_grad_enabled():
             warning = diagnose(
                 Code.GRADIENT_CUT,
                 f"`{self.call.name}` takes {quoted_name(cut[0], 'a tensor')}, which requires grad, "
@@ -254,7 +256,38 @@ class _Check:
             session_of(self.scope).warn(warning)
 
 
-@handles("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
+def _peer_offsets(call: ParsedCall) -> tuple[int, int] | None:
+    """This rank and the one that sends to it, counted from the group's first rank."""
+    if call.peer is None:
+        return None
+    first, peer = (dist.get_global_rank(call.group, rank) for rank in (0, call.peer))
+    return dist.get_rank() - first, peer - first
+
+
+@handles(*WITHOUT_ROWS)
+def _unknown_call(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = _unknown_call_unchecked(scope, func, args, kwargs)
+    stamp_results(result, UNKNOWN)
+    name = operator_name(func) or func.__name__
+    session_of(scope).unverified(f"`{name}` may communicate, and has no rule")
+    return result
+
+
+@handles(*WITHOUT_ROWS, paused=True)
+def _unknown_call_unchecked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Any of its tensors may be a buffer: not even the operators' schemas say which."""
+    result = func(*args, **kwargs)
+    for tensor in tensors_in((args, kwargs)):
+        if not (is_dtensor(tensor) or _belongs_to_parameter(tensor)):
+            memory.record_write(tensor, UNKNOWN)
+    return result
+
+
+def _belongs_to_parameter(tensor: Tensor) -> bool:
+    return memory.is_parameter(tensor) or bool(memory.parameter_types(tensor))
+
+
+@handles(*RETURN_THEIR_INPUT)
 def _hand_on(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result, typ = func(*args, **kwargs), read(args[0])
     if typ is not None and result is not args[0]:

@@ -7,27 +7,25 @@ from typing import NamedTuple
 from ..axis_types import I, P, R, V
 from ..diagnostics.codes import Code
 from ..diagnostics.errors import Conflict
+from ..distributed_calls import REPLICATING, Kind
 from ..mesh import Mesh, move_to_mesh
 from ..mesh_axis import MeshAxis
 from ..tensor_type import UNKNOWN, Content, TensorType
 from .local import missing_type, mixed_gradient
 from .moves import locate_axis, summed_twice
 
-_REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
-_REPLICATING = ("all_reduce", "broadcast", "all_gather")
-
 
 class RawCall(NamedTuple):
-    kind: str
+    kind: Kind
     axis: MeshAxis
-    reduction: str = "sum"
+    reduction: str | None = None
     takes_gradient: bool = False
     """Whether it has a backward, which for all of them is the backward of a result that is R."""
 
 
 def raw_result(typ: TensorType, call: RawCall, mesh: Mesh | None, *, strict: bool) -> TensorType:
     """The type of the output, for an input of type `typ`. Raises a `Conflict` about operand 0."""
-    if typ.content is Content.OPAQUE or (typ.is_zero and call.kind == "broadcast"):
+    if typ.content is Content.OPAQUE or (typ.is_zero and call.kind is Kind.BROADCAST):
         typ = UNKNOWN  # On a rank that receives, the buffer says nothing of what arrives.
     if call.axis.size() == 1:
         return typ
@@ -35,12 +33,12 @@ def raw_result(typ: TensorType, call: RawCall, mesh: Mesh | None, *, strict: boo
     for part in parts:
         if part in typ.axes:
             _check_input(typ, call, part)
-        elif strict and not (typ.open or typ.is_zero or call.kind == "broadcast"):
+        elif strict and not (typ.open or typ.is_zero or call.kind is Kind.BROADCAST):
             raise missing_type(0, part)
     known = [part for part in parts if part in typ.axes or mesh is None or part in mesh.axes]
     # Other ranks need not hold zeros.
     typ = typ.firm().replace(literal=typ.axes) if typ.is_zero else typ
-    return typ.with_axes(dict.fromkeys(known, R if call.kind in _REPLICATING else V))
+    return typ.with_axes(dict.fromkeys(known, R if call.kind in REPLICATING else V))
 
 
 def _locate(
@@ -57,8 +55,7 @@ def _locate(
 
 
 def _check_input(typ: TensorType, call: RawCall, axis: MeshAxis) -> None:
-    found = typ.axes[axis]
-    reduction = call.reduction if call.kind in _REDUCTIONS else None
+    found, reduction = typ.axes[axis], call.reduction
     if found is I and call.takes_gradient:
         raise gradient_not_summed(axis)
     if typ.is_zero or reduction in ("avg", "premul_sum"):

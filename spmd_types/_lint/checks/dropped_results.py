@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from ..._core.diagnostics.codes import Code
+from ..._core.distributed_calls import Kind
 from ..source.program import Program
 from ..source.scopes import Scope, last_name
 from ..types.collectives import Family, Use
@@ -30,7 +31,7 @@ def check_results(program: Program) -> None:
         if collective.family is Family.RULE or program.is_meant_to_fail(use.call, use.scope):
             continue
         if collective.family is Family.RAW:
-            if use.flag("async_op") or collective.op in ("isend", "irecv"):
+            if use.flag("async_op") or collective.asynchronous:
                 _check_handle(program, use, last_wait[use.scope])
         elif "out" not in collective.parameters and use.flag("inplace") is False:
             _check_tensor(program, use)
@@ -69,7 +70,7 @@ def _check_handle(program: Program, use: Use, last_wait: int) -> None:
     if fate is None:
         return
     what, is_lost = fate
-    may_be_covered = use.collective.op in ("isend", "barrier") or last_wait > use.call.lineno
+    may_be_covered = use.collective.op in (Kind.SEND, Kind.BARRIER) or last_wait > use.call.lineno
     found = program.finding(
         Code.NEVER_WAITED,
         use.call,

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import Final, NamedTuple
 
+from ..._core.distributed_calls import POINT_TO_POINT
 from ..._core.rules.transitions import redistribution
 from ..source.program import Program
 from ..source.scopes import Scope, last_name
@@ -53,7 +54,7 @@ class Reach:
             name = self._program.names[call]
             if use := self._program.uses.get(call):
                 op = _op(use)
-                opaque |= op in ("redistribute", "send", "recv", "isend", "irecv")
+                opaque |= op == "redistribute" or op in POINT_TO_POINT
                 if use.collective._replace(op=op).communicates:
                     group = use.argument("group")
                     axis = None if group is call else fixed_axis(group, scope)

@@ -6,7 +6,8 @@ import ast
 from collections import defaultdict
 from typing import Final
 
-from ..types.collectives import MAKE_EQUAL, Family
+from ..._core.distributed_calls import REPLICATING
+from ..types.collectives import Family
 from ..types.declarations import declaration
 from .program import Program
 from .scopes import Scope
@@ -62,7 +63,7 @@ class Relevance:
         collective = self._program.uses[call].collective
         if collective.family in (Family.TYPED, Family.RULE):
             return True
-        return collective.op in MAKE_EQUAL and "out" not in collective.parameters
+        return collective.op in REPLICATING and "out" not in collective.parameters
 
     def _may_leave(self, call: ast.Call, scope: Scope) -> bool:
         returned = [each.value for each in scope.returns if each.value]

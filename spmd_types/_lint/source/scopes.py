@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Final, TypeAlias
 
+from ..._core.distributed_calls import SPELLINGS
+
 Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 Binding: TypeAlias = str | ast.AST | None
 """The dotted name imported, the definition or the expression assigned. None for any other."""
@@ -130,14 +132,8 @@ class Scope:
 
 def current_name(name: str) -> str:
     """One name for a collective that PyTorch has renamed."""
-    for old, new in (
-        ("_all_gather_base", "all_gather_single"),
-        ("all_gather_into_tensor", "all_gather_single"),
-        ("_reduce_scatter_base", "reduce_scatter_single"),
-        ("reduce_scatter_tensor", "reduce_scatter_single"),
-    ):
-        name = name.replace(old, new)
-    return name
+    spelling = SPELLINGS.get(name)
+    return name if spelling is None else spelling.api.value + spelling.current_name
 
 
 def last_name(node: ast.AST) -> str:

@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import Final, TypeAlias
 
 from ..._core.axis_types import AxisType, PerMeshAxisSpmdType, R, Shard, V, to_local_type
+from ..._core.distributed_calls import REDUCING, REPLICATING
 from ..._core.rules.transitions import redistribution
 from ..source.scopes import Scope, last_name
 from .axes import EVERY_AXIS, WORLD, Axis, is_getter, mesh_name
-from .collectives import MAKE_EQUAL, SUMS, Family, Use, argument
+from .collectives import Family, Use, argument
 from .declarations import declaration
 from .expressions import Expressions
 from .ops import JOIN, NONLINEAR, NONLINEAR_LAYERS, OP_MODULES, OPS, Op, is_harmless
@@ -160,7 +161,7 @@ class Calls(Expressions):
             self.escape(list(given.values()))
             return UNKNOWN
         reduction = use.reduction or ("unknown" if use.argument("op") else "sum")
-        result = self._move(use.call, x, axis, src, dst, reduction if op in SUMS else None)
+        result = self._move(use.call, x, axis, src, dst, reduction if op in REDUCING else None)
         if op in ("convert", "reinterpret", "redistribute") or use.flag("inplace") is not False:
             result = replace(result, memory=x.value.memory | result.memory)
         if use.flag("inplace") is not False:
@@ -194,7 +195,7 @@ class Calls(Expressions):
         with self.checking():
             self.rules.untyped_collective(use, x, axis)
         fact = Fact(R, use.call, raw=use.reduction or collective.op)
-        facts = retyped(x.value.facts, axis, fact if collective.op in MAKE_EQUAL else None)
+        facts = retyped(x.value.facts, axis, fact if collective.op in REPLICATING else None)
         result = Value(frozenset({use.call}), {} if self.paused else facts, gradless=True)
         if collective.family is not Family.RAW and "out" not in collective.parameters:
             is_tensor = collective.family is Family.FUNCTIONAL or collective.op != "all_gather"
@@ -202,7 +203,7 @@ class Calls(Expressions):
         if "out" in collective.parameters:
             buffer = given.get(use.argument("out"))
             self.state.overwrite(buffer.memory if buffer else memory_of(given.values()))
-        elif collective.op in ("all_reduce", "broadcast", "reduce"):
+        elif collective.in_place:
             self.state.overwrite(x.value.memory if x.node in given else memory_of(given.values()))
             self.relabel(x.node, replace(result, memory=x.value.memory))
         return UNKNOWN
@@ -221,7 +222,7 @@ class Calls(Expressions):
         else:
             axis = declared.axis
         x = _operand(argument(node, declared.tensor, parameters), node, given)
-        reduction = "sum" if declared.op in SUMS else None
+        reduction = "sum" if declared.op in REDUCING else None
         result = self._move(node, x, axis, declared.src, declared.dst, reduction)
         self.escape(list(given.values()))  # Its forward may work in place.
         return result

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
 from ..._core.axis_types import I, P, PerMeshAxisSpmdType, R, V
-from ..._core.rules.transitions import REDUCTIONS
-from ..source.scopes import Scope, current_name, last_name
+from ..._core.distributed_calls import POINT_TO_POINT, REDUCING, Api, spellings_in
+from ..source.scopes import Scope, last_name
 
 
 class Family(enum.Enum):
@@ -28,6 +28,9 @@ class Collective(NamedTuple):
     """Those that can be given by position. `x` is the input, and `out` a buffer to fill."""
     src: PerMeshAxisSpmdType | None = None
     dst: PerMeshAxisSpmdType | None = None
+    in_place: bool = False
+    asynchronous: bool = False
+    """Whether it returns a handle without being asked to."""
 
     @property
     def communicates(self) -> bool:
@@ -35,9 +38,7 @@ class Collective(NamedTuple):
         return self.family is not Family.RULE and self.op not in _ALONE
 
 
-_ALONE: Final = ("convert", "reinterpret", "redistribute", "send", "recv", "isend", "irecv")
-MAKE_EQUAL: Final = ("all_reduce", "broadcast", "all_gather")
-SUMS: Final = REDUCTIONS | {"reduce"}
+_ALONE: Final = ("convert", "reinterpret", "redistribute", *POINT_TO_POINT)
 
 _TYPED: Final = {
     "all_reduce": ("all_reduce", P, None),
@@ -51,62 +52,22 @@ _TYPED: Final = {
     "unshard": ("all_gather", None, None),
     "invariant_to_replicate": ("convert", I, R),
 }
-_UNTYPED: Final = {
-    Family.RAW: {
-        "all_reduce": "all_reduce: x op group async_op",
-        "all_reduce_coalesced": "all_reduce: x op group async_op",
-        "reduce": "reduce: x dst op group async_op",
-        "broadcast": "broadcast: x src group async_op",
-        "broadcast_object_list": "broadcast_object: out src group",
-        "all_gather": "all_gather: out x group async_op",
-        "all_gather_single": "all_gather: out x group async_op",
-        "all_gather_coalesced": "all_gather: out x group async_op",
-        "all_gather_object": "all_gather_object: out x group",
-        "gather": "gather: x out dst group async_op",
-        "gather_object": "gather_object: x out dst group",
-        "scatter": "scatter: out x src group async_op",
-        "scatter_object_list": "scatter_object: out x src group",
-        "reduce_scatter": "reduce_scatter: out x op group async_op",
-        "reduce_scatter_single": "reduce_scatter: out x op group async_op",
-        "all_to_all": "all_to_all: out x group async_op",
-        "all_to_all_single": "all_to_all: out x received sent group async_op",
-        "barrier": "barrier: group async_op",
-        "monitored_barrier": "barrier: group",
-        "new_group": "new_group:",
-        "send": "send: x dst group",
-        "recv": "recv: out src group",
-        "isend": "isend: x dst group",
-        "irecv": "irecv: out src group",
-        "batch_isend_irecv": "irecv: out",
-    },
-    Family.FUNCTIONAL: {
-        "all_reduce": "all_reduce: x op group",
-        "all_reduce_coalesced": "all_reduce: x op group",
-        "broadcast": "broadcast: x src group",
-        "all_gather_tensor": "all_gather: x dim group",
-        "all_gather_single": "all_gather: x dim group",
-        "all_gather_single_coalesced": "all_gather: x group",
-        "reduce_scatter_single": "reduce_scatter: x op dim group",
-        "reduce_scatter_single_coalesced": "reduce_scatter: x op dim group",
-        "all_to_all_single": "all_to_all: x received sent group",
-        "permute_tensor": "all_to_all: x pairs group",
-    },
-    Family.DIFFERENTIABLE: {
-        "all_reduce": "all_reduce: x op group",
-        "reduce": "reduce: x dst op group",
-        "broadcast": "broadcast: x src group",
-        "all_gather": "all_gather: x group",
-        "all_gather_single": "all_gather: out x group",
-        "gather": "gather: x dst group",
-        "scatter": "scatter: x src group",
-        "reduce_scatter": "reduce_scatter: out x op group",
-        "all_to_all": "all_to_all: out x group",
-        "all_to_all_single": "all_to_all: out x received sent group",
-    },
+_FAMILIES: Final = {
+    Api.PYTHON: Family.RAW,
+    Api.FUNCTIONAL: Family.FUNCTIONAL,
+    Api.DIFFERENTIABLE: Family.DIFFERENTIABLE,
 }
+_PARAMETERS: Final = {"input": "x", "inout": "x", "output": "out"}
 _SPELLINGS: Final = {
     "x": ("tensor", "tensors", "self", "input", "inputs", "input_tensor", "input_list"),
-    "out": ("output", "output_tensor", "tensor_list", "output_tensor_list", "gather_list"),
+    "out": (
+        "output",
+        "output_tensor",
+        "tensor_list",
+        "output_tensor_list",
+        "gather_list",
+        "gather_tensor",
+    ),
     "op": ("reduceOp",),
     "group": ("axis",),
 }
@@ -116,19 +77,21 @@ def _rows() -> Iterator[tuple[str, Collective]]:
     for name, (op, src, dst) in _TYPED.items():
         for family in (Family.TYPED, Family.RULE):
             yield f"{family.value}.{name}", Collective(family, op, ("x", "group"), src, dst)
-    for family, rows in _UNTYPED.items():
-        for name, row in rows.items():
-            op, _, parameters = row.partition(":")
-            yield f"{family.value}.{name}", Collective(family, op, tuple(parameters.split()))
+    for each in spellings_in(*_FAMILIES):
+        row, parameters = each.row, tuple(_PARAMETERS.get(role, role) for role in each.roles)
+        is_of_objects = row.objects and row.kind not in POINT_TO_POINT
+        op = f"{row.kind}_object" if is_of_objects else row.kind.value
+        found = Collective(_FAMILIES[each.api], op, parameters, in_place="inout" in each.roles)
+        yield each.api.value + each.name, found._replace(asynchronous=row.asynchronous)
+    # It moves nothing, but every rank must call it.
+    yield "torch.distributed.new_group", Collective(Family.RAW, "new_group", ())
 
 
 _COLLECTIVES: Final = dict(_rows())
 
 
 def collective_named(name: str) -> Collective | None:
-    if not name.startswith(("spmd_types.", "torch.distributed.")):
-        return None
-    return _COLLECTIVES.get(current_name(name).removesuffix("_autograd"))
+    return _COLLECTIVES.get(name)
 
 
 def argument(
@@ -174,7 +137,7 @@ class Use(NamedTuple):
     @property
     def reduction(self) -> str | None:
         """`sum`, `max` and so on, or None if it is no reduction or the text does not say."""
-        if self.collective.op not in SUMS:
+        if self.collective.op not in REDUCING:
             return None
         given = self.argument("op")
         if given is None:

@@ -11,12 +11,13 @@ from ..._core.axis_types import AxisType, I, P, PerMeshAxisSpmdType, R, Shard, V
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.errors import Conflict
+from ..._core.distributed_calls import COPYING, REDUCING
 from ..._core.rules.axis import AxisValue, combine
 from ..._core.rules.transitions import find_transition, is_identity, redistribution
 from ..source.program import Program
 from ..source.scopes import last_name
 from .axes import EVERY_AXIS, Axis
-from .collectives import SUMS, Family, Use
+from .collectives import Family, Use
 from .ops import Op
 from .values import Fact, Value
 
@@ -132,10 +133,9 @@ class Rules:
             return
         if use.reduction == "sum" and fact.kind in (R, I):
             self.summed(use.call, x, axis)
-        takes_whole_values = op in ("all_gather", "all_to_all", "broadcast", "gather", "scatter")
-        if fact.kind is P and op in SUMS and use.reduction not in ("sum", "avg", None):
+        if fact.kind is P and op in REDUCING and use.reduction not in ("sum", "avg", None):
             code, what = Code.PARTIAL_NONLINEAR, f"takes the {use.reduction} of"
-        elif fact.kind is P and takes_whole_values:
+        elif fact.kind is P and op in COPYING:
             code, what = Code.WRONG_SOURCE, "sends"
         else:
             return

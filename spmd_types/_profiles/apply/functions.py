@@ -18,6 +18,7 @@ from ..._checker.session import session_of
 from ..._core.axis_types import AxisType, I, P, R, V
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import Conflict, verbatim
+from ..._core.distributed_calls import COPYING, POINT_TO_POINT, REDUCING, REPLICATING
 from ..._core.mesh_axis import MeshAxis
 from ..._core.rules.local import Operand
 from ..._core.rules.moves import summed_twice
@@ -29,8 +30,7 @@ from ..._torch.functorch import requires_grad
 from ..observer import PROFILED
 from ..profile import EACH_RESULT, EQUAL, IN_BACKWARD, IN_FORWARD, RESULT, Tree, Words, only
 
-_SUMS: Final = frozenset({"all_reduce", "reduce", "reduce_scatter"})
-_UNSEEN_BY_TYPES: Final = frozenset({"send", "recv", "all_to_all", "gather", "scatter"})
+_UNSEEN_BY_TYPES: Final = POINT_TO_POINT | (COPYING - REPLICATING)
 """These give V, but may be the steps of a ring that ends with equal values."""
 
 
@@ -143,8 +143,8 @@ class AppliedCall:
         now = {kind for kind, over in self.sent if not over.isorthogonal(axis)}
         if now & _UNSEEN_BY_TYPES:
             return
-        if then and all(each & _SUMS for each in then) and not now:
-            names = " and ".join(sorted(set().union(*then) & _SUMS))
+        if then and all(each & REDUCING for each in then) and not now:
+            names = " and ".join(sorted(set().union(*then) & REDUCING))
             message = f"was recorded with {names} over `{{axis}}`, but no longer reduces there"
         elif recorded in (R, I) and found in (V, P):
             message = f"returns {found!r} on `{{axis}}`, but was recorded to return {recorded!r}"

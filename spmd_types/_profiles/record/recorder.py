@@ -17,18 +17,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._checker.autograd.function_call import FunctionCall
 from ..._checker.autograd.function_rules import Rule
-from ..._checker.distributed.intercept import reduction_of
 from ..._checker.events import Collective
 from ..._checker.operands import undispatched
 from ..._compare.fingerprints import can_fingerprint, fingerprint, read
 from ..._core.axis_types import I
 from ..._core.diagnostics.locations import user_location
+from ..._core.distributed_calls import REDUCING
 from ..._core.rules.moves import Move
 from ..._core.tensor_type import UNKNOWN
 from ..._runtime import memory
 from ..._runtime.collectives.autograd import Step
 from ..._runtime.scope import Scope, current_scope
 from ..._torch.arguments import tensors_in
+from ..._torch.c10d import reduction_of
 from ..._torch.patching import while_checking
 from ..._torch.private import DisableTorchFunction, in_backward
 from ..groups import axis_or_none
@@ -177,8 +178,8 @@ class Recorder(Watcher):
         axis = axis_or_none(collective.group)
         if axis is None or self._passes >= MOST_PASSES:
             return
-        adds = collective.kind in ("all_reduce", "reduce", "reduce_scatter")
-        adds = adds and reduction_of(collective.arguments) in ("sum", "avg", "premul_sum")
+        adds = collective.kind in REDUCING
+        adds = adds and reduction_of(collective.arguments).name in ("sum", "avg", "premul_sum")
         if self._inside.call is not None:
             phase, call = self._inside.call
             sent = Sent(phase, collective.kind, axis, adds)

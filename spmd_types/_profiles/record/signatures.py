@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Final
 
+from ..._core.distributed_calls import REPLICATING
 from ..profile import EACH_RESULT, EQUAL, IN_BACKWARD, IN_FORWARD, NO_COLLECTIVE, RESULT, Path
 from .traces import Callee, Comparison, Key, Seen, Trace, summed_key
-
-_REPLICATING: Final = ("all_reduce", "all_gather", "broadcast")
 
 
 def signatures(
@@ -88,7 +86,7 @@ class _Signature:
         if value is Seen.DIFFERENT:
             return ["V"]
         forward = {sent.kind for sent in self._sent if sent.phase == IN_FORWARD}
-        if value is not Seen.EQUAL and forward.isdisjoint(_REPLICATING):
+        if value is not Seen.EQUAL and forward.isdisjoint(REPLICATING):
             return []
         if gradient is Seen.DIFFERENT or sums_equal_gradients(self._ranks, self._callee):
             return ["R"]

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._checker.distributed.intercept import ROWS, parse
-from ..._checker.routes import operator_name
+from ..._core.distributed_calls import Kind
 from ..._core.mesh_axis import axis_name
 from ..._runtime.scope import current_scope
+from ..._torch.c10d import parse_call, spelling_of
 from ..records import Allocation, Event, Group
 from .costs import size_of
 
@@ -28,7 +28,8 @@ class Transfer(NamedTuple):
 
 @functools.cache
 def is_collective(func: Any) -> bool:
-    return operator_name(func) in ROWS
+    spelling = spelling_of(func)
+    return spelling is not None and spelling.row.moves_tensors
 
 
 class Collectives:
@@ -42,14 +43,12 @@ class Collectives:
 
     def read(self, func: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> Transfer | None:
         """None if nothing leaves this rank."""
-        call = parse(func, args, kwargs)
+        call = parse_call(func, args, kwargs)
         if call is None or call.group.size() == 1:
             return None
-        buffers = max(call.sources, call.targets or outputs, key=size_of)
-        kind = call.row.kind
-        return Transfer(
-            kind, self._group(call.group), call.sources if kind == "all_to_all" else buffers
-        )
+        larger = max(call.inputs, call.outputs or outputs, key=size_of)
+        buffers = call.inputs if call.kind is Kind.ALL_TO_ALL else larger
+        return Transfer(call.kind.value, self._group(call.group), buffers)
 
     def _group(self, group: Any) -> Group:
         known, mesh = self._groups.setdefault(group, {}), current_scope().mesh

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..._checker.distributed.intercept import reduction_of
 from ..._checker.events import Collective
 from ..._core.axis_types import I, R, Shard, V
 from ..._core.diagnostics.codes import Code
@@ -21,6 +20,7 @@ from ..._core.tensor_type import Content
 from ..._runtime.memory import type_of
 from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.naming import quoted_name, tabulate
+from ..._torch.c10d import reduction_of
 from ..records import Allocation
 from .allocations import Allocations
 
@@ -121,7 +121,7 @@ def _shards(move: Move) -> bool:
 
 
 def _is_sum(call: Collective) -> bool:
-    return reduction_of(call.arguments) in ("sum", "avg")
+    return reduction_of(call.arguments).name in ("sum", "avg")
 
 
 def _is_replicated(x: Tensor, axis: MeshAxis) -> bool:
