@@ -21,17 +21,17 @@ from .._launch.worker import Lockstep
 from .._runtime.scope import current_scope
 from .._torch.patching import Patches
 from . import hangs
-from .comparison import Ledger
+from .comparison import AxisComparison
 from .hangs import Failure
-from .heartbeat import Link
+from .heartbeat import Heartbeat
 from .intercept import Traffic
 from .matching import Channel
 from .sampling import Values
 from .settings import Audit
-from .store import Board
+from .store import AuditStore
 
 # A job with no optimizer still hands in its fingerprints, after this many calls on a group.
-_CALLS_TO_A_PAGE = 256
+_CALLS_PER_BATCH = 256
 # Giving up on a slow rank is safe, since the last to finish makes the comparison.
 _VERDICT_SECONDS = 30.0
 
@@ -43,39 +43,41 @@ class Auditor:
         session = current_scope().session
         assert session is not None
         self.settings, self._session = settings, session
-        self.traffic = Traffic(self.link, self._written, self._called, session.unverified)
+        self.traffic = Traffic(self.heartbeat, self._written, self._called, session.unverified)
         Lockstep.blocks += 1
         self._block, self._thread = Lockstep.blocks, threading.get_ident()
-        self._joined: tuple[Link, Values] | None = None
+        self._joined: tuple[Heartbeat, Values] | None = None
         self._leader: int | None = None
         self._followers: set[int] = set()
 
-    def link(self) -> Link | None:
+    def heartbeat(self) -> Heartbeat | None:
         if self._joined is None and _has_other_ranks():
-            board = Board(self._block, self.settings.timeout)
+            audit_store = AuditStore(self._block, self.settings.timeout)
             in_flight, unverified = self.traffic.is_in_flight, self._session.unverified
-            values = Values(board, self.settings, self._thread, in_flight, unverified)
-            self._joined = Link(board, self._thread), values
+            values = Values(audit_store, self.settings, self._thread, in_flight, unverified)
+            self._joined = Heartbeat(audit_store, self._thread), values
         return self._joined[0] if self._joined else None
 
     def values(self) -> Values | None:
         """Also the moment at which this rank raises another's failure."""
-        if not self.traffic.is_the_jobs_thread() or not self.link() or not self._joined:
+        if not self.traffic.is_the_jobs_thread() or not self.heartbeat() or not self._joined:
             return None
         self._joined[0].check()
         return self._joined[1]
 
     def counts(self) -> tuple[int, int]:
-        """How many collectives were matched, and how many values were handed in."""
+        """How many collectives were matched, and how many values were submitted."""
         if self._joined is None:
             return 0, 0
-        link, values = self._joined
-        calls = sum(min(each.arrivals, each.complete) for each in link.matcher.channels.values())
-        return calls, sum(ledger.handed_in for ledger in values.ledgers.values())
+        heartbeat, values = self._joined
+        calls = sum(
+            min(each.arrivals, each.complete) for each in heartbeat.matcher.channels.values()
+        )
+        return calls, sum(comparison.values_submitted for comparison in values.comparisons.values())
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self.link()
+        self.heartbeat()
         try:
             with (
                 self._joining_at_init(),
@@ -103,7 +105,7 @@ class Auditor:
         @patches.wrap(dist.distributed_c10d, "_update_default_pg")
         def update_and_join(update: Callable[..., None], pg: dist.ProcessGroup | None) -> None:
             update(pg)
-            self.link()
+            self.heartbeat()
 
         return patches.applied()
 
@@ -115,8 +117,8 @@ class Auditor:
         if self._leader in (None, id(optimizer)) or id(optimizer) in self._followers:
             self._leader, self._followers = id(optimizer), set()
             values.step_ends()
-            for ledger in list(values.ledgers.values()):
-                self._turn(ledger, f"step {values.steps}")
+            for comparison in list(values.comparisons.values()):
+                self._submit(comparison, f"step {values.steps}")
         else:
             self._followers.add(id(optimizer))
 
@@ -125,87 +127,89 @@ class Auditor:
             self._joined[1].withdraw(tensor)
 
     def _called(self, channel: Channel) -> None:
-        if self._joined and channel.arrivals % _CALLS_TO_A_PAGE == 0:
-            for ledger in list(self._joined[1].ledgers.values()):
-                if set(ledger.ranks) <= set(channel.ranks):
-                    self._turn(ledger, f"{channel.name}/{channel.arrivals}")
+        if self._joined and channel.arrivals % _CALLS_PER_BATCH == 0:
+            for comparison in list(self._joined[1].comparisons.values()):
+                if set(comparison.ranks) <= set(channel.ranks):
+                    self._submit(comparison, f"{channel.name}/{channel.arrivals}")
 
-    def _turn(self, ledger: Ledger, title: str) -> None:
-        if not ledger.is_closed:
-            ledger.turn(title)
-            self._report(ledger)
+    def _submit(self, comparison: AxisComparison, title: str) -> None:
+        if not comparison.is_closed:
+            comparison.submit(title)
+            self._report(comparison)
 
-    def _report(self, ledger: Ledger) -> None:
-        if ledger.is_closed or (verdict := ledger.verdict()) is None:
+    def _report(self, comparison: AxisComparison) -> None:
+        if comparison.is_closed or (verdict := comparison.verdict()) is None:
             return
         # From here on, nearly everything would differ.
-        ledger.is_closed, ledger.page = True, []
+        comparison.is_closed, comparison.batch = True, []
         if self._session.on_error == "raise":
             self._session.found(verdict)
             raise error_for(verdict)
         self._session.warn(verdict)
-        self._unverified(f"values are not compared on `{ledger.axis}` after the first that differs")
+        self._unverified(
+            f"values are not compared on `{comparison.axis}` after the first that differs"
+        )
 
     def _finish(self) -> None:
-        if not (values := self.values()) or not (link := self.link()):
+        if not (values := self.values()) or not (heartbeat := self.heartbeat()):
             if dist.is_initialized() and dist.get_world_size() > 1:
                 self._unverified("nothing is audited on a fake process group")
             return
         values.block_ends()
-        for ledger in values.ledgers.values():
-            ledger.turn("end")
-        link.leave("left the audited block", has_failed=False)
-        while slots := link.matcher.oldest_pending():
-            link.matcher.wait(slots[0], link.check)
-        for ledger in values.ledgers.values():
-            is_whole = ledger.is_closed or self._await_verdict(link, ledger)
-            self._report(ledger)
-            if not ledger.is_closed and (not is_whole or ledger.has_gaps()):
-                self._unverified(f"some values were not seen on every rank of `{ledger.axis}`")
-            ledger.close()
-        link.listen()
-        link.check()
-        link.matcher.close()
+        for comparison in values.comparisons.values():
+            comparison.submit("end")
+        heartbeat.leave("left the audited block", has_failed=False)
+        while slots := heartbeat.matcher.oldest_pending():
+            heartbeat.matcher.wait(slots[0], heartbeat.check)
+        for comparison in values.comparisons.values():
+            is_whole = comparison.is_closed or self._await_verdict(heartbeat, comparison)
+            self._report(comparison)
+            if not comparison.is_closed and (not is_whole or comparison.has_gaps()):
+                self._unverified(f"some values were not seen on every rank of `{comparison.axis}`")
+            comparison.close()
+        heartbeat.listen()
+        heartbeat.check()
+        heartbeat.matcher.close()
 
-    def _await_verdict(self, link: Link, ledger: Ledger) -> bool:
-        board, next_look = link.board, time.monotonic() + 0.1
+    def _await_verdict(self, heartbeat: Heartbeat, comparison: AxisComparison) -> bool:
+        audit_store, next_look = heartbeat.audit_store, time.monotonic() + 0.1
 
         def is_over() -> bool:
             nonlocal next_look
-            link.check()
-            if ledger.is_judged():
+            heartbeat.check()
+            if comparison.is_judged():
                 return True
             if time.monotonic() < next_look:
                 return False
-            next_look = time.monotonic() + max(0.1, len(ledger.ranks) / 100)
-            statuses = board.statuses(ledger.ranks).values()
-            ended = sum(each.has_left(board.block) or each.is_gone() for each in statuses)
-            return ended == len(ledger.ranks)
+            next_look = time.monotonic() + max(0.1, len(comparison.ranks) / 100)
+            statuses = audit_store.statuses(comparison.ranks).values()
+            ended = sum(each.has_left(audit_store.block) or each.is_gone() for each in statuses)
+            return ended == len(comparison.ranks)
 
         poll(is_over, min(_VERDICT_SECONDS, self.settings.timeout))
-        return ledger.is_judged()
+        return comparison.is_judged()
 
     def _abandon(self, error: BaseException) -> None:
         """Tell the other ranks, and raise the real cause of a lost connection."""
-        if not (link := self._joined and self._joined[0]):
+        if not (heartbeat := self._joined and self._joined[0]):
             return
         if isinstance(error, SystemExit) and error.code in (None, 0):
             return
         try:
             if isinstance(error, SpmdTypeError) and ECHO not in vars(error):
                 found = error.diagnostic
-                note = f"found on {format_ranks([link.board.rank])}"
+                note = f"found on {format_ranks([heartbeat.audit_store.rank])}"
                 is_shared = CODES[found.code].layer is Layer.RANKS
                 notes = found.notes if is_shared else (*found.notes, note)
-                link.announce(Failure(dataclasses.replace(found, notes=notes), is_echo=True))
+                heartbeat.announce(Failure(dataclasses.replace(found, notes=notes), is_echo=True))
             summary = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
-            link.leave(f"raised {summary}", has_failed=True)
-            link.listen()
+            heartbeat.leave(f"raised {summary}", has_failed=True)
+            heartbeat.listen()
         except dist.DistError as lost:
-            link.announce(hangs.store_lost(lost, None))
+            heartbeat.announce(hangs.store_lost(lost, None))
         is_lost = isinstance(error, dist.DistNetworkError) or lost_a_peer(str(error))
         if is_lost and not isinstance(error, SpmdTypeError):
-            link.check()
+            heartbeat.check()
 
     def _unverified(self, reason: str) -> None:
         self._session.findings._add_unverified(reason, None)

@@ -1,6 +1,6 @@
-"""Comparing fingerprints among the ranks of one axis, a page of them at a time.
+"""Comparing fingerprints among the ranks of one axis, a batch of them at a time.
 
-Each rank leaves its page in the store and goes on. The last to do so compares them all.
+Each rank leaves its batch in the store and goes on. The last to do so compares them all.
 """
 
 from __future__ import annotations
@@ -20,15 +20,15 @@ from .._core.diagnostics.locations import Location
 from .._launch.failures import format_ranks
 from .._runtime.naming import name_of
 from .settings import Audit
-from .store import Board, decode, encode
+from .store import AuditStore, decode, encode
 
-MOST_ON_A_PAGE = 100_000
+MOST_IN_A_BATCH = 100_000
 _MOST_GROUPS_SHOWN = 6
 _MOST_OTHERS_SHOWN = 3
 
 
 @dataclass(eq=False)
-class Sample:
+class TensorSample:
     """A tensor at one moment."""
 
     order: int
@@ -43,81 +43,85 @@ class Sample:
     """A parameter whose name is worth searching for, should it differ."""
     is_evidence: bool = False
     """Whether it matters only as a source. Masks and indices are often rightly made by rank."""
-    sources: Sequence[weakref.ref[Sample]] = ()
+    sources: Sequence[weakref.ref[TensorSample]] = ()
     fingerprint: Fingerprint | None = None
     is_withdrawn: bool = False
     reading: Reading | None = None
 
 
-class Ledger:
-    def __init__(self, board: Board, ranks: Sequence[int], axis: str, settings: Audit) -> None:
+class AxisComparison:
+    def __init__(
+        self, audit_store: AuditStore, ranks: Sequence[int], axis: str, settings: Audit
+    ) -> None:
         self.ranks, self.axis = ranks, axis
-        self.page: list[tuple[Sample, str]] = []
+        self.batch: list[tuple[TensorSample, str]] = []
         """Each sample, with the type that says that it is equal."""
         self.is_closed = False
-        self.handed_in = 0
-        self._board, self._settings = board, settings
+        self.values_submitted = 0
+        self._audit_store, self._settings = audit_store, settings
         self._name = f"values/{format_ranks(ranks)}"
-        self._turned = 0
+        self._batches_submitted = 0
 
-    def turn(self, title: str) -> None:
-        """Hand in the page. `title` names the point of the job at which it ends."""
-        page, self.page = sorted(self.page, key=lambda entry: entry[0].order), []
-        if not page:
+    def submit(self, title: str) -> None:
+        """Submit the batch. `title` names the point of the job at which it ends."""
+        batch, self.batch = sorted(self.batch, key=lambda entry: entry[0].order), []
+        if not batch:
             return
-        unread = [sample for sample, _ in page if sample.fingerprint is not None]
+        unread = [sample for sample, _ in batch if sample.fingerprint is not None]
         readings = read([sample.fingerprint for sample in unread if sample.fingerprint])
         for sample, reading in zip(unread, readings, strict=True):
             sample.fingerprint, sample.reading = None, reading
         columns: dict[str, list[Reading | None]] = {}
-        for sample, _ in page:
+        for sample, _ in batch:
             columns.setdefault(sample.key, []).append(
                 None if sample.is_withdrawn else sample.reading
             )
-        store, prefix = self._board.store, f"{self._name}/{title}"
-        store.set(f"{prefix}/{self._board.rank}", json.dumps(columns))
-        self._turned += 1
-        self.handed_in += sum(item is not None for column in columns.values() for item in column)
+        store, prefix = self._audit_store.store, f"{self._name}/{title}"
+        store.set(f"{prefix}/{self._audit_store.rank}", json.dumps(columns))
+        self._batches_submitted += 1
+        self.values_submitted += sum(
+            item is not None for column in columns.values() for item in column
+        )
         if store.add(f"{prefix}/count", 1) == len(self.ranks):
             keys = [f"{prefix}/{rank}" for rank in self.ranks]
-            pages = [bytes(data) for data in store.multi_get(keys)]
-            if len(set(pages)) > 1:
-                self._judge(page, pages)
+            batches = [bytes(data) for data in store.multi_get(keys)]
+            if len(set(batches)) > 1:
+                self._judge(batch, batches)
             store.add(f"{self._name}/judged", 1)
-            self._board.delete(f"{prefix}/count", *keys)
+            self._audit_store.delete(f"{prefix}/count", *keys)
 
     def verdict(self) -> Diagnostic | None:
         """The first difference that any rank has found so far."""
-        found = self._board.look(f"{self._name}/verdict")
+        found = self._audit_store.look(f"{self._name}/verdict")
         return decode(found) if found else None
 
     def is_judged(self) -> bool:
-        """Whether every page that this rank handed in has been compared."""
-        return self._board.count(f"{self._name}/judged") >= self._turned
+        """Whether every batch that this rank submitted has been compared."""
+        return self._audit_store.count(f"{self._name}/judged") >= self._batches_submitted
 
     def has_gaps(self) -> bool:
-        return self._board.store.check([f"{self._name}/gaps"])
+        return self._audit_store.store.check([f"{self._name}/gaps"])
 
     def close(self) -> None:
-        self._board.release(
+        self._audit_store.release(
             self._name, len(self.ranks), f"{self._name}/judged", f"{self._name}/gaps"
         )
 
-    def _judge(self, page: list[tuple[Sample, str]], texts: list[bytes]) -> None:
+    def _judge(self, batch: list[tuple[TensorSample, str]], texts: list[bytes]) -> None:
         parsed = {text: json.loads(text) for text in set(texts)}
-        pages = [parsed[text] for text in texts]
+        batches = [parsed[text] for text in texts]
         counts = [{key: len(column) for key, column in each.items()} for each in parsed.values()]
         shared = {
             key for key, count in counts[0].items() if all(c.get(key) == count for c in counts)
         }
         if any(len(each) != len(shared) for each in counts):
-            self._board.store.set(f"{self._name}/gaps", "true")
+            self._audit_store.store.set(f"{self._name}/gaps", "true")
         seen: dict[str, int] = {}
         differing: dict[Any, tuple[str, list[tuple[Reading, list[int]]]]] = {}
-        for sample, typ in page:
+        for sample, typ in batch:
             index = seen[sample.key] = seen.get(sample.key, -1) + 1
             found: list[Any] = (
-                [each[sample.key][index] for each in pages] if sample.key in shared else [None]
+                [each[sample.key][index] for each in batches] if sample.key in shared else [None]
             )
             if None not in found and len(groups := self._group([Reading(*f) for f in found])) > 1:
                 differing[sample] = typ, groups
@@ -129,7 +133,7 @@ class Ledger:
             first = earlier[0]
         others = list(dict.fromkeys(s.subject for s in faults if s.subject != first.subject))
         verdict = self._word(first, *differing[first], others)
-        self._board.first(f"{self._name}/verdict", encode(verdict))
+        self._audit_store.first(f"{self._name}/verdict", encode(verdict))
 
     def _group(self, readings: list[Reading]) -> list[tuple[Reading, list[int]]]:
         groups: list[tuple[Reading, list[int]]] = []
@@ -143,7 +147,11 @@ class Ledger:
         return groups
 
     def _word(
-        self, sample: Sample, typ: str, groups: list[tuple[Reading, list[int]]], others: list[str]
+        self,
+        sample: TensorSample,
+        typ: str,
+        groups: list[tuple[Reading, list[int]]],
+        others: list[str],
     ) -> Diagnostic:
         name = name_of(sample.unnamed)
         subject = f"`{name}`" if name else sample.subject

@@ -1,4 +1,4 @@
-"""This rank's link to the others: a thread that tells what it is doing, and hears of failures."""
+"""A thread that tells the other ranks what this one is doing, and hears of failures."""
 
 from __future__ import annotations
 
@@ -14,21 +14,21 @@ from . import hangs
 from .hangs import Failure
 from .matching import Matcher, Slot
 from .status import Status, locate, user_frames
-from .store import Board, decode, encode
+from .store import AuditStore, decode, encode
 
 _TICK_SECONDS = 0.2
 _STORE_CALLS_A_SECOND = 4000
 _STUCK_SECONDS = 10.0
 
 
-class Link:
-    def __init__(self, board: Board, thread: int) -> None:
-        self.board, self.matcher, self._thread = board, Matcher(board), thread
+class Heartbeat:
+    def __init__(self, audit_store: AuditStore, thread: int) -> None:
+        self.audit_store, self.matcher, self._thread = audit_store, Matcher(audit_store), thread
         self._failure: Failure | None = None
         self._is_raised = False
         self._ending: str | None = None
         self._has_failed = False
-        self._tick = max(_TICK_SECONDS, 2 * board.world_size / _STORE_CALLS_A_SECOND)
+        self._tick = max(_TICK_SECONDS, 2 * audit_store.world_size / _STORE_CALLS_A_SECOND)
         self._next_look: dict[Slot, float] = {}
         self._publishing = threading.Lock()
         self._closed = threading.Event()
@@ -44,13 +44,13 @@ class Link:
 
     def listen(self) -> None:
         """Ask for the job's failure now, rather than at the next tick."""
-        if self._failure is None and (found := self.board.look("failure")):
+        if self._failure is None and (found := self.audit_store.look("failure")):
             self._failure = Failure(decode(found[0]), found[1])
 
     def announce(self, failure: Failure) -> None:
         """The first failure announced by any rank becomes that of all."""
         try:
-            found = self.board.first("failure", [encode(failure.diagnostic), failure.is_echo])
+            found = self.audit_store.first("failure", [encode(failure.diagnostic), failure.is_echo])
             self._failure = Failure(decode(found[0]), found[1])
         except dist.DistError:
             self._failure = self._failure or failure
@@ -74,9 +74,9 @@ class Link:
     def _publish(self) -> Status:
         with self._publishing:
             stack = [str(locate(frame)) for frame in user_frames(self._thread)]
-            status = Status(self.board.block, stack, self._ending, self._has_failed)
+            status = Status(self.audit_store.block, stack, self._ending, self._has_failed)
             self.matcher.fill(status)
-            self.board.publish(status)
+            self.audit_store.publish(status)
         return status
 
     def _watch(self) -> None:
@@ -104,7 +104,7 @@ class Link:
             pause = min((now - slot.since) / 4, max(1, len(slot.channel.ranks) / 32))
             self._next_look[slot] = now + pause
             if not self.matcher.refresh(slot):
-                failure = hangs.hindrance(self.board, slot, status)
+                failure = hangs.hindrance(self.audit_store, slot, status)
                 if failure and not self.matcher.refresh(slot):
                     self.announce(failure)
         self.matcher.sweep()

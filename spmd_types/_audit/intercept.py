@@ -23,7 +23,7 @@ from .._launch.failures import format_ranks
 from .._torch.c10d import ParsedCall, parse_call
 from .._torch.private import DisableTorchFunction, DispatchKey, storage_id
 from . import hangs
-from .heartbeat import Link
+from .heartbeat import Heartbeat
 from .matching import Channel, Mismatch, Slot
 from .status import locate, user_frames
 
@@ -51,16 +51,16 @@ class _ThreadState(threading.local):
 
 
 class Traffic:
-    """`link()` is None while there are no ranks to talk to."""
+    """`heartbeat()` is None while there are no ranks to talk to."""
 
     def __init__(
         self,
-        link: Callable[[], Link | None],
+        heartbeat: Callable[[], Heartbeat | None],
         on_write: Callable[[torch.Tensor], None],
         on_call: Callable[[Channel], None],
         unverified: Callable[[str], None],
     ) -> None:
-        self._link, self._on_write, self._on_call = link, on_write, on_call
+        self._heartbeat, self._on_write, self._on_call = heartbeat, on_write, on_call
         self._unverified = unverified
         self._owner = threading.get_ident()
         self._flights: dict[int, _Flight] = {}
@@ -105,15 +105,15 @@ class Traffic:
             self._flights.clear()
 
     def _issue(self, op: Any, keys: Any, *args: Any) -> Any:
-        link = self._link() if self.is_the_jobs_thread() else None
-        call = None if link is None else parse_call(op, args, {})
-        if link is None or call is None:
+        heartbeat = self._heartbeat() if self.is_the_jobs_thread() else None
+        call = None if heartbeat is None else parse_call(op, args, {})
+        if heartbeat is None or call is None:
             return op.redispatch(keys.remove(_KEY), *args)
         is_async = call.arguments.get("async_op", True)
         with DisableTorchFunction():
-            slot = self._match(link, call)
+            slot = self._match(heartbeat, call)
             if slot is not None and not is_async:
-                link.matcher.wait(slot, link.check)
+                heartbeat.matcher.wait(slot, heartbeat.check)
             for tensor in call.outputs:
                 self._on_write(tensor)
         result = op.redispatch(keys.remove(_KEY), *args)
@@ -127,18 +127,18 @@ class Traffic:
                 self._flights[id(work)] = _Flight(work, slot, set(map(_storage, call.outputs)))
         return result
 
-    def _match(self, link: Link, call: ParsedCall) -> Slot | None:
-        link.check()
+    def _match(self, heartbeat: Heartbeat, call: ParsedCall) -> Slot | None:
+        heartbeat.check()
         intent, self.thread.intent = self.thread.intent, None
         if call.group.size() == 1:
             return None
-        channel = _channel_of_group(link, call.group)
+        channel = _channel_of_group(heartbeat, call.group)
         if channel is None:
             self._unverified("a process group that torch.distributed does not list is not audited")
             return None
         signature = signature_of(call, channel.ranks)
         if call.kind in POINT_TO_POINT:
-            channel = self._channel_of_transfer(link, channel, call)
+            channel = self._channel_of_transfer(heartbeat, channel, call)
             if channel is None:
                 return None
         if intent is not None:
@@ -148,33 +148,35 @@ class Traffic:
         types = intent.types if intent else {}
         from_one_line = call.kind in SYMMETRIC and not call.row.coalesced
         try:
-            slot = link.matcher.arrive(channel, signature, types, location, from_one_line)
+            slot = heartbeat.matcher.arrive(channel, signature, types, location, from_one_line)
         except Mismatch as found:
-            link.announce(hangs.mismatch(link.board, found))
+            heartbeat.announce(hangs.mismatch(heartbeat.audit_store, found))
         else:
             if call.kind not in POINT_TO_POINT:
                 self._on_call(channel)
             return slot
-        link.check()
+        heartbeat.check()
         return None
 
-    def _channel_of_transfer(self, link: Link, group: Channel, call: ParsedCall) -> Channel | None:
-        me, tag = link.board.rank, call.tag
+    def _channel_of_transfer(
+        self, heartbeat: Heartbeat, group: Channel, call: ParsedCall
+    ) -> Channel | None:
+        me, tag = heartbeat.audit_store.rank, call.tag
 
         def between(sender: int, receiver: int) -> Channel:
             name = f"{group.name}/{sender}>{receiver}#{tag}"
             label = f"from rank {sender} to rank {receiver}"
             channel = Channel(name, (sender, receiver), label, group.axis, is_transfer=True)
-            return link.matcher.channels.setdefault(name, channel)
+            return heartbeat.matcher.channels.setdefault(name, channel)
 
         if call.peer is None:
             for sender in group.ranks:
-                link.matcher.give_up(between(sender, me))
+                heartbeat.matcher.give_up(between(sender, me))
             self._unverified("after a recv from any rank, the sends to this one are not matched")
             return None
         peer = group.ranks[call.peer]
         channel = between(me, peer) if call.kind is Kind.SEND else between(peer, me)
-        return None if peer == me or link.matcher.is_given_up(channel) else channel
+        return None if peer == me or heartbeat.matcher.is_given_up(channel) else channel
 
     def _wait_tensor(self, keys: Any, tensor: torch.Tensor) -> Any:
         storage = _storage(tensor)
@@ -189,12 +191,17 @@ class Traffic:
 
     def _land(self, key: int) -> None:
         flight = self._flights.get(key)
-        if flight and flight.slot and self.is_the_jobs_thread() and (link := self._link()):
-            link.matcher.wait(flight.slot, link.check)
+        if (
+            flight
+            and flight.slot
+            and self.is_the_jobs_thread()
+            and (heartbeat := self._heartbeat())
+        ):
+            heartbeat.matcher.wait(flight.slot, heartbeat.check)
 
 
-def _channel_of_group(link: Link, group: dist.ProcessGroup) -> Channel | None:
-    channels = link.matcher.channels
+def _channel_of_group(heartbeat: Heartbeat, group: dist.ProcessGroup) -> Channel | None:
+    channels = heartbeat.matcher.channels
     if group not in channels:
         try:
             ranks = dist.get_process_group_ranks(group)

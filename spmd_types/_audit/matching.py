@@ -21,7 +21,7 @@ from .._compare.call_signatures import CallSignature
 from .._core.diagnostics.locations import Location
 from .._launch.polling import poll
 from .status import Status, line_of
-from .store import Board
+from .store import AuditStore
 
 # One counter holds the number of arrivals in its low bits, and their balance above.
 _COUNT_BITS = 24
@@ -77,8 +77,8 @@ class Mismatch(Exception):
 
 
 class Matcher:
-    def __init__(self, board: Board) -> None:
-        self.board = board
+    def __init__(self, audit_store: AuditStore) -> None:
+        self.audit_store = audit_store
         self.channels: dict[object, Channel] = {}
         self.waiting: Slot | None = None
         self._spent: list[str] = []
@@ -93,30 +93,30 @@ class Matcher:
         same_line_expected: bool,
     ) -> Slot:
         """Raises `Mismatch` if the call must not be issued. Ranks may leave out any of `types`."""
-        board = self.board
+        audit_store = self.audit_store
         with self._lock:
             channel.arrivals += 1
             slot = Slot(channel, channel.arrivals, f"{call.text} {channel.label}", location)
             channel.pending.append(slot)
         digest = hashlib.blake2b(call.key.encode(), digest_size=12).hexdigest()
-        mine = {"rank": board.rank, "signature": digest, "types": types, **slot.shown()}
-        first = board.first(slot.key, mine)
+        mine = {"rank": audit_store.rank, "signature": digest, "types": types, **slot.shown()}
+        first = audit_store.first(slot.key, mine)
         if types and not first["types"] and first["signature"] == digest:
-            first = board.first(f"{slot.key}/typed", mine)
+            first = audit_store.first(f"{slot.key}/typed", mine)
         clash = any(first["types"].get(name, typ) != typ for name, typ in types.items())
         if clash or first["signature"] != digest:
             slot.is_refused = True
-            raise Mismatch(slot, {first["rank"]: first, board.rank: mine})
+            raise Mismatch(slot, {first["rank"]: first, audit_store.rank: mine})
         if same_line_expected and not channel.strayed and first["location"] and location:
             theirs = Location(**first["location"])
             if line_of(theirs) != line_of(location):
-                channel.strayed = [slot.number, {first["rank"]: first, board.rank: mine}]
-        total = board.store.add(f"{slot.key}/count", 1 + (call.balance << _COUNT_BITS))
+                channel.strayed = [slot.number, {first["rank"]: first, audit_store.rank: mine}]
+        total = audit_store.store.add(f"{slot.key}/count", 1 + (call.balance << _COUNT_BITS))
         balance, count = divmod(total, 1 << _COUNT_BITS)
         if count == len(channel.ranks):
             if balance:
                 slot.is_refused = True
-                raise Mismatch(slot, {board.rank: mine})
+                raise Mismatch(slot, {audit_store.rank: mine})
             self._complete(slot)
         return slot
 
@@ -124,9 +124,9 @@ class Matcher:
         """The other ranks are waiting, so this asks for as few answers from the store as it can."""
         channel, key = slot.channel, f"{slot.channel.name}/complete"
         if channel.is_transfer:  # It may have been given up.
-            self._note_complete(channel, self.board.store.add(key, 1))
+            self._note_complete(channel, self.audit_store.store.add(key, 1))
         else:
-            self.board.store.set(key, str(slot.number))
+            self.audit_store.store.set(key, str(slot.number))
             self._note_complete(channel, slot.number)
         self._spent.append(slot.key)
 
@@ -135,12 +135,12 @@ class Matcher:
         for _ in range(len(self._spent)):
             with contextlib.suppress(IndexError):  # Another thread is sweeping too.
                 key = self._spent.pop()
-                self.board.delete(key, f"{key}/count", f"{key}/typed")
+                self.audit_store.delete(key, f"{key}/count", f"{key}/typed")
 
     def give_up(self, channel: Channel) -> None:
         """Stop matching on `channel`, on every rank of it."""
         if channel.complete < _FOREVER:
-            complete = self.board.store.add(f"{channel.name}/complete", _FOREVER)
+            complete = self.audit_store.store.add(f"{channel.name}/complete", _FOREVER)
             self._note_complete(channel, complete)
 
     def is_given_up(self, channel: Channel) -> bool:
@@ -149,7 +149,9 @@ class Matcher:
     def refresh(self, slot: Slot) -> bool:
         """Whether every rank has come to the call by now."""
         if not slot.is_complete:
-            self._note_complete(slot.channel, self.board.count(f"{slot.channel.name}/complete"))
+            self._note_complete(
+                slot.channel, self.audit_store.count(f"{slot.channel.name}/complete")
+            )
         return slot.is_complete
 
     def _note_complete(self, channel: Channel, complete: int) -> None:
@@ -191,4 +193,6 @@ class Matcher:
         self.sweep()
         for channel in self.channels.values():
             if not self.is_given_up(channel):
-                self.board.release(channel.name, len(channel.ranks), f"{channel.name}/complete")
+                self.audit_store.release(
+                    channel.name, len(channel.ranks), f"{channel.name}/complete"
+                )

@@ -22,10 +22,10 @@ from .._core.tensor_type import Content, TensorType
 from .._runtime.memory import is_parameter, parts_of, type_of
 from .._runtime.tags import is_dtensor, origin_of
 from .._torch.private import DisableTorchFunction
-from .comparison import MOST_ON_A_PAGE, Ledger, Sample
+from .comparison import MOST_IN_A_BATCH, AxisComparison, TensorSample
 from .settings import Audit
 from .status import line_of, locate, user_frames
-from .store import Board
+from .store import AuditStore
 
 _SAMPLES: Final = "_spmd_samples"
 _MOST_REMEMBERED: Final = 64
@@ -46,19 +46,19 @@ class Values:
 
     def __init__(
         self,
-        board: Board,
+        audit_store: AuditStore,
         settings: Audit,
         thread: int,
         is_in_flight: Callable[[torch.Tensor], bool],
         unverified: Callable[[str], None],
     ) -> None:
-        self.ledgers: dict[tuple[int, ...], Ledger] = {}
+        self.comparisons: dict[tuple[int, ...], AxisComparison] = {}
         self.steps = 0
-        self._board, self._settings, self._thread = board, settings, thread
+        self._audit_store, self._settings, self._thread = audit_store, settings, thread
         self._is_in_flight, self._unverified = is_in_flight, unverified
         self._clock = itertools.count()
-        self._ledger_of: dict[MeshAxis, Ledger | None] = {}
-        self._due: dict[int, tuple[torch.Tensor, Sample]] = {}
+        self._comparison_of: dict[MeshAxis, AxisComparison | None] = {}
+        self._due: dict[int, tuple[torch.Tensor, TensorSample]] = {}
         self._update: tuple[int, Location | None] | None = None
         """The last update, if its results have not been looked at."""
         self._is_stale = False
@@ -158,7 +158,7 @@ class Values:
         if where is None and (frames := user_frames(self._thread)):
             where = locate(frames[0])
         order = known[1].order if known else next(self._clock)
-        sample = Sample(order, f"first {name}", name, "", where, _DECLARED)
+        sample = TensorSample(order, f"first {name}", name, "", where, _DECLARED)
         sample.unnamed = None if is_named else tensor
         self._due[id(tensor)] = tensor, sample
 
@@ -182,11 +182,13 @@ class Values:
             origin = origin_of(tensor)
             where = location or (origin.site.location() if origin and origin.site else None)
             notes = (f"it was {origin}",) if origin and location else ()
-            sample = Sample(order, f"{name}{moment}", name, moment, where, self._advice, notes)
+            sample = TensorSample(
+                order, f"{name}{moment}", name, moment, where, self._advice, notes
+            )
             sample.unnamed = None if is_named else tensor
             self._take(tensor, sample)
 
-    def _sample_here(self, tensor: Any, subject: str, role: str, advice: str) -> Sample:
+    def _sample_here(self, tensor: Any, subject: str, role: str, advice: str) -> TensorSample:
         frames = user_frames(self._thread)
         location, notes = locate(frames[0]) if frames else None, []
         if tensor is not None and location is not None:
@@ -197,7 +199,7 @@ class Values:
         if module := self._running_module():
             notes.append(f"in the module `{module}`")
         key = f"{line_of(location)} {subject} {module}"
-        return Sample(next(self._clock), key, subject, "", location, advice, tuple(notes))
+        return TensorSample(next(self._clock), key, subject, "", location, advice, tuple(notes))
 
     def _running_module(self) -> str:
         module = running_module()
@@ -205,59 +207,63 @@ class Values:
             return ""
         return self._modules.name_of(module)
 
-    def _take(self, tensor: Any, sample: Sample, excluding: MeshAxis | None = None) -> None:
+    def _take(self, tensor: Any, sample: TensorSample, excluding: MeshAxis | None = None) -> None:
         claims = [
-            (ledger, typ)
-            for ledger, typ in self._claims(tensor, excluding)
-            if ledger is not None and not ledger.is_closed
+            (comparison, typ)
+            for comparison, typ in self._claims(tensor, excluding)
+            if comparison is not None and not comparison.is_closed
         ]
         tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
         if not claims or not isinstance(tensor, torch.Tensor):
             return
-        if any(len(ledger.page) >= MOST_ON_A_PAGE for ledger, _ in claims):
-            self._unverified(f"the audit compares only {MOST_ON_A_PAGE} values in one step")
+        if any(len(comparison.batch) >= MOST_IN_A_BATCH for comparison, _ in claims):
+            self._unverified(f"the audit compares only {MOST_IN_A_BATCH} values in one step")
             return
         # A sample with no fingerprint keeps this rank's count equal to the others'.
         if can_fingerprint(tensor) and not self._is_in_flight(tensor):
             sample.fingerprint = fingerprint(tensor, exact=not self._settings.tolerance)
             kept = _samples_of(tensor)
             kept[:] = [*(each for each in kept[-_MOST_REMEMBERED:] if each()), weakref.ref(sample)]
-        for ledger, typ in claims:
-            ledger.page.append((sample, typ))
+        for comparison, typ in claims:
+            comparison.batch.append((sample, typ))
 
     def _claims(
         self, tensor: Any, excluding: MeshAxis | None
-    ) -> Iterator[tuple[Ledger | None, str]]:
+    ) -> Iterator[tuple[AxisComparison | None, str]]:
         if not is_dtensor(tensor):
             for axis, typ in _claimed_equal(tensor, excluding).items():
-                if axis not in self._ledger_of:
-                    ranks = _ranks_along(axis, self._board.rank, self._board.world_size)
-                    self._ledger_of[axis] = self._ledger(ranks, axis_label(axis))
-                yield self._ledger_of[axis], typ
+                if axis not in self._comparison_of:
+                    ranks = _ranks_along(axis, self._audit_store.rank, self._audit_store.world_size)
+                    self._comparison_of[axis] = self._comparison(ranks, axis_label(axis))
+                yield self._comparison_of[axis], typ
             return
         mesh = tensor.device_mesh
         for dim, placement in enumerate(tensor.placements):
             if placement.is_replicate() and mesh.size(dim) > 1 and mesh.get_coordinate():
                 ranks = dist.get_process_group_ranks(mesh.get_group(dim))
                 name = mesh.mesh_dim_names[dim] if mesh.mesh_dim_names else f"mesh dim {dim}"
-                yield self._ledger(ranks, name), "replicated"
+                yield self._comparison(ranks, name), "replicated"
 
-    def _ledger(self, ranks: Collection[int], axis: str) -> Ledger | None:
+    def _comparison(self, ranks: Collection[int], axis: str) -> AxisComparison | None:
         if not ranks:
             self._unverified(f"the audit cannot tell which ranks lie along `{axis}`")
             return None
         ordered = tuple(sorted(ranks))
-        if ordered not in self.ledgers:
-            self.ledgers[ordered] = Ledger(self._board, ordered, axis, self._settings)
-        return self.ledgers[ordered]
+        if ordered not in self.comparisons:
+            self.comparisons[ordered] = AxisComparison(
+                self._audit_store, ordered, axis, self._settings
+            )
+        return self.comparisons[ordered]
 
 
-def _samples_of(value: Any) -> list[weakref.ref[Sample]]:
+def _samples_of(value: Any) -> list[weakref.ref[TensorSample]]:
     """The last few that were taken of its memory. The list lives on the storage."""
     if not isinstance(value, torch.Tensor) or not can_fingerprint(value):
         return []
     with DisableTorchFunction():
-        kept: list[weakref.ref[Sample]] = vars(value.untyped_storage()).setdefault(_SAMPLES, [])
+        kept: list[weakref.ref[TensorSample]] = vars(value.untyped_storage()).setdefault(
+            _SAMPLES, []
+        )
     return kept
 
 

@@ -26,10 +26,10 @@ _PREFIX = "spmd_types.audit.1"
 _SECONDS_TO_HEAR = 2.0
 
 _connections: weakref.WeakKeyDictionary[Any, Store] = weakref.WeakKeyDictionary()
-_last_boards: list[Board] = []
+_last_stores: list[AuditStore] = []
 
 
-class Board:
+class AuditStore:
     """What the ranks tell each other during one audited block."""
 
     def __init__(self, block: int, timeout: float) -> None:
@@ -42,7 +42,7 @@ class Board:
             _connections[world] = self._original.clone()  # type: ignore[attr-defined]
         self._statuses = PrefixStore(f"{_PREFIX}/status", _connections[world])
         self.store = PrefixStore(f"{_PREFIX}/{block}", _connections[world])
-        _last_boards[:] = [self]
+        _last_stores[:] = [self]
 
     def first(self, key: str, value: Any) -> Any:
         """Offer `value`, and get the one that was offered first."""
@@ -100,13 +100,13 @@ def decode(fields: dict[str, Any]) -> Diagnostic:
 def _keep_serving() -> None:
     """Without an elastic agent, the store ends with rank 0, which may finish first."""
     hosted_elsewhere = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    for board in _last_boards:
-        if board.rank == 0 and not hosted_elsewhere:
+    for audit_store in _last_stores:
+        if audit_store.rank == 0 and not hosted_elsewhere:
             try:
-                board.serve_until_all_have_left()
+                audit_store.serve_until_all_have_left()
             except dist.DistError:
                 return
-    _last_boards.clear()
+    _last_stores.clear()
 
 
-os.register_at_fork(after_in_child=_last_boards.clear)
+os.register_at_fork(after_in_child=_last_stores.clear)

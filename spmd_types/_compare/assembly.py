@@ -19,7 +19,7 @@ _FIRST_SEED = 0x5EED_CA75
 
 
 @dataclass(frozen=True)
-class Piece:
+class RankValue:
     """One rank's part of a tensor, with its type in the names of the mesh."""
 
     value: torch.Tensor
@@ -29,7 +29,7 @@ class Piece:
     """The dim that an axis shards. Axes that share a dim come outermost first."""
 
     @staticmethod
-    def of(value: torch.Tensor, typ: TensorType, names: Mapping[str, MeshAxis]) -> Piece:
+    def of(value: torch.Tensor, typ: TensorType, names: Mapping[str, MeshAxis]) -> RankValue:
         def parts(axis: MeshAxis) -> list[str]:
             inside = [name for name in names if names[name] <= axis]
             whole = math.prod(names[name].size() for name in inside) == axis.size()
@@ -38,7 +38,7 @@ class Piece:
         known = {axis: typ.known(axis) for axis in typ.axes}
         types = {name: t for axis, t in known.items() if t and t is not V for name in parts(axis)}
         shards = {name: dim for axis, dim in typ.sharded.items() for name in parts(axis)}
-        return Piece(value, types, shards)
+        return RankValue(value, types, shards)
 
     def untold(self, mesh: Mapping[str, int]) -> list[str]:
         """The axes on which the type does not say how the ranks' parts combine."""
@@ -98,7 +98,7 @@ def _shares(full: torch.Tensor, count: int, seed: int) -> list[torch.Tensor]:
 
 
 def assemble(
-    pieces: Sequence[Piece | None],
+    pieces: Sequence[RankValue | None],
     mesh: Mapping[str, int],
     agree: Callable[[torch.Tensor, torch.Tensor], bool],
     *,
@@ -133,7 +133,7 @@ def assemble(
 def _combine(
     group: Sequence[tuple[int, torch.Tensor]],
     axis: str,
-    like: Piece,
+    like: RankValue,
     agree: Callable[[torch.Tensor, torch.Tensor], bool],
     sums_widely: bool,
 ) -> torch.Tensor:

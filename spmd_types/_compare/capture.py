@@ -25,7 +25,7 @@ from .._runtime.memory import type_of
 from .._runtime.mesh.current import current_mesh_names
 from .._runtime.tags import clear_tags, is_dtensor
 from .._torch.private import in_backward
-from .assembly import Piece
+from .assembly import RankValue
 
 
 class Kind(enum.Enum):
@@ -53,7 +53,7 @@ class Key(NamedTuple):
         return f"{text} (call {self.call} of {self.calls})" if self.calls > 1 else text
 
 
-Record = dict[Key, Piece]
+Record = dict[Key, RankValue]
 
 
 def record(
@@ -78,9 +78,9 @@ class _Recorder:
         self._local = local
         self._axes = current_mesh_names() or {}
         self._started: dict[nn.Module, None] = {}
-        self._outputs: list[tuple[nn.Module, dict[str, Piece]]] = []
-        self._initial: dict[tuple[nn.Module, str], Piece] = {}
-        self._gradients: dict[torch.Tensor, Piece] = {}
+        self._outputs: list[tuple[nn.Module, dict[str, RankValue]]] = []
+        self._initial: dict[tuple[nn.Module, str], RankValue] = {}
+        self._gradients: dict[torch.Tensor, RankValue] = {}
 
     def checking(self) -> contextlib.AbstractContextManager[Any]:
         if self._local is None:
@@ -113,18 +113,18 @@ class _Recorder:
         piece = self._piece(gradient)
         if not is_dtensor(parameter) and gradient.shape == parameter.shape:
             # A gradient that has lost its spec is still laid out as its parameter is.
-            shards = Piece.of(piece.value, type_of(parameter) or UNKNOWN, self._axes).shards
+            shards = RankValue.of(piece.value, type_of(parameter) or UNKNOWN, self._axes).shards
             shards = {axis: dim for axis, dim in shards.items() if axis not in piece.types}
             piece = dataclasses.replace(piece, shards=shards | piece.shards)
         self._gradients[parameter] = piece
 
-    def _piece(self, tensor: Any) -> Piece:
+    def _piece(self, tensor: Any) -> RankValue:
         with no_typecheck(), torch.no_grad():
             typ = None if is_dtensor(tensor) else type_of(tensor)
             plain = tensor.full_tensor() if is_dtensor(tensor) else tensor
             value = plain.detach().to_dense().cpu().clone()
         clear_tags(value)
-        return Piece.of(value, typ or UNKNOWN, self._axes)
+        return RankValue.of(value, typ or UNKNOWN, self._axes)
 
     def finish(self, result: Any) -> Record:
         names = _module_names(list(self._started))

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from typing_extensions import TypeVarTuple, Unpack
 
 from .._launch.pool import DEFAULT_TIMEOUT, run
-from .assembly import Contradiction, Piece, Untold, assemble, widen
+from .assembly import Contradiction, RankValue, Untold, assemble, widen
 from .capture import Key, Kind, Record, record
 
 # Well above what a different order of summation does, and well below a wrong scale.
@@ -119,7 +119,7 @@ def _compare(
 
 
 def _difference(
-    pieces: Sequence[Piece | None],
+    pieces: Sequence[RankValue | None],
     expected: torch.Tensor,
     mesh: Mapping[str, int],
     tolerance: _Tolerance,

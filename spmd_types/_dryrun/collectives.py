@@ -27,8 +27,8 @@ from .._runtime.scope import unverified
 from .._torch.c10d import ParsedCall, parse_call
 from .._torch.patching import for_good
 from .._torch.private import work_from_future
-from .dataless import forget_values, is_hollow
-from .records import Issued, Lane
+from .dataless import forget_values, is_dataless
+from .records import CallLog, LoggedCall
 
 _MOST_SHARED_ELEMENTS: Final = 1 << 16
 _MOST_SHARED_BYTES: Final = 64 << 20
@@ -36,7 +36,7 @@ _MOST_SHARED_BYTES: Final = 64 << 20
 
 class Network:
     def __init__(self, rank: int, known: Mapping[Any, Any]) -> None:
-        self.lanes: dict[Any, Lane] = {}
+        self.call_logs: dict[Any, CallLog] = {}
         self.groups: list[Sequence[int]] = []
         self.learnt: dict[Any, bytes] = {}
         self.missed: list[int] = []
@@ -72,26 +72,26 @@ class Network:
             ranks = tuple(dist.get_process_group_ranks(group))
             self._repeats[ranks] += 1
             key = self._keys[group] = hash(ranks), self._repeats[ranks]
-            self.lanes[key] = Lane(ranks, "")
+            self.call_logs[key] = CallLog(ranks, "")
             self.groups.append(ranks)
         return self._keys[group]
 
     def _between(self, group_key: Any, sender: int, receiver: int) -> Any:
         key = group_key, sender, receiver
         label = f"from rank {sender} to rank {receiver}"
-        self.lanes.setdefault(key, Lane((sender, receiver), label, is_transfer=True))
+        self.call_logs.setdefault(key, CallLog((sender, receiver), label, is_transfer=True))
         return key
 
     def _record(self, key: Any, signature: str, text: str) -> Any:
         """Returns what names this call on every rank."""
-        lane, site = self.lanes[key], Site.here()
-        if not lane.label:  # An axis gets its name after its group is made.
-            lane.axis = axis_name(list(lane.ranks))
-            few = format_ranks(lane.ranks) if len(lane.ranks) <= 8 else f"{len(lane.ranks)} ranks"
-            lane.label = f"over `{lane.axis}`" if lane.axis else f"over {few}"
+        log, site = self.call_logs[key], Site.here()
+        if not log.label:  # An axis gets its name after its group is made.
+            log.axis = axis_name(list(log.ranks))
+            few = format_ranks(log.ranks) if len(log.ranks) <= 8 else f"{len(log.ranks)} ranks"
+            log.label = f"over `{log.axis}`" if log.axis else f"over {few}"
         location = self._locate(site.code, site.offset) if site else None
-        lane.calls.append(Issued(signature, text, location, bool(self.missed)))
-        return key, len(lane.calls), signature
+        log.calls.append(LoggedCall(signature, text, location, bool(self.missed)))
+        return key, len(log.calls), signature
 
     def _share(self, call: Any, value: Any) -> None:
         if call not in self._known and self._room > 0:
@@ -123,7 +123,7 @@ class Network:
 
     def _exchange(self, parsed: ParsedCall) -> None:
         key, outputs, kind = self._key_of(parsed.group), parsed.outputs, parsed.kind
-        ranks, sender = self.lanes[key].ranks, None
+        ranks, sender = self.call_logs[key].ranks, None
         if parsed.peer is not None and kind is Kind.SEND:
             key, outputs = self._between(key, self._rank, ranks[parsed.peer]), parsed.inputs
         elif parsed.peer is not None:
@@ -141,7 +141,7 @@ class Network:
             return
         if sum(each.numel() for each in outputs) > _MOST_SHARED_ELEMENTS:
             return
-        if any(each.layout is not torch.strided or is_hollow(each) for each in outputs):
+        if any(each.layout is not torch.strided or is_dataless(each) for each in outputs):
             return
         if call in self._known and sender != self._rank and kind is not Kind.SEND:
             for output, values in zip(outputs, self._receive(call, ()), strict=False):
@@ -152,7 +152,7 @@ class Network:
             self._await(call, sender)
 
     def _global(self, group: Any, rank: int | None, index: int | None) -> int:
-        return (rank or 0) if index is None else self.lanes[self._key_of(group)].ranks[index]
+        return (rank or 0) if index is None else self.call_logs[self._key_of(group)].ranks[index]
 
     def _collective(self, group: Any, name: str, root: int | None = None) -> Any:
         text = f"{name}({'' if root is None else f'root {root}'})"
@@ -227,7 +227,7 @@ def _imitate(call: ParsedCall) -> None:
     index, size = call.group.rank(), call.group.size()
     if not call.row.coalesced:
         _require_fit(call.kind, inputs, outputs, size)
-    if any(map(is_hollow, (*inputs, *outputs))):
+    if any(map(is_dataless, (*inputs, *outputs))):
         for output in outputs:
             forget_values(output)
         return

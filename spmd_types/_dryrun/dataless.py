@@ -43,7 +43,7 @@ def _arena() -> tuple[mmap.mmap, int, int]:
     raise MemoryError("cannot reserve 4 GiB of addresses; raise `ulimit -v`, or use --real")
 
 
-def hollow_storage(size: int) -> torch.UntypedStorage:
+def dataless_storage(size: int) -> torch.UntypedStorage:
     _, start, largest = _arena()
     if size > largest:
         raise MemoryError(f"a tensor of {size >> 30} GiB is over the limit of {largest >> 30} GiB")
@@ -52,13 +52,15 @@ def hollow_storage(size: int) -> torch.UntypedStorage:
     return storage
 
 
-def hollow(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
+def dataless_tensor(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, size: int
+) -> Tensor:
     """`size` is that of the storage, in bytes."""
     tensor = torch.empty(0, dtype=dtype, device=CPU)
-    return tensor.set_(hollow_storage(size), 0, shape, strides)
+    return tensor.set_(dataless_storage(size), 0, shape, strides)
 
 
-def is_hollow(tensor: Tensor) -> bool:
+def is_dataless(tensor: Tensor) -> bool:
     try:
         return _GUESS in tensor.untyped_storage().__dict__
     except RuntimeError:  # A sparse tensor has no storage.
@@ -66,13 +68,13 @@ def is_hollow(tensor: Tensor) -> bool:
 
 
 def forget_values(tensor: Tensor, guess: bool | int = 1) -> None:
-    """From now on the tensor and its aliases are hollow, and read as `guess`."""
+    """From now on the tensor and its aliases are dataless, and read as `guess`."""
     if tensor.layout is torch.strided:
         tensor.untyped_storage().__dict__[_GUESS] = guess
 
 
 def placeholder(tensor: Tensor) -> Tensor:
-    """The one value that stands for each of a hollow tensor's."""
+    """The one value that stands for each of a dataless tensor's."""
     return torch.full((), tensor.untyped_storage().__dict__.get(_GUESS, 1), dtype=tensor.dtype)
 
 
@@ -85,10 +87,12 @@ def install() -> None:
             return original(storage, size)
         if hasattr(storage, "_swap_data_ptr_"):
             # It only swaps with an empty storage, or one of the same size.
-            storage._swap_data_ptr_(hollow_storage(0))
-            storage._swap_data_ptr_(hollow_storage(size))
+            storage._swap_data_ptr_(dataless_storage(0))
+            storage._swap_data_ptr_(dataless_storage(size))
         return storage
 
     @for_good.wrap(torch.UntypedStorage, "clone")
     def clone(original: Any, storage: Any) -> Any:
-        return hollow_storage(storage.nbytes()) if _GUESS in storage.__dict__ else original(storage)
+        return (
+            dataless_storage(storage.nbytes()) if _GUESS in storage.__dict__ else original(storage)
+        )

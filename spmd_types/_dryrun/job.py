@@ -60,7 +60,7 @@ def peers(first: Replay, world_size: int) -> list[int]:
     for ranks in (*sorted(first.groups, key=len), range(world_size)):
         if len(ranks) > 1 and not any(rank in ranks for rank in chosen):
             chosen.append(max(ranks))
-    partners = (lane.ranks for lane in first.lanes.values() if lane.is_transfer)
+    partners = (log.ranks for log in first.call_logs.values() if log.is_transfer)
     chosen += [rank for pair in partners for rank in pair]
     return [rank for rank in dict.fromkeys(chosen) if rank != first.rank][: MOST_DEFAULT_RANKS - 1]
 

@@ -1,7 +1,7 @@
-"""Running ops on hollow tensors: a meta kernel gives the shapes, once for each kind of call.
+"""Running ops on dataless tensors: a meta kernel gives the shapes, once for each kind of call.
 
 Values that are cheap and steer programs stay real: indices, lengths, masks and small constants.
-Weights, random floats, large tensors and all that is computed from them are hollow.
+Weights, random floats, large tensors and all that is computed from them are dataless.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from .._core.diagnostics.findings import UnverifiedKind
 from .._runtime.scope import unverified
 from .._torch.dispatch import KernelMode
 from .._torch.private import DispatchKey, Generator
-from .dataless import forget_values, hollow, hollow_storage, is_hollow, placeholder
+from .dataless import dataless_storage, dataless_tensor, forget_values, is_dataless, placeholder
 
 MOST_REAL_FLOATS: Final = 1 << 12
 MOST_REAL_INTEGERS: Final = 1 << 20
@@ -123,11 +123,11 @@ class _PlannedOp:
         self._is_dynamic = torch.Tag.dynamic_output_shape in tags and not self._is_index
 
     def __call__(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
-        if self._is_index and is_hollow(args[0]):
+        if self._is_index and is_dataless(args[0]):
             args = (args[0], [each for index in args[1] for each in _without_mask(index)])
         tensors: list[Tensor] = []
         key = self._key((*args, *kwargs.values()), tensors), *kwargs
-        has_values = not (self._reads and any(map(is_hollow, tensors)))
+        has_values = not (self._reads and any(map(is_dataless, tensors)))
         if has_values and (self._written or self._gives_number or self._is_dynamic):
             return func(*args, **kwargs)
         if self._gives_number:
@@ -153,7 +153,7 @@ class _PlannedOp:
             result = func(*args, **kwargs)
             return result.zero_() if self._is_empty else result
         for at, layout in plan.resized:
-            tensors[at].set_(hollow_storage(layout.size), 0, layout.shape, layout.strides)
+            tensors[at].set_(dataless_storage(layout.size), 0, layout.shape, layout.strides)
         # Flags are combined and reduced to end a loop, as in text generation.
         flag = None if has_values else self._flag(func, args, kwargs)
         for target in self._targets(args, kwargs) if self._written else ():
@@ -177,7 +177,7 @@ class _PlannedOp:
             return None
 
         def sample(tensor: Tensor) -> Tensor:
-            return placeholder(tensor) if is_hollow(tensor) else tensor.any().to(tensor.dtype)
+            return placeholder(tensor) if is_dataless(tensor) else tensor.any().to(tensor.dtype)
 
         return bool(func(*tree_map_only(Tensor, sample, args)))
 
@@ -245,7 +245,7 @@ class _PlannedOp:
         stand_ins: dict[int, Tensor] = {}
 
         def filled(tensor: Tensor) -> Tensor:
-            if not is_hollow(tensor):
+            if not is_dataless(tensor):
                 return tensor
             stand_in = placeholder(tensor).expand(tensor.shape).contiguous()
             stand_ins[id(stand_in)] = tensor
@@ -255,7 +255,7 @@ class _PlannedOp:
             if targets and id(output) in stand_ins:
                 return stand_ins[id(output)]
             if output.layout is torch.strided and not self._is_cheap(output):
-                return hollow(*_layout(output))
+                return dataless_tensor(*_layout(output))
             return output
 
         args, kwargs = tree_map_only(Tensor, filled, (args, kwargs))
@@ -268,14 +268,14 @@ def _lacks_kernel(error: Exception) -> bool:
 
 
 def _without_mask(index: Tensor | None) -> Sequence[Tensor | None]:
-    """The indices that a boolean mask selects. A hollow one selects everything."""
+    """The indices that a boolean mask selects. A dataless one selects everything."""
     if index is None or index.dtype is not torch.bool or index.ndim == 0:
         return [index]
-    if not is_hollow(index):
+    if not is_dataless(index):
         return index.nonzero().unbind(1)
     unverified("a mask without values is taken to select everything")
     count = index.numel()
-    return [hollow((count,), (1,), torch.int64, 8 * count) for _ in range(index.ndim)]
+    return [dataless_tensor((count,), (1,), torch.int64, 8 * count) for _ in range(index.ndim)]
 
 
 def _layout(tensor: Tensor) -> _TensorLayout:
@@ -289,7 +289,7 @@ def _layout(tensor: Tensor) -> _TensorLayout:
 def _build(results: Any, tensors: Sequence[Tensor]) -> Any:
     kind = type(results)
     if kind is _TensorLayout:
-        return hollow(*results)
+        return dataless_tensor(*results)
     if kind is _ReturnedOperand:
         return tensors[results.at]
     if isinstance(results, (list, tuple)):

@@ -14,7 +14,7 @@ from .._core.diagnostics.findings import Unverified
 from .._core.diagnostics.locations import Location
 from .._launch.failures import format_ranks
 from .._script.merge import Found, merge_ranks
-from .records import DryRunSpec, Issued, Lane, Replay
+from .records import CallLog, DryRunSpec, LoggedCall, Replay
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,20 @@ def judge(spec: DryRunSpec, replays: Sequence[Replay]) -> Verdict:
     merged = merge_ranks({replay.rank: replay for replay in replays}, len(replays))
     diagnostics, unverified = list(merged.diagnostics), list(merged.summary.unverified)
     matched = 0
-    for key in dict.fromkeys(key for replay in replays for key in replay.lanes):
-        lane = max((r.lanes[key] for r in replays if key in r.lanes), key=lambda x: len(x.calls))
-        members = [replay for replay in replays if replay.rank in lane.ranks]
+    for key in dict.fromkeys(key for replay in replays for key in replay.call_logs):
+        log = max(
+            (r.call_logs[key] for r in replays if key in r.call_logs), key=lambda x: len(x.calls)
+        )
+        members = [replay for replay in replays if replay.rank in log.ranks]
         if len(members) < 2:
             continue
-        calls = [each.lanes[key].calls if key in each.lanes else [] for each in members]
+        calls = [each.call_logs[key].calls if key in each.call_logs else [] for each in members]
         for number, together in enumerate(itertools.zip_longest(*calls), 1):
             made = list(zip(members, together, strict=True))
             if all(together) and len({call.signature for call in together}) == 1:
                 matched += 1
                 continue
-            found = _mismatch(lane, number, made)
+            found = _mismatch(log, number, made)
             if found and any(call.follows_guess if call else r.missed for r, call in made):
                 reason = "the ranks' collectives differ, perhaps for want of a value that was sent"
                 unverified.append(Unverified(reason, found.location, 1))
@@ -53,7 +55,7 @@ def judge(spec: DryRunSpec, replays: Sequence[Replay]) -> Verdict:
 
 
 def _mismatch(
-    lane: Lane, number: int, made: Sequence[tuple[Replay, Issued | None]]
+    log: CallLog, number: int, made: Sequence[tuple[Replay, LoggedCall | None]]
 ) -> Diagnostic | None:
     """What is wrong with the ranks' `number`th calls, which are not all alike."""
     ranks_at: dict[str, list[int]] = {}
@@ -65,22 +67,22 @@ def _mismatch(
     notes = [f"{format_ranks(ranks)}: {what}" for what, ranks in ranks_at.items()]
     calls = [call for _, call in made if call]
     if len({call.signature for call in calls}) > 1:
-        code, message = Code.COLLECTIVES_DIFFER, f"call {number} {lane.label} differs between ranks"
+        code, message = Code.COLLECTIVES_DIFFER, f"call {number} {log.label} differs between ranks"
         advice = "make the same calls on every rank, in one order and with the same shapes"
     else:
         # One stage of a pipeline may be ahead of the next when both are stopped.
         absent = [
             replay.rank
             for replay, call in made
-            if not call and replay.finished and not (lane.is_transfer and replay.stopped)
+            if not call and replay.finished and not (log.is_transfer and replay.stopped)
         ]
         if not absent:
             return None
         code = Code.RANK_MISSING
-        message = f"{format_ranks(absent)} would not come to {calls[0].text} {lane.label}"
+        message = f"{format_ranks(absent)} would not come to {calls[0].text} {log.label}"
         advice = "the others would wait for ever; move the call out of the test on the rank"
     found = diagnose(code, message, help=advice, location=calls[0].location)
-    return dataclasses.replace(found, notes=tuple(notes), axis=lane.axis)
+    return dataclasses.replace(found, notes=tuple(notes), axis=log.axis)
 
 
 def _nothing_checked(spec: DryRunSpec, replays: Sequence[Replay]) -> list[Diagnostic]:

@@ -51,9 +51,10 @@ def replay(request: ReplayRequest, show: Callable[[str], None]) -> Replay:
     return Replay(
         **vars(result),
         rank=request.rank,
-        depends_on_rank=reads_rank.is_set() or any(x.is_transfer for x in network.lanes.values()),
+        depends_on_rank=reads_rank.is_set()
+        or any(x.is_transfer for x in network.call_logs.values()),
         groups=network.groups,
-        lanes=network.lanes,
+        call_logs=network.call_logs,
         learnt=network.learnt,
         missed=network.missed,
         lines=lines,

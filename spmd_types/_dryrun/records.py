@@ -29,7 +29,7 @@ class ReplayRequest:
     """What earlier replays have learnt of the results of collectives."""
 
 
-class Issued(NamedTuple):
+class LoggedCall(NamedTuple):
     signature: str
     text: str
     location: Location | None
@@ -38,14 +38,14 @@ class Issued(NamedTuple):
 
 
 @dataclass
-class Lane:
+class CallLog:
     """The calls of one rank on one group, or between two ranks in one direction."""
 
     ranks: Sequence[int]
     label: str
     axis: str | None = None
     is_transfer: bool = False
-    calls: list[Issued] = field(default_factory=list)
+    calls: list[LoggedCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ class Replay(RankResult):
     rank: int
     depends_on_rank: bool = False
     groups: Sequence[Sequence[int]] = ()
-    lanes: Mapping[Any, Lane] = field(default_factory=dict)
+    call_logs: Mapping[Any, CallLog] = field(default_factory=dict)
     learnt: Mapping[Any, Any] = field(default_factory=dict)
     missed: Sequence[int] = ()
     """The ranks whose values it had to do without."""

@@ -1,4 +1,4 @@
-"""Hollow tensors have the shapes and dtypes of real ones."""
+"""Dataless tensors have the shapes and dtypes of real ones."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from spmd_types._dryrun.dataless import is_hollow
+from spmd_types._dryrun.dataless import is_dataless
 from spmd_types._dryrun.kernels import NoDevices
 
 
@@ -52,18 +52,18 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_same_shapes_and_dtypes(name):
     with NoDevices(None, real=False):
-        hollow = tree_leaves(PROGRAMS[name]())
+        dataless = tree_leaves(PROGRAMS[name]())
     real = tree_leaves(PROGRAMS[name]())
-    assert [(t.shape, t.dtype) for t in hollow] == [(t.shape, t.dtype) for t in real]
-    assert all(map(is_hollow, hollow))
+    assert [(t.shape, t.dtype) for t in dataless] == [(t.shape, t.dtype) for t in real]
+    assert all(map(is_dataless, dataless))
 
 
-def test_indices_keep_their_values_until_something_hollow_is_written():
+def test_indices_keep_their_values_until_something_dataless_is_written():
     with NoDevices(None, real=False):
         counts = torch.arange(4).cumsum(0)
-        assert counts.tolist() == [0, 1, 3, 6] and not is_hollow(counts)
+        assert counts.tolist() == [0, 1, 3, 6] and not is_dataless(counts)
         counts[:2].add_(torch.randn(2, 5).argmax(1))
-        assert is_hollow(counts)
+        assert is_dataless(counts)
 
 
 def test_sanity_checks_pass():

@@ -2,7 +2,7 @@
 
 import pytest
 
-both_ways = pytest.mark.parametrize("options", [(), ("--real",)], ids=["hollow", "real"])
+both_ways = pytest.mark.parametrize("options", [(), ("--real",)], ids=["dataless", "real"])
 
 NCCL = """
     local_rank = int(os.environ["LOCAL_RANK"])

@@ -29,7 +29,7 @@ from ..._runtime.mesh.fake import mesh_size
 from ..._runtime.scope import Phase, Scope, current_scope, enter
 from ..._runtime.tags import is_dtensor
 from ..._torch.arguments import tensors_in
-from ..assembly import Contradiction, Piece, assemble, cut
+from ..assembly import Contradiction, RankValue, assemble, cut
 from .placements import candidates, resolve_placement
 from .ranks import LocalTensorRanks, Output, Ranks
 from .report import RuleCheckError, RuleCheckRejection, RuleCheckReport
@@ -263,7 +263,7 @@ def _assemble_output(
             raise RuleCheckError(f"{what} is V on `{axis_label(axis)}`, but has no sharded dim")
     types = {name: typ.axes[axis] for axis, name in names.items() if axis not in typ.sharded}
     shards = {names[a]: typ.sharded[a] for entry in reversed(typ.spec or ()) for a in entry}
-    pieces = [Piece(value, types, shards) for value in held]
+    pieces = [RankValue(value, types, shards) for value in held]
     mesh = {name: axis.size() for axis, name in names.items()}
     try:
         return assemble(pieces, mesh, _are_equal, sums_widely=False)

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..._runtime.scope import unverified
 from ..._torch.patching import for_good
 from ..._torch.private import DisableTorchFunction
-from ..dataless import is_hollow, placeholder
+from ..dataless import is_dataless, placeholder
 
 
 def install(scratch_folder: str) -> None:
@@ -84,12 +84,12 @@ def _redirect_files(scratch_folder: str) -> None:
 
 
 def _save_no_data() -> None:
-    """A hollow tensor is saved as one value, repeated."""
+    """A dataless tensor is saved as one value, repeated."""
 
     @for_good.wrap(torch.Tensor, "_reduce_ex_internal")
     def reduce(original: Any, tensor: torch.Tensor, protocol: int) -> Any:
         with DisableTorchFunction(), _disable_current_modes():
-            if type(tensor) is torch.Tensor and is_hollow(tensor):
+            if type(tensor) is torch.Tensor and is_dataless(tensor):
                 filled = placeholder(tensor).expand(tensor.shape)
                 return original(filled.requires_grad_(tensor.requires_grad), protocol)
         return original(tensor, protocol)

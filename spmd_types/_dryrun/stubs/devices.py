@@ -30,7 +30,7 @@ from ..._torch.private import (
     push_dispatch_mode,
     push_function_mode,
 )
-from ..dataless import CPU, is_hollow, placeholder
+from ..dataless import CPU, is_dataless, placeholder
 from ..kernels import PLACEHOLDER_READ, NoDevices
 
 
@@ -69,7 +69,7 @@ def _stay(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """These read memory without the dispatcher."""
     with DisableTorchFunction(), _disable_current_modes():
-        if type(tensor) in (Tensor, torch.nn.Parameter) and is_hollow(tensor):
+        if type(tensor) in (Tensor, torch.nn.Parameter) and is_dataless(tensor):
             unverified(PLACEHOLDER_READ, UnverifiedKind.PLACEHOLDER)
             filled = placeholder(tensor).expand(tensor.shape)
             if func.__name__ == "__repr__":
