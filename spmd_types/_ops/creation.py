@@ -51,6 +51,15 @@ def _like(names: str, result: Result) -> list[Op]:
     return rows(names, like="input", result=result)
 
 
+def _new(names: str, result: Result) -> list[Op]:
+    return rows(names, like="input", result=result, own_shape=True)
+
+
+def _full(name: str, params: str, *, own_shape: bool = False) -> Op:
+    linear, result = _tensor_fill("fill_value"), _filled_with("fill_value")
+    return Op(name, params, linear, like="input", result=result, own_shape=own_shape)
+
+
 def _fills(
     names: str, result: Result | Callable[[Call], Result], params: str = "input"
 ) -> list[Op]:
@@ -97,23 +106,15 @@ ROWS = [
         result=Result.CONSTANT,
     ),
     *rows("normal", "mean std", dims=elementwise, result=_unless_given("mean std", Result.RANDOM)),
-    *_like("zeros_like new_zeros", Result.ZERO),
-    *_like("ones_like new_ones", Result.LITERAL),
-    *_like("empty_like new_empty new_empty_strided", Result.EMPTY),
+    *_like("zeros_like", Result.ZERO),
+    *_like("ones_like", Result.LITERAL),
+    *_like("empty_like", Result.EMPTY),
     *_like("rand_like randn_like randint_like", Result.RANDOM),
-    *(
-        Op(
-            name,
-            params,
-            _tensor_fill("fill_value"),
-            like="input",
-            result=_filled_with("fill_value"),
-        )
-        for name, params in [
-            ("full_like", "input fill_value"),
-            ("new_full", "input size fill_value"),
-        ]
-    ),
+    _full("full_like", "input fill_value"),
+    *_new("new_zeros", Result.ZERO),
+    *_new("new_ones", Result.LITERAL),
+    *_new("new_empty new_empty_strided", Result.EMPTY),
+    _full("new_full", "input size fill_value", own_shape=True),
     *rows(
         "new_tensor",
         "input data",
@@ -121,6 +122,8 @@ ROWS = [
         dims=_data_dims,
         like="input",
         result=_from_data,
+        own_shape=True,
+        varies_with_like=True,
     ),
     *_fills("zero", Result.ZERO),
     *_fills("fill constant", _filled_with("value"), "input value"),

@@ -73,6 +73,14 @@ class Op:
     """Other keywords for its parameters."""
     unread: Names = ""
     """Parameters whose values a call ignores, as `addmm` does its first when `beta` is 0."""
+    adds: bool = False
+    """Whether it is the plain addition with which losses and gradients are accumulated."""
+    divisor: Callable[[float], float] | None = None
+    """What it divides its input by, when `other` is this number, which is not zero."""
+    own_shape: bool = False
+    """Whether `like` gives only a dtype and a device, as in `new_zeros`."""
+    varies_with_like: bool = False
+    """Whether the Python numbers that it takes may differ between ranks where `like` does."""
 
 
 def rows(names: str, params: str = "input", linear: Groups = "", **fields: Any) -> list[Op]:

@@ -43,7 +43,7 @@ def _prelu(call: Call) -> DimMap | None:
 _NONLINEAR = """
     absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh fix clip sigmoid tanh
     greater greater_equal less less_equal not_equal isclose isreal isfinite isinf isnan
-    floor_divide mod and or xor invert lshift rshift heaviside float_power
+    mod and or xor invert lshift rshift heaviside float_power
     relu relu6 elu selu celu gelu silu mish softplus softsign softshrink hardshrink tanhshrink
     hardtanh hardsigmoid hardswish leaky_relu rrelu log_sigmoid logsigmoid threshold _threshold
     special_expit special_logit special_erf special_erfc special_erfinv special_exp2
@@ -59,9 +59,11 @@ _CASTS = """
 
 ROWS = [
     *pointwise(_NONLINEAR, "input other"),
-    *pointwise("add sub subtract rsub", "input other", "input other"),
-    *pointwise("mul multiply", "input other", "input | other"),
-    *pointwise("div divide true_divide truediv", "input other", _division),
+    *pointwise("add", "input other", "input other", adds=True),
+    *pointwise("sub subtract rsub", "input other", "input other"),
+    *pointwise("mul multiply", "input other", "input | other", divisor=lambda other: 1 / other),
+    *pointwise("div divide true_divide truediv", "input other", _division, divisor=float),
+    *pointwise("floor_divide", "input other", divisor=float),
     *pointwise("neg negative deg2rad rad2deg conj_physical clone", "input", "input"),
     *pointwise("ldexp", "input other", "input"),
     *pointwise("xlogy special_xlogy special_xlog1py", "input other", "input"),

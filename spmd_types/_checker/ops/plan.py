@@ -15,15 +15,14 @@ from ..._core.diagnostics.errors import Conflict, DTensorPropagationError
 from ..._core.mesh_axis import MeshAxis
 from ..._core.rules.axis import LinearGroups
 from ..._core.rules.local import Operand, infer_local
-from ..._core.rules.sharding import Sharding, propagate, require_specs
+from ..._core.rules.sharding import DimMap, Sharding, propagate, require_specs
 from ..._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
 from ..._ops import Call, Invocation, Result, dtensor_query
 from ..._runtime.scalar import Scalar
 from ..._runtime.scope import Phase, Scope
 from ..._torch.functorch import requires_grad
-from ..operands import ZERO, is_verified, on_mesh
+from ..operands import ZERO, is_verified, on_mesh, read
 
-_PRINTING = frozenset({"__repr__", "__str__", "__format__", "repr", "str", "format"})
 _FACTORIES = (Result.ZERO, Result.LITERAL, Result.CONSTANT, Result.RANDOM, Result.EMPTY)
 
 
@@ -76,7 +75,7 @@ def _plan(scope: Scope, question: Question, call: Call) -> Plan:
     operands = _operands(scope, question, call)
     typed = [operand.type for operand in operands if operand.type is not None]
     if kind is Result.READ:
-        if not scope.local and not scope.follows and question.invocation.name not in _PRINTING:
+        if not scope.local and not scope.follows:
             _require_whole(scope, operands)
         return Plan()
     if kind in _FACTORIES:
@@ -85,7 +84,7 @@ def _plan(scope: Scope, question: Question, call: Call) -> Plan:
         return Plan((EMPTY,))
 
     linear = call.linear_groups() if _keeps_sums(question, call, operands) else ()
-    operands = _averaged(question, call, operands)
+    operands = _averaged(call, operands)
     try:
         plan = _computed(scope, question, call, operands, linear)
     except Conflict:
@@ -131,6 +130,32 @@ def infer(scope: Scope, operands: Sequence[Operand], linear: LinearGroups) -> Te
     return typ
 
 
+def infer_sharded(
+    scope: Scope, typ: TensorType, operands: Sequence[Operand], dims: DimMap
+) -> TensorType:
+    """The global rules, for one result that is `typ` by the local ones. Raises a `Conflict`."""
+    types = [operand.type for operand in operands]
+    axes = _sharding_axes(scope, typ, types)
+    if axes is None:
+        return typ.replace(open=True)
+    return _with_sharding(typ, propagate(dims, types, axes)[0])
+
+
+def operands_of(scope: Scope, tensors: Sequence[Tensor], differentiable: bool) -> list[Operand]:
+    """For `infer`, where there is no op. Raises a `Conflict`."""
+    return [_operand(scope, at, x, read(x), differentiable) for at, x in enumerate(tensors)]
+
+
+def _operand(
+    scope: Scope, at: int, value: Any, typ: TensorType | None, differentiable: bool
+) -> Operand:
+    try:
+        return Operand(on_mesh(scope, typ), differentiable and requires_grad(value))
+    except Conflict as conflict:
+        conflict.culprits = (at,)
+        raise
+
+
 def _operands(scope: Scope, question: Question, call: Call) -> list[Operand]:
     if question.before_running:
         differentiable = torch.is_grad_enabled() and any(map(_is_inexact, question.outputs))
@@ -141,13 +166,7 @@ def _operands(scope: Scope, question: Question, call: Call) -> list[Operand]:
         if at == 0 and value is question.replaced:
             operands.append(Operand(None, zero_number=True))
         elif isinstance(value, (Tensor, Scalar)):
-            try:
-                typ = on_mesh(scope, question.type_of(value))
-            except Conflict as conflict:
-                conflict.culprits = (at,)
-                raise
-            takes_gradient = differentiable and requires_grad(value)
-            operands.append(Operand(typ, takes_gradient))
+            operands.append(_operand(scope, at, value, question.type_of(value), differentiable))
         else:
             is_zero = isinstance(value, (int, float, complex)) and value == 0
             operands.append(Operand(None, zero_number=is_zero))
@@ -168,16 +187,15 @@ def _keeps_sums(question: Question, call: Call, operands: Sequence[Operand]) -> 
     return True
 
 
-def _averaged(question: Question, call: Call, operands: list[Operand]) -> list[Operand]:
+def _averaged(call: Call, operands: list[Operand]) -> list[Operand]:
     """A mixed gradient over the number of ranks is a plain pending sum: that is how AVG works."""
     typ = operands[0].type
-    if typ is None or not typ.mixed or len(operands) > 2:
+    if typ is None or not typ.mixed or len(operands) > 2 or call.op.divisor is None:
         return operands
     number = call["other"]
-    name = question.invocation.op.name
     if not isinstance(number, (int, float)) or not number:
         return operands
-    divisor = number if "div" in name else 1 / number if name.startswith("mul") else 0
+    divisor = call.op.divisor(number)
     for axes in (typ.mixed, *({axis} for axis in typ.mixed)):
         if math.isclose(divisor, math.prod(axis.size() for axis in axes)):
             return [Operand(typ.replace(mixed=typ.mixed - axes)), *operands[1:]]
@@ -214,15 +232,14 @@ def _made(
 ) -> TensorType:
     """The type of a tensor whose values come from numbers, from chance or from nowhere."""
     models = call.tensors(call.op.like.split())
-    is_new = question.invocation.name.startswith("new_")
     like = EMPTY
-    if models and (not is_new or kind is Result.EMPTY):
+    if models and (not call.op.own_shape or kind is Result.EMPTY):
         like = question.type_of(models[0]) or EMPTY
         try:
             like = on_mesh(scope, like)
         except Conflict:
             return like.replace(content=Content.ZERO) if kind is Result.ZERO else UNKNOWN
-        is_reshaped = is_new and not _has_same_pieces(like, models[0], question.outputs)
+        is_reshaped = call.op.own_shape and not _has_same_pieces(like, models[0], question.outputs)
         if is_reshaped or (scope.local and not question.before_running):
             like = like.replace(spec=None)
     if kind is Result.EMPTY:
@@ -243,7 +260,7 @@ def _made(
     if not scope.strict and getattr(scope.session, "ambient", False):
         # A script that did not ask to be checked also makes its data and its shards this way.
         guessed += [axis for axis in axes if axis not in like.axes]
-    if question.invocation.name == "new_tensor":  # The numbers may be as varied as the receiver.
+    if call.op.varies_with_like:
         receiver = on_mesh(scope.replace(phase=Phase.BACKWARD), question.type_of(models[0]))
         guessed += [axis for axis, found in receiver.axes.items() if found in (V, I)]
         axes = dict.fromkeys(receiver.axes, R) | axes
@@ -268,28 +285,19 @@ def _sharded(
     typ: TensorType,
 ) -> Plan:
     """The global rules, for a call whose result is `typ` by the local ones."""
-    axes = [axis for axis, kind in typ.axes.items() if kind is V and scope.is_global(axis)]
     # A number has no dims to shard.
     types = [
         None if isinstance(value, Scalar) else found
         for found, (_, value) in zip(types, call.operands, strict=True)
     ]
-    try:
-        require_specs(types, axes)
-    except Conflict as conflict:
-        # Where nobody is expected to declare specs, a V that has none stays without.
-        if not scope.follows and not types[conflict.culprits[0]].open:  # type: ignore[union-attr]
-            raise
+    axes = _sharding_axes(scope, typ, types)
+    if axes is None:
         return Plan((typ.replace(open=True),))
-    axes = [axis for axis in axes if any(t and axis in t.sharded for t in types)]
     if not axes or not (question.outputs or (call.op.writes and call.op.dims)):
         return Plan((typ,))
     shardings = _shardings(question, call, types, axes)
     if shardings is not None:
-        results = tuple(
-            typ.with_axes(dict.fromkeys(found.partial, P)).replace(spec=found.spec)
-            for found in shardings
-        )
+        results = tuple(_with_sharding(typ, found) for found in shardings)
         return Plan(results or (typ,), summed=any(found.partial for found in shardings))
     if scope.strict and not scope.follows:
         raise Conflict(
@@ -303,6 +311,25 @@ def _sharded(
         )
     gap = f"`{question.invocation.name}` has no rule for sharded operands"
     return Plan((typ.without_axes(axes),), gap=gap)
+
+
+def _sharding_axes(
+    scope: Scope, typ: TensorType, types: Sequence[TensorType | None]
+) -> list[MeshAxis] | None:
+    """The axes of the result `typ` that shard some operand. None if that cannot be known."""
+    axes = [axis for axis, kind in typ.axes.items() if kind is V and scope.is_global(axis)]
+    try:
+        require_specs(types, axes)
+    except Conflict as conflict:
+        # Where nobody is expected to declare specs, a V that has none stays without.
+        if scope.follows or (types[conflict.culprits[0]] or UNKNOWN).open:
+            return None
+        raise
+    return [axis for axis in axes if any(t and axis in t.sharded for t in types)]
+
+
+def _with_sharding(typ: TensorType, sharding: Sharding) -> TensorType:
+    return typ.with_axes(dict.fromkeys(sharding.partial, P)).replace(spec=sharding.spec)
 
 
 def _shardings(

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ..._checker.errors import refuse
 from ..._checker.mode import live_mode
 from ..._checker.operands import read
-from ..._checker.ops.plan import infer
+from ..._checker.ops.plan import infer, infer_sharded, operands_of
 from ..._checker.session import session_of
 from ..._core.axis_types import R, V
 from ..._core.diagnostics.codes import Code
@@ -24,7 +24,6 @@ from ..._runtime.scope import Scope, current_scope, enter
 from ..._torch.arguments import tensors_in
 from ..._torch.functorch import requires_grad
 from ..._torch.private import DisableTorchFunction
-from .branch_types import operands_of, sharded_results
 from .higher_order import rule_for_op
 from .mapped_dims import seen_on_mesh
 from .trace_body import Effects, stand_in
@@ -116,7 +115,7 @@ def _flex_attention(
     try:
         operands = operands_of(scope, tensors, differentiable)
         typ = infer(scope, operands, [frozenset({2})])
-        spec = sharded_results(scope, typ, operands, _dims(*tensors))[0].spec or ((),) * 4
+        spec = infer_sharded(scope, typ, operands, _dims(*tensors)).spec or ((),) * 4
         tracked = differentiable and (requires_grad(query) or requires_grad(key))
         score = stand_in(query, infer(scope, operands[:2], ()), (), tracked=tracked)
         same = TensorType.of(dict.fromkeys(axes_in_play(operands, scope.mesh_axes), R))
