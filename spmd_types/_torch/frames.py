@@ -68,17 +68,6 @@ def called_by_program() -> bool:
     return caller.partition(".")[0] not in ("torch", "spmd_types")
 
 
-def makes_own_values() -> bool:
-    """Whether a module is being built or a sample drawn, from values that nobody could declare."""
-    for frame in stack():
-        name = frame.f_code.co_name
-        if name == _MODULE_CALL:
-            break
-        if name in _CONSTRUCTION and issubclass(type(frame.f_locals.get("self")), Module):
-            return True
-    return called_from("torch.distributions")
-
-
 def in_bookkeeping(*, optimizers: bool = True) -> bool:
     """Whether PyTorch makes this call for its own ends, on tensors that users cannot annotate."""
     for frame in _within_module():
@@ -92,12 +81,39 @@ def in_bookkeeping(*, optimizers: bool = True) -> bool:
     return False
 
 
-def is_pytorchs_own() -> bool:
-    """Whether PyTorch issues this collective for itself, as the object collectives do."""
-    for frame in _within_module():
-        module = module_of(frame)
-        if "object" in frame.f_code.co_name or (
-            module.startswith(("torch.distributed", "torch.nn.parallel")) and module not in _FRONTS
-        ):
-            return True
-    return False
+class Caller:
+    """Who made the current call. The stack is read only when a question is asked."""
+
+    __slots__ = ()
+
+    @property
+    def makes_own_values(self) -> bool:
+        """Whether a module is being built or a sample drawn, from values that nobody declared."""
+        for frame in stack():
+            name = frame.f_code.co_name
+            if name == _MODULE_CALL:
+                break
+            if name in _CONSTRUCTION and issubclass(type(frame.f_locals.get("self")), Module):
+                return True
+        return called_from("torch.distributions")
+
+    @property
+    def is_initialiser(self) -> bool:
+        return called_from("torch.nn.init")
+
+    @property
+    def is_bookkeeping(self) -> bool:
+        return in_bookkeeping()
+
+    @property
+    def is_pytorchs_collective(self) -> bool:
+        """Whether PyTorch issues this collective for itself, as the object collectives do."""
+        for frame in _within_module():
+            module = module_of(frame)
+            is_distributed = module.startswith(("torch.distributed", "torch.nn.parallel"))
+            if "object" in frame.f_code.co_name or (is_distributed and module not in _FRONTS):
+                return True
+        return False
+
+
+CALLER: Final = Caller()

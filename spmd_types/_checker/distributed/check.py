@@ -24,7 +24,7 @@ from ..._runtime.tags import Origin, is_dtensor, origin_of, own_type
 from ..._runtime.trace_log import Tracing, log_types
 from ..._torch.arguments import tensors_in
 from ..._torch.c10d import ParsedCall, parse_call
-from ..._torch.frames import is_pytorchs_own
+from ..._torch.frames import CALLER
 from ..errors import refuse
 from ..events import Collective
 from ..memory.segments import Piece, cut_into_pieces, record_pieces, whole_type
@@ -34,6 +34,7 @@ from ..operands import is_verified, notify_watches, read, settled, stamp_result,
 from ..ops.plan import Plan
 from ..routes import handles, operator_name
 from ..session import session_of
+from .fallbacks import FALLBACKS, CollectiveAttempt
 from .intercept import WITH_ROWS, WITHOUT_ROWS
 
 on_issue: list[Callable[[Any], None]] = []
@@ -94,7 +95,12 @@ def _checked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for at, check in enumerate(checks):
         check.finish(returned[at : at + 1])
     is_running = isinstance(result, dist.Work) and not call.is_queued
-    if is_running and call.outputs and scope.phase is not Phase.FORWARD and not is_pytorchs_own():
+    if (
+        is_running
+        and call.outputs
+        and scope.phase is not Phase.FORWARD
+        and not CALLER.is_pytorchs_collective
+    ):
         note_unfinished(result, call.outputs, call.name, scope)
     return result
 
@@ -153,18 +159,18 @@ class _Check:
         strict = scope.strict and not scope.follows
         typ = typ if scope.strict else typ.certain()
         typ = typ.replace(open=True) if scope.follows else typ
-        try:
-            try:
-                return raw_result(typ, described, scope.mesh, strict=strict)
-            except Conflict as conflict:
-                if conflict.code is not Code.MISSING_TYPE or not is_pytorchs_own():
-                    raise
-                return raw_result(typ, described, scope.mesh, strict=False)
-        except Conflict as conflict:
-            # PyTorch's own hooks fill their buckets where we cannot see.
-            if not (scope.phase is Phase.BACKWARD and is_pytorchs_own()):
-                refuse(scope, conflict, call.name, self.sources)
+        found = _outcome(typ, described, scope, strict)
+        for fallback in FALLBACKS:
+            if isinstance(found, Conflict):
+                retry = fallback(CollectiveAttempt(scope.phase, strict), found, CALLER)
+                if isinstance(retry, CollectiveAttempt):
+                    found = _outcome(typ, described, scope, retry.strict)
+                elif retry is not None:
+                    found = retry
+        if isinstance(found, Conflict):
+            refuse(scope, found, call.name, self.sources)
             return UNKNOWN
+        return found
 
     def _for_buffer(self, buffer: Tensor) -> TensorType:
         annotated = read(buffer)
@@ -235,7 +241,8 @@ class _Check:
             self._note_autograd()
         if self.sources and self.call.kind is not Kind.SEND:
             verified = is_verified(scope, self.before or UNKNOWN)
-            gap = None if self.before or is_pytorchs_own() else "a collective's input has no type"
+            is_accounted_for = self.before or CALLER.is_pytorchs_collective
+            gap = None if is_accounted_for else "a collective's input has no type"
             session_of(scope).count(scope, Plan((self.before or UNKNOWN,), None, gap, verified))
         if Tracing.enabled:
             log_types(name, [self.before], own_type(returned[0]) if returned else None)
@@ -254,6 +261,15 @@ class _Check:
                 axis=self.axis,
             )
             session_of(self.scope).warn(warning)
+
+
+def _outcome(typ: TensorType, call: RawCall, scope: Scope, strict: bool) -> TensorType | Conflict:
+    try:
+        return raw_result(typ, call, scope.mesh, strict=strict)
+    except Conflict as conflict:
+        # A traceback would keep the call's tensors alive until the next garbage collection.
+        conflict.__context__ = None
+        return conflict.with_traceback(None)
 
 
 def _peer_offsets(call: ParsedCall) -> tuple[int, int] | None:

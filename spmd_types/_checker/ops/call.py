@@ -7,30 +7,19 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._core.axis_types import P
-from ..._core.diagnostics.codes import Code
-from ..._core.diagnostics.errors import Conflict
-from ..._core.tensor_type import UNKNOWN, TensorType
+from ..._core.tensor_type import TensorType
 from ..._ops import Call, Invocation
 from ..._runtime import memory
 from ..._runtime.scalar import Scalar, without_scalars
-from ..._runtime.scope import Phase, Scope
+from ..._runtime.scope import Scope
 from ..._runtime.tags import is_dtensor, own_type
-from ..._torch.frames import called_from, in_bookkeeping, makes_own_values
+from ..._torch.frames import CALLER
 from ..errors import refuse
 from ..memo import Unkeyed, exact_key, remember
 from ..memory.segments import whole_type
-from ..operands import ZERO, settled
-from .fallbacks import is_null_term
+from ..operands import settled
+from .fallbacks import FALLBACKS, Attempt
 from .plan import Plan, Question, plan_call
-
-_EXCUSED_IN_BOOKKEEPING = (
-    Code.MISSING_TYPE,
-    Code.MESH_MISMATCH,
-    Code.OVERLAPPING_AXES,
-    Code.MISSING_SPEC,
-    Code.NO_SHARDING_RULE,
-)
 
 Types = tuple[TensorType | None, ...]
 
@@ -83,50 +72,27 @@ class OpCall:
     ) -> Plan:
         """The plan for operands of these types. It has been reported if it has a conflict."""
         plan = self._plan_in(self.scope, outputs, types, replaced, before_running)
-        if plan.conflict and self._is_on_bucket(plan.conflict, outputs):
-            self.scope = self.scope.replace(local=True)
-            plan = self._plan_in(self.scope, outputs, types, replaced, before_running)
-            plan = plan._replace(results=tuple(typ.replace(open=True) for typ in plan.results))
-        if plan.conflict and (cleared := self._without_null_terms(types)) != types:
-            self.is_keyed = False
-            plan = self._plan_in(self.scope, outputs, cleared, replaced, before_running)
-        if plan.conflict and plan.conflict.code is Code.MISSING_TYPE and makes_own_values():
-            self.scope = self.scope.replace(strict=False)
-            plan = self._plan_in(self.scope, outputs, types, replaced, before_running)
-        if plan.conflict and _is_excused(plan.conflict):
-            mesh = self.scope.mesh if plan.conflict.code is Code.MISSING_TYPE else None
-            self.scope = self.scope.replace(strict=False, local=True, mesh=mesh)
-            plan = self._plan_in(self.scope, outputs, types, replaced, before_running)
-            if plan.conflict and plan.conflict.code in _EXCUSED_IN_BOOKKEEPING:
-                return Plan((UNKNOWN,), gap="operands are typed on different meshes")
-        if plan.conflict and before_running and (mixed := self._as_mixed(plan.conflict, types)):
-            return Plan((mixed,))
-        if plan.conflict:
-            call = Call(self.invocation.op, self.args, self.kwargs)
-            operands = [value for _, value in call.operands]
-            shown = (self.args, self.kwargs)
-            refuse(self.scope, plan.conflict, self.invocation.name, operands, shown)
+        if not plan.conflict:
+            return plan
+        conflict = plan.conflict
+        receiver = self.args[0] if before_running and self.args else None
+        for fallback in FALLBACKS:
+            attempt = Attempt(self.scope, self.invocation.op, self.values, types, outputs, receiver)
+            retry = fallback(attempt, conflict, CALLER)
+            if isinstance(retry, Plan):
+                return retry
+            if retry is not None:
+                self.scope, self.is_keyed = retry.scope, self.is_keyed and retry.types == types
+                plan = self._plan_in(self.scope, outputs, retry.types, replaced, before_running)
+                if retry.leaves_open:
+                    plan = plan._replace(results=tuple(t.replace(open=True) for t in plan.results))
+            if not plan.conflict:
+                return plan
+            conflict = plan.conflict
+        call = Call(self.invocation.op, self.args, self.kwargs)
+        operands = [value for _, value in call.operands]
+        refuse(self.scope, conflict, self.invocation.name, operands, (self.args, self.kwargs))
         return plan
-
-    def _without_null_terms(self, types: Types) -> Types:
-        if self.invocation.op.name != "add":
-            return types
-        pairs = zip(self.values, types, strict=True)
-        return tuple(ZERO if is_null_term(value) else typ for value, typ in pairs)
-
-    def _is_on_bucket(self, conflict: Conflict, outputs: Sequence[Tensor]) -> bool:
-        """A flat buffer of shards is no piece of a full-size tensor, so the local rules apply."""
-        if conflict.code is Code.MISSING_SPEC:
-            return any(map(memory.holds_gradient, self.values))
-        if conflict.code is not Code.NEEDS_WHOLE_DIM or not self.invocation.op.view:
-            return False
-        base = self.values[0]
-        if any(output.ndim != 1 or output.requires_grad for output in outputs):
-            return False
-        if base.ndim == 1:  # Its sharding may be that of what was packed into it.
-            return not (own_type(base) or UNKNOWN).sharded
-        is_state = memory.holds_gradient(base) or bool(memory.parameter_types(base))
-        return is_state and all(output.numel() == base.numel() for output in outputs)
 
     def _plan_in(
         self,
@@ -157,20 +123,6 @@ class OpCall:
                 remember(scope, key, plan)
         return plan
 
-    def _as_mixed(self, conflict: Conflict, types: Types) -> TensorType | None:
-        """A backward that adds a share to a reduced buffer does what autograd does to `.grad`."""
-        if (
-            self.scope.phase is Phase.BACKWARD
-            and conflict.code is Code.PARTIAL_AFFINE
-            and conflict.culprits[1] == 0
-            and self.invocation.op.name == "add"
-            and conflict.axis is not None
-            and not memory.is_parameter(self.args[0])
-            and (old := self.type_in(types, self.args[0])) is not None
-        ):
-            return old.with_axes({conflict.axis: P}).replace(mixed={*old.mixed, conflict.axis})
-        return None
-
     def type_in(self, types: Types, value: Any) -> TensorType | None:
         return next(typ for v, typ in zip(self.values, types, strict=True) if v is value)
 
@@ -195,9 +147,3 @@ class OpCall:
             )
             and not session.watches_ops  # type: ignore[union-attr]
         )
-
-
-def _is_excused(conflict: Conflict) -> bool:
-    if conflict.code is Code.NEEDS_WHOLE_DIM:
-        return called_from("torch.nn.init")  # Each rank draws its own piece.
-    return conflict.code in _EXCUSED_IN_BOOKKEEPING and in_bookkeeping()
