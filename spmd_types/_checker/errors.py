@@ -51,20 +51,22 @@ def _error(
     others: Sequence[Any],
 ) -> SpmdTypeError:
     names = [""] * len(operands)
-    for at in conflict.culprits:
-        names[at] = _name(operands[at], at, len(operands))
-        if op in _ROLES and not names[at].startswith("`"):
-            names[at] = _ROLES[op][at]
+    own_names = {at: _own_name(operands[at]) for at in conflict.culprits}
+    for at, name in own_names.items():
+        role = _ROLES[op][at] if op in _ROLES and not name else None
+        names[at] = name or role or _stand_in_name(operands[at], at, len(operands))
     rows = [(names[at], operands[at]) for at in dict.fromkeys(conflict.culprits)]
-    rows += [(_name(value, at + 1, 2), value) for at, value in enumerate(others)]
+    rows += [
+        (_own_name(value) or _stand_in_name(value, at + 1, 2), value)
+        for at, value in enumerate(others)
+    ]
     if conflict.code in _MIXES_WITH_V and op == "mul" and called_from("torch.amp.grad_scaler"):
         conflict = _as_varying_scale(conflict)
     elif conflict.code in _MISUSES_OF_P:
-        conflict = _as_unreduced(conflict, operands, names)
+        conflict = _as_unreduced(conflict, operands, names, own_names)
     elif conflict.code is Code.MISSING_TYPE and isinstance(rows[0][1], Parameter):
         conflict = _as_undeclared_parameter(conflict)
-    if conflict.code is Code.UNREDUCED_GRADIENT:
-        _advise_on_wrapper(scope, conflict)
+    _advise_on_wrapper(scope, conflict)
     notes = tabulate([row for row in rows if isinstance(row[1], (Tensor, Scalar))])
     if module := module_name():
         notes.append(f"in module `{module}`")
@@ -74,19 +76,27 @@ def _error(
     return error
 
 
-def _name(value: Any, at: int, count: int) -> str:
+def _own_name(value: Any) -> str | None:
+    if not isinstance(value, Tensor):
+        return None
+    name = name_of(value, search_heap=memory.holds_gradient(value))
+    return f"`{name}`" if name else None
+
+
+def _stand_in_name(value: Any, at: int, count: int) -> str:
     if not isinstance(value, Tensor):
         return repr(value) if isinstance(value, Scalar) else f"the number {value}"
-    name = name_of(value, search_heap=memory.holds_gradient(value))
-    return f"`{name}`" if name else "its operand" if count == 1 else f"operand {at + 1}"
+    return "its operand" if count == 1 else f"operand {at + 1}"
 
 
-def _as_unreduced(conflict: Conflict, operands: Sequence[Any], names: list[str]) -> Conflict:
+def _as_unreduced(
+    conflict: Conflict, operands: Sequence[Any], names: list[str], own_names: dict[int, str | None]
+) -> Conflict:
     at, axis = conflict.culprits[0], conflict.axis
     typ = memory.type_of(operands[at])
     if not (axis and typ and typ.axes.get(axis) is P and memory.holds_gradient(operands[at])):
         return conflict
-    if not names[at].startswith("`"):
+    if not own_names[at]:
         names[at] = f"in {names[at]}"
     return unreduced_gradient(at, axis)
 
@@ -94,7 +104,7 @@ def _as_unreduced(conflict: Conflict, operands: Sequence[Any], names: list[str])
 def _advise_on_wrapper(scope: Scope, conflict: Conflict) -> None:
     """Where a wrapper owns the axis, an all-reduce by hand is seldom the cure."""
     axis, wrapped = conflict.axis, scope.session.wrapped_axes if scope.session else ()
-    if axis and "dist.all_reduce" in (conflict.help or "") and any(axis <= a for a in wrapped):
+    if axis and conflict.advises_all_reduce and any(axis <= a for a in wrapped):
         conflict.help = (
             "DDP or FSDP reduces over `{axis}`, but did not reduce this gradient: put the\n"
             "parameter in the wrapper, call the wrapper and not its module, make the last "
@@ -134,6 +144,7 @@ def unreduced_gradient(at: int, axis: MeshAxis) -> Conflict:
         [at],
         why="each rank holds only its own share of that gradient",
         help="call dist.all_reduce(p.grad, group={axis}) first",
+        advises_all_reduce=True,
     )
 
 

@@ -121,8 +121,7 @@ class MeshAxis(_StableHash):
             return f"{names[0] if names else 'MeshAxis'}(trivial)"
         if names:
             return f"{'/'.join(names)}{{{self._pattern()}}}" if _SHOW_LAYOUTS else names[0]
-        named = {axis for axes in tuple(_claims.values()) for axis in axes}
-        if parts := parts_among(self, named):
+        if parts := _named_parts(self):
             return "{" + ",".join(map(repr, parts)) + "}"
         return f"MeshAxis({self._pattern()})"
 
@@ -167,6 +166,10 @@ def _contested(axes: frozenset[MeshAxis]) -> bool:
     return sum(axis.size() > 1 for axis in axes) > 1
 
 
+def _named_parts(axis: MeshAxis) -> tuple[MeshAxis, ...]:
+    return parts_among(axis, {named for axes in tuple(_claims.values()) for named in axes})
+
+
 def flatten_axes(axes: Iterable[MeshAxis]) -> MeshAxis:
     """The one axis that spans the ranks of several orthogonal ones."""
     return axis_from_factors(factor for axis in axes for factor in axis._factors)
@@ -190,12 +193,17 @@ def parts_among(axis: MeshAxis, candidates: Iterable[MeshAxis]) -> tuple[MeshAxi
 
 def axis_label(axis: MeshAxis) -> str:
     """What a diagnostic calls `axis`: its name in the current mesh, where it has one."""
+    label = _label_in_mesh(axis)
+    return repr(axis) if label is None else label
+
+
+def _label_in_mesh(axis: MeshAxis) -> str | None:
     names = {named: name for name, named in reversed(list(Host.mesh_names().items()))}
     if axis in names:
         return str.__str__(names[axis])
     if parts := parts_among(axis, names):
         return "(" + ", ".join(str.__str__(names[part]) for part in parts) + ")"
-    return repr(axis)
+    return None
 
 
 def axis_name(ranks: list[int]) -> str | None:
@@ -204,5 +212,8 @@ def axis_name(ranks: list[int]) -> str | None:
         axis = axis_from_ranks(ranks)
     except AssertionError:
         return None
-    label = axis_label(axis)
-    return None if label.startswith(("MeshAxis(", "default_pg")) else label
+    if (label := _label_in_mesh(axis)) is not None:
+        return label
+    groups = {name for name, axes in tuple(_claims.items()) if axis in axes}
+    is_named = groups - {_WORLD_NAME} if groups else axis.size() > 1 and _named_parts(axis)
+    return repr(axis) if is_named else None

@@ -146,6 +146,7 @@ def _objection(axis: MeshAxis, kind: Any, gradient: TensorType) -> Conflict | No
             why=drift,
             help="call dist.all_reduce(p.grad, group={axis}) before the step, or declare the "
             'weight I on `{axis}`\nand pass it through convert(weight, "{axis}", src=I, dst=R)',
+            advises_all_reduce=True,
         )
     if gradient.known(axis) is V and kind in (R, I):
         return Conflict(

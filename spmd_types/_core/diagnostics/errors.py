@@ -85,11 +85,14 @@ class Conflict(Exception):
         *,
         why: str | None = None,
         help: str | None = None,
+        advises_all_reduce: bool = False,
         error_class: type[SpmdTypeError] = SpmdTypeError,
     ) -> None:
         super().__init__(message)
         self.code, self.message, self.axis, self.culprits = code, message, axis, tuple(culprits)
         self.why, self.help, self.error_class = why, help, error_class
+        self.advises_all_reduce = advises_all_reduce
+        """Whether `help` is to reduce a gradient by hand, which is wrong under DDP or FSDP."""
 
     def diagnostic(
         self,

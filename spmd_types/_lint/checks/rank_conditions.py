@@ -14,7 +14,7 @@ from ..types.collectives import argument
 
 _LONGEST_CHAIN: Final = 6
 _MOST_BINDINGS: Final = 4
-_NODE: Final = Axis("a node", "node")
+_NODE: Final = Axis("a node", "node", is_prose=True)
 _RANK_VARIABLES: Final = {"RANK": WORLD, "SLURM_PROCID": WORLD, "LOCAL_RANK": _NODE}
 _SOUNDS_LIKE_RANK: Final = re.compile(r"_?(get_)?((global|world|local|my)_)?rank")
 _SOUNDS_LIKE_FIRST: Final = re.compile(

@@ -15,15 +15,17 @@ class Axis(NamedTuple):
     label: str
     identity: object = None
     """None for a name in a mesh."""
+    is_prose: bool = False
+    """Whether the label describes it in words, and is no code."""
 
     def member(self, suffix: str) -> Axis | None:
         """What `.name` or `()` of the same object names."""
         is_short = len(self.label) < _LONGEST_LABEL
-        return Axis(self.label + suffix, (self, suffix)) if is_short else None
+        return Axis(self.label + suffix, (self, suffix), self.is_prose) if is_short else None
 
 
-WORLD: Final = Axis("the default group", "world")
-EVERY_AXIS: Final = Axis("every axis", "every")
+WORLD: Final = Axis("the default group", "world", is_prose=True)
+EVERY_AXIS: Final = Axis("every axis", "every", is_prose=True)
 _GETTER: Final = re.compile(r"group|axis|mesh|pg$")
 _LONGEST_CHAIN: Final = 16
 _LONGEST_LABEL: Final = 200

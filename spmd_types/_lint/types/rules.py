@@ -245,14 +245,12 @@ def _axis_value(value: Value, fact: Fact | None) -> AxisValue:
 
 
 def _named(axis: Axis) -> str:
-    return axis.label if " " in axis.label and axis.identity else f"`{axis.label}`"
+    return axis.label if axis.is_prose else f"`{axis.label}`"
 
 
 def _argument(axis: Axis) -> str:
     """How the user's code would name `axis`."""
-    return (
-        f'"{axis.label}"' if axis.identity is None else "axis" if " " in axis.label else axis.label
-    )
+    return f'"{axis.label}"' if axis.identity is None else "axis" if axis.is_prose else axis.label
 
 
 def _call(src: AxisType, dst: PerMeshAxisSpmdType, axis: Axis) -> str:
