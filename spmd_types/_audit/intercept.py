@@ -46,7 +46,7 @@ class _Flight:
     storages: set[int]
 
 
-class _ThreadState(threading.local):
+class _NextCollective(threading.local):
     intent: Intent | None = None
 
 
@@ -64,7 +64,7 @@ class Traffic:
         self._unverified = unverified
         self._owner = threading.get_ident()
         self._flights: dict[int, _Flight] = {}
-        self.thread = _ThreadState()
+        self.thread = _NextCollective()
 
     def is_in_flight(self, tensor: torch.Tensor) -> bool:
         flights = list(self._flights.values())

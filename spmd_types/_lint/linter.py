@@ -15,7 +15,7 @@ from .checks.reach import Reach
 from .source.program import Program
 from .source.reading import Source, Unreadable, read_source
 from .source.relevance import Relevance
-from .source.scopes import Scope
+from .source.scopes import LexicalScope
 from .types.expressions import TooComplex
 from .types.flow import Flow
 
@@ -55,7 +55,7 @@ def lint_source(source: Source) -> list[Diagnostic]:
     return sorted(program.findings.values(), key=_position)
 
 
-def _follow_types(program: Program, scope: Scope, giving: set[Scope]) -> None:
+def _follow_types(program: Program, scope: LexicalScope, giving: set[LexicalScope]) -> None:
     try:
         for found in Flow(program, scope, giving).findings():
             program.report(found)

@@ -20,7 +20,7 @@ from .labels import (
     unsharded,
     without,
 )
-from .op import Call, Op, rows
+from .op import BoundCall, Op, rows
 
 
 def _term(term: str, ndim: int) -> list[Hashable]:
@@ -31,7 +31,7 @@ def _term(term: str, ndim: int) -> list[Hashable]:
 
 
 def _contract(
-    call: Call, params: str, terms: Sequence[Labels], output: Labels, bias: str = ""
+    call: BoundCall, params: str, terms: Sequence[Labels], output: Labels, bias: str = ""
 ) -> DimMap | None:
     """Multiply the tensors in `params`, sum over what `output` lacks, and add `bias`."""
     names = params.split()
@@ -64,7 +64,7 @@ def _contract(
     return dims._replace(inputs=inputs)
 
 
-def _einsum(call: Call, equation: str, params: str, bias: str = "") -> DimMap | None:
+def _einsum(call: BoundCall, equation: str, params: str, bias: str = "") -> DimMap | None:
     left, arrow, right = equation.replace(" ", "").partition("->")
     factors = call.tensors(params.split())
     terms = [_term(term, t.ndim) for term, t in zip(left.split(","), factors, strict=True)]
@@ -78,18 +78,18 @@ def product(equation: str, params: str, bias: str = "") -> Rule:
     return lambda call: _einsum(call, equation, params, bias)
 
 
-def _matmul(call: Call) -> DimMap | None:
+def _matmul(call: BoundCall) -> DimMap | None:
     rows, columns = call["input"].ndim > 1, call["other"].ndim > 1
     equation = f"{'...m' * rows}k,{'...' * columns}k{'n' * columns}->...{'m' * rows}{'n' * columns}"
     return _einsum(call, equation, "input other")
 
 
-def _linear(call: Call) -> DimMap | None:
+def _linear(call: BoundCall) -> DimMap | None:
     equation = "...k,nk->...n" if call["weight"].ndim == 2 else "...k,k->..."
     return _einsum(call, equation, "input weight", "bias")
 
 
-def _tensordot(call: Call) -> DimMap | None:
+def _tensordot(call: BoundCall) -> DimMap | None:
     left: list[Hashable] = [("a", dim) for dim in range(call["input"].ndim)]
     right: list[Hashable] = [("b", dim) for dim in range(call["b"].ndim)]
     dims = call.get("dims", 2)
@@ -105,7 +105,7 @@ def _tensordot(call: Call) -> DimMap | None:
     return _contract(call, "input b", [left, right], output)
 
 
-def _inner(call: Call) -> DimMap | None:
+def _inner(call: BoundCall) -> DimMap | None:
     left: list[Hashable] = [("a", dim) for dim in range(call["input"].ndim)]
     right: list[Hashable] = [("b", dim) for dim in range(call["other"].ndim)]
     if left and right:
@@ -114,7 +114,7 @@ def _inner(call: Call) -> DimMap | None:
     return _contract(call, "input other", [left, right], output)
 
 
-def _chain(call: Call) -> DimMap | None:
+def _chain(call: BoundCall) -> DimMap | None:
     factors = call["tensors"]
     terms = [[at, at + 1] for at in range(len(factors))]
     output = [0] * (factors[0].ndim == 2) + [len(factors)] * (factors[-1].ndim == 2)
@@ -123,13 +123,13 @@ def _chain(call: Call) -> DimMap | None:
     return _contract(call, "tensors", terms, output)
 
 
-def _kron(call: Call) -> DimMap | None:
+def _kron(call: BoundCall) -> DimMap | None:
     """The dims of `input` are the outer part of the result's."""
     dims = range(call.outputs[0].ndim)
     return relate(call, {"input": dims[len(dims) - call["input"].ndim :]}, dims)
 
 
-def _cross(call: Call) -> DimMap | None:
+def _cross(call: BoundCall) -> DimMap | None:
     shape = list(call.outputs[0].shape)
     dim = call.get("dim", -1 if call.op.name == "linalg_cross" else shape.index(3))
     labels = without(len(shape), dim)
@@ -137,7 +137,7 @@ def _cross(call: Call) -> DimMap | None:
     return relate(call, inputs, labels)
 
 
-def _cdist(call: Call) -> DimMap | None:
+def _cdist(call: BoundCall) -> DimMap | None:
     ndim = call.outputs[0].ndim
     batch = list(range(2 - ndim, 0))
     terms = [[*range(2 - call[p].ndim, 0), p, WHOLE] for p in ("input", "other")]
@@ -150,7 +150,7 @@ _GROUPED = Whole(
 )
 
 
-def _grouped_mm(call: Call) -> DimMap | None:
+def _grouped_mm(call: BoundCall) -> DimMap | None:
     """`offs` cuts one dim into groups: the dim that a 2-d operand has in place of a batch."""
     terms: dict[tuple[int, int], tuple[Labels, Labels, Labels]] = {
         (3, 3): ("gmk", "gkn", "gmn"),
@@ -164,7 +164,7 @@ def _grouped_mm(call: Call) -> DimMap | None:
     return relate(call, inputs, output, summed="k", addends="bias")
 
 
-def _scaled_mm(call: Call) -> DimMap | None:
+def _scaled_mm(call: BoundCall) -> DimMap | None:
     """A scale may be one number for the whole tensor, or one for each row or column."""
     inputs: dict[str, Labeller] = {"input": "mk", "mat2": "kn", "bias": "n"}
     for name, labels in (("scale_a", "mk"), ("scale_b", "kn")):

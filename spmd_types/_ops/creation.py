@@ -9,15 +9,15 @@ import torch
 from .._core.rules.sharding import DimMap
 from .._torch.arguments import leaves
 from .labels import elementwise, unsharded
-from .op import Call, Op, Result, rows
+from .op import BoundCall, Op, Result, rows
 
 
-def _has_tensor(call: Call, params: str) -> bool:
+def _has_tensor(call: BoundCall, params: str) -> bool:
     return bool(call.tensors(params.split()))
 
 
-def _filled_with(param: str) -> Callable[[Call], Result]:
-    def result(call: Call) -> Result:
+def _filled_with(param: str) -> Callable[[BoundCall], Result]:
+    def result(call: BoundCall) -> Result:
         if _has_tensor(call, param):
             return Result.COMPUTED
         values = leaves(call.arguments.get(param))
@@ -30,20 +30,20 @@ def _filled_with(param: str) -> Callable[[Call], Result]:
 _from_data = _filled_with("data")
 
 
-def _data_is_linear(call: Call) -> str:
+def _data_is_linear(call: BoundCall) -> str:
     """Numbers are operands only beside tensors, where they would be added to a pending sum."""
     return "data" if _has_tensor(call, "data") and call["dtype"] is not torch.bool else ""
 
 
-def _data_dims(call: Call) -> DimMap | None:
+def _data_dims(call: BoundCall) -> DimMap | None:
     return elementwise(call) if isinstance(call["data"], torch.Tensor) else unsharded()(call)
 
 
-def _unless_given(params: str, otherwise: Result) -> Callable[[Call], Result]:
+def _unless_given(params: str, otherwise: Result) -> Callable[[BoundCall], Result]:
     return lambda call: Result.COMPUTED if _has_tensor(call, params) else otherwise
 
 
-def _tensor_fill(param: str) -> Callable[[Call], str]:
+def _tensor_fill(param: str) -> Callable[[BoundCall], str]:
     return lambda call: param if _has_tensor(call, param) else ""
 
 
@@ -61,7 +61,7 @@ def _full(name: str, params: str, *, own_shape: bool = False) -> Op:
 
 
 def _fills(
-    names: str, result: Result | Callable[[Call], Result], params: str = "input"
+    names: str, result: Result | Callable[[BoundCall], Result], params: str = "input"
 ) -> list[Op]:
     return rows(
         names,

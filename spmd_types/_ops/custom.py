@@ -11,7 +11,7 @@ from .._core.rules.equations import Equation, LinearIn, dim_map, linear_groups, 
 from .._core.rules.sharding import DimMap
 from . import registry
 from .labels import relate
-from .op import Call
+from .op import BoundCall
 from .schemas import from_schemas, overloads
 
 
@@ -60,7 +60,7 @@ def register_op_rule(op: Callable[..., object], equation: str, *, linear_in: Lin
         callback()
 
 
-def _follow(equation: Equation, params: list[str], addends: str, call: Call) -> DimMap | None:
+def _follow(equation: Equation, params: list[str], addends: str, call: BoundCall) -> DimMap | None:
     given = {at: found[0] for at, name in enumerate(params) if (found := call.tensors([name]))}
     present = equation._replace(inputs=tuple(equation.inputs[at] for at in given))
     ndims = tuple(tensor.ndim for tensor in given.values())

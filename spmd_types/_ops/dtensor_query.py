@@ -21,14 +21,14 @@ from .._core.tensor_type import TensorType
 from .._runtime.scalar import plain
 from .._torch.arguments import leaves
 from .._torch.private import DisableTorchFunction
-from .op import Call
+from .op import BoundCall
 
 
 def query(
     func: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    call: Call,
+    call: BoundCall,
     types: Sequence[TensorType | None],
     axes: Sequence[MeshAxis],
 ) -> list[Sharding] | None:

@@ -20,7 +20,7 @@ from .labels import (
     unsharded,
     without,
 )
-from .op import Call, rows
+from .op import BoundCall, rows
 from .shapes import POSITION
 
 _TABLE_ROWS = Whole(
@@ -106,22 +106,22 @@ def _select(ndim: int, items: Sequence[Any]) -> _Selection:
     return _Selection(source, index, [*result[:at], *picked, *result[at:]], picked)
 
 
-def _index_of(call: Call) -> list[Any]:
+def _index_of(call: BoundCall) -> list[Any]:
     if "indices" in call.arguments:
         return [slice(None) if item is None else item for item in call["indices"]]
     return _items(call["index"])
 
 
-def _selection(call: Call) -> _Selection:
+def _selection(call: BoundCall) -> _Selection:
     return _select(call["input"].ndim, _index_of(call))
 
 
-def _getitem(call: Call) -> DimMap | None:
+def _getitem(call: BoundCall) -> DimMap | None:
     source, index, result, _ = _selection(call)
     return relate(call, {"input": source, "index": index, "indices": index}, result)
 
 
-def _setitem(call: Call) -> DimMap | None:
+def _setitem(call: BoundCall) -> DimMap | None:
     source, index, result, picked = _selection(call)
     sizes = [call["input"].shape[dim] if isinstance(dim, int) else 1 for dim in result]
     taken = [item for item in _index_of(call) if _dims_taken(item) and not isinstance(item, slice)]
@@ -139,14 +139,14 @@ def _setitem(call: Call) -> DimMap | None:
     return relate(call, inputs, source, summed=summed, addends="input")
 
 
-def _index_select(call: Call) -> DimMap | None:
+def _index_select(call: BoundCall) -> DimMap | None:
     labels = without(call["input"].ndim, call["dim"], POSITION)
     index = ["index"] * call["index"].ndim
     output = ["index" if dim is POSITION else dim for dim in labels]
     return relate(call, {"input": labels, "index": index}, output)
 
 
-def _index_update(call: Call) -> DimMap | None:
+def _index_update(call: BoundCall) -> DimMap | None:
     """Sharded updates can be added into a whole tensor, but not written over it."""
     labels = without(call["input"].ndim, call["dim"], POSITION)
     index = "index" if call.op.name == "index_add" else WHOLE
@@ -159,7 +159,7 @@ def _index_update(call: Call) -> DimMap | None:
     return relate(call, inputs, labels, summed=["index"], addends="input")
 
 
-def _paired(call: Call, names: str, along_dim: Hashable) -> tuple[Labels, Labels]:
+def _paired(call: BoundCall, names: str, along_dim: Hashable) -> tuple[Labels, Labels]:
     """The labels of `input`, and of the tensors in `names`, which `index` is one of."""
     shapes = [tensor.shape for tensor in call.tensors(["input", *names.split()])]
     ndim = len(shapes[0])
@@ -175,19 +175,19 @@ def _paired(call: Call, names: str, along_dim: Hashable) -> tuple[Labels, Labels
     return labels, [along_dim if at == dim else label for at, label in enumerate(labels)]
 
 
-def _gather(call: Call) -> DimMap | None:
+def _gather(call: BoundCall) -> DimMap | None:
     source, index = _paired(call, "index", "index")
     return relate(call, {"input": source, "index": index}, index)
 
 
-def _scatter(call: Call) -> DimMap | None:
+def _scatter(call: BoundCall) -> DimMap | None:
     adds = call.op.name == "scatter_add" or _reduces_by(call) == "sum"
     target, index = _paired(call, "index src", "index" if adds else POSITION)
     inputs = {"input": target, "index": index, "src": index}
     return relate(call, inputs, target, summed=["index"], addends="input")
 
 
-def _reduces_by(call: Call) -> str | None:
+def _reduces_by(call: BoundCall) -> str | None:
     """Only a reduction that includes what is there already can be split between ranks."""
     name: str | None = call["reduce"]
     if not call.get("include_self", True):
@@ -195,7 +195,7 @@ def _reduces_by(call: Call) -> str | None:
     return "sum" if name == "add" else name
 
 
-def _take_along_dim(call: Call) -> DimMap | None:
+def _take_along_dim(call: BoundCall) -> DimMap | None:
     if call["dim"] is None:
         return relate(call, {"indices": padded([0] if call["indices"].ndim else [])}, [0])
     full = call.outputs[0].shape
@@ -208,12 +208,12 @@ def _take_along_dim(call: Call) -> DimMap | None:
     return relate(call, inputs, dims)
 
 
-def _take(call: Call) -> DimMap | None:
+def _take(call: BoundCall) -> DimMap | None:
     dims = range(call["index"].ndim)
     return relate(call, {"index": dims}, dims)
 
 
-def _embedding(call: Call) -> DimMap | None:
+def _embedding(call: BoundCall) -> DimMap | None:
     dims = range(call["input"].ndim)
     columns = "column" if call["max_norm"] is None else WHOLE
     table = [_TABLE_ROWS, columns]
@@ -224,14 +224,14 @@ def _embedding(call: Call) -> DimMap | None:
     )
 
 
-def _embedding_bag(call: Call) -> DimMap | None:
+def _embedding_bag(call: BoundCall) -> DimMap | None:
     bags = ["bag", WHOLE] if call["input"].ndim == 2 else [WHOLE]
     table = [_TABLE_ROWS, "column" if call["max_norm"] is None else WHOLE]
     inputs = {"input": bags, "per_sample_weights": bags, "weight": table}
     return relate(call, inputs, lambda t: table if t is call["weight"] else [bags[0], table[1]])
 
 
-def _one_hot(call: Call) -> DimMap | None:
+def _one_hot(call: BoundCall) -> DimMap | None:
     if call.get("num_classes", -1) < 0:
         why = "each rank would take the number of classes from its own piece"
         return unsharded(Whole(why, help="pass num_classes"))(call)
@@ -239,19 +239,19 @@ def _one_hot(call: Call) -> DimMap | None:
     return relate(call, {"input": dims}, [*dims, None])
 
 
-def _scatter_is_linear(call: Call) -> str:
+def _scatter_is_linear(call: BoundCall) -> str:
     if call["reduce"] in ("multiply", "prod"):
         return "input" if call.get("include_self", True) else ""
     return "input src source" if call["reduce"] in (None, "add", "sum", "mean") else ""
 
 
-def _table_is_linear(call: Call) -> str:
+def _table_is_linear(call: BoundCall) -> str:
     if call["max_norm"] is not None or call["mode"] == "max":
         return ""
     return "weight | per_sample_weights" if call["per_sample_weights"] is not None else "weight"
 
 
-def _renormalised(call: Call) -> str:
+def _renormalised(call: BoundCall) -> str:
     return "" if call["max_norm"] is None else "weight"
 
 

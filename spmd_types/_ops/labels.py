@@ -9,9 +9,9 @@ import torch
 
 from .._core.rules.sharding import DimMap, Labels, Stretch, Whole
 from .._torch.arguments import leaves
-from .op import Call
+from .op import BoundCall
 
-Rule: TypeAlias = Callable[[Call], DimMap | None]
+Rule: TypeAlias = Callable[[BoundCall], DimMap | None]
 Labeller: TypeAlias = Labels | Callable[[torch.Tensor], Labels]
 
 WHOLE = Whole()
@@ -26,7 +26,7 @@ MEAN = Whole(
 
 
 def relate(
-    call: Call,
+    call: BoundCall,
     inputs: Mapping[str, Labeller],
     *outputs: Labeller,
     summed: Iterable[Hashable] = (),
@@ -91,7 +91,7 @@ def broadcast_shape(shapes: Iterable[Sequence[int]]) -> list[int]:
     return full
 
 
-def broadcast(call: Call, params: str = "") -> tuple[dict[str, Labeller], range]:
+def broadcast(call: BoundCall, params: str = "") -> tuple[dict[str, Labeller], range]:
     """Labels for operands (by default all) that are broadcast together, and for their shape."""
     names = params.split() or [operand.param for operand in call.operands]
     full = broadcast_shape(tensor.shape for tensor in call.tensors(names))
@@ -120,14 +120,14 @@ def padded(labels: Labels) -> Labeller:
 def unsharded(why: Whole = WHOLE) -> Rule:
     """The rule of an operation that needs all of every operand."""
 
-    def rule(call: Call) -> DimMap | None:
+    def rule(call: BoundCall) -> DimMap | None:
         inputs = {o.param: lambda tensor: [why] * tensor.ndim for o in call.operands}
         return relate(call, inputs, padded(()))
 
     return rule
 
 
-def elementwise(call: Call) -> DimMap | None:
+def elementwise(call: BoundCall) -> DimMap | None:
     # A tensor that is overwritten is no operand, but the others are broadcast to its shape.
     names = [operand.param for operand in call.operands] + ["input"] * call.op.overwrites
     inputs, dims = broadcast(call, " ".join(names))
@@ -140,7 +140,7 @@ def along(default: Any = None, param: str = "dim", *, others: str = "", why: Who
     `others` are parameters that have the same dims as `input`.
     """
 
-    def rule(call: Call) -> DimMap | None:
+    def rule(call: BoundCall) -> DimMap | None:
         labels = without(call["input"].ndim, call.get(param, default), why)
         return relate(call, dict.fromkeys(["input", *others.split()], labels), labels)
 
@@ -148,7 +148,7 @@ def along(default: Any = None, param: str = "dim", *, others: str = "", why: Who
 
 
 def reduced(
-    call: Call, inputs: Mapping[str, Labeller], ndim: int, dims: Any, why: Whole | None
+    call: BoundCall, inputs: Mapping[str, Labeller], ndim: int, dims: Any, why: Whole | None
 ) -> DimMap | None:
     """Reduce `dims` of operands labelled by position. With no `why`, the reduction is a sum."""
     gone = chosen(dims, ndim)
@@ -174,7 +174,7 @@ def batched(**core: int) -> Rule:
     The dims before those are broadcast together, and lead each output.
     """
 
-    def rule(call: Call) -> DimMap | None:
+    def rule(call: BoundCall) -> DimMap | None:
         shapes = {}
         for name, count in core.items():
             for tensor in call.tensors([name]):
@@ -188,7 +188,7 @@ def batched(**core: int) -> Rule:
     return rule
 
 
-def _all_lead_with(call: Call, shape: list[int]) -> bool:
+def _all_lead_with(call: BoundCall, shape: list[int]) -> bool:
     return all(list(tensor.shape[: len(shape)]) == shape for tensor in call.outputs)
 
 

@@ -18,7 +18,7 @@ from .labels import (
     relate,
     without,
 )
-from .op import Call, Op, rows
+from .op import BoundCall, Op, rows
 
 _STATISTICS = Whole("each rank would normalise by the statistics of its own piece")
 _BATCH_STATISTICS = Whole(
@@ -42,26 +42,26 @@ _PACKED = Whole(
 )
 
 
-def _layer_norm(call: Call) -> DimMap | None:
+def _layer_norm(call: BoundCall) -> DimMap | None:
     ndim, shape = call["input"].ndim, call["normalized_shape"]
     count = 1 if isinstance(shape, int) else len(shape)
     labels = without(ndim, list(range(ndim - count, ndim)), _STATISTICS)
     return relate(call, {"input": labels}, labels)
 
 
-def _by_channel(call: Call, labels: Labels) -> DimMap | None:
+def _by_channel(call: BoundCall, labels: Labels) -> DimMap | None:
     vectors = dict.fromkeys(("weight", "bias", "running_mean", "running_var"), labels[1:2])
     return relate(call, {"input": labels, **vectors}, lambda t: labels if t.ndim > 1 else [1])
 
 
-def _batch_norm(call: Call) -> DimMap | None:
+def _batch_norm(call: BoundCall) -> DimMap | None:
     ndim = call["input"].ndim
     if not call["training"]:
         return _by_channel(call, range(ndim))
     return _by_channel(call, [_BATCH_STATISTICS, 1, *[_BATCH_STATISTICS] * (ndim - 2)])
 
 
-def _instance_norm(call: Call) -> DimMap | None:
+def _instance_norm(call: BoundCall) -> DimMap | None:
     ndim = call["input"].ndim
     if not call.get("training", True):
         return _by_channel(call, range(ndim))
@@ -69,7 +69,7 @@ def _instance_norm(call: Call) -> DimMap | None:
     return _by_channel(call, [batch, 1, *[_STATISTICS] * (ndim - 2)])
 
 
-def _recurrent(call: Call) -> DimMap | None:
+def _recurrent(call: BoundCall) -> DimMap | None:
     if call["input"].ndim != 3:
         return None  # Packed sequences have no batch dim.
     state = [WHOLE, 0, WHOLE]
@@ -77,27 +77,27 @@ def _recurrent(call: Call) -> DimMap | None:
     return relate(call, {"input": steps, "hx": state}, steps, state)
 
 
-def _recurrent_cell(call: Call) -> DimMap | None:
+def _recurrent_cell(call: BoundCall) -> DimMap | None:
     return relate(call, dict.fromkeys(("input", "hx"), padded([0])), padded([0]))
 
 
-def _group_norm(call: Call) -> DimMap | None:
+def _group_norm(call: BoundCall) -> DimMap | None:
     labels = [0, *[_STATISTICS] * (call["input"].ndim - 1)]
     return relate(call, {"input": labels}, labels)
 
 
-def _running_statistics(call: Call) -> str:
+def _running_statistics(call: BoundCall) -> str:
     training = call.get("training", "instance" in call.op.name)
     return "running_mean running_var" if training else ""
 
 
-def _affine_part(call: Call) -> str:
+def _affine_part(call: BoundCall) -> str:
     """Without a weight, the normalised input is added to the bias on every rank."""
     returns_statistics = call.op.name.startswith("native")
     return "" if call["weight"] is None or returns_statistics else "weight bias"
 
 
-def _attention(call: Call) -> DimMap | None:
+def _attention(call: BoundCall) -> DimMap | None:
     tensors = {name: call[name] for name in ("query", "key", "value")}
     full = broadcast_shape(tensor.shape[:-2] for tensor in reversed(tensors.values()))
     dims = range(len(full))
@@ -116,7 +116,7 @@ def _attention(call: Call) -> DimMap | None:
     return relate(call, inputs, [*dims, queries, "feature"])
 
 
-def _packed_attention(call: Call) -> DimMap | None:
+def _packed_attention(call: BoundCall) -> DimMap | None:
     """Tensors are (tokens, heads, features). Also returns (..., heads, tokens) and a seed."""
     heads: Labels = [_PACKED, "head", WHOLE]
     shared: Labels = [_PACKED, Stretch("head") if call["key"].shape[1] == 1 else "head", WHOLE]
@@ -127,7 +127,7 @@ def _packed_attention(call: Call) -> DimMap | None:
     return dims and dims._replace(byproducts=frozenset({2}))
 
 
-def _multi_head_attention(call: Call) -> DimMap | None:
+def _multi_head_attention(call: BoundCall) -> DimMap | None:
     """Tensors are (sequence, batch, features), and a 3-d mask is (batch * heads, ...)."""
     if call["query"].ndim < 3:
         return relate(call, {}, padded(()))
@@ -143,7 +143,7 @@ def _per_dim(value: Any, count: int) -> list[Any]:
     return values * count if len(values) == 1 else values
 
 
-def _tiled(call: Call, kernel: Sequence[int], stride: Any) -> Labels:
+def _tiled(call: BoundCall, kernel: Sequence[int], stride: Any) -> Labels:
     """Labels for the last dims of `input`. Windows that tile a piece never cross its edge."""
     count = len(kernel)
     padding = call.get("padding", 0)
@@ -165,7 +165,7 @@ def _tiled(call: Call, kernel: Sequence[int], stride: Any) -> Labels:
     ]
 
 
-def _convolution(call: Call) -> DimMap | None:
+def _convolution(call: BoundCall) -> DimMap | None:
     weight = call["weight"]
     batch = ["batch"] * (call["input"].ndim == weight.ndim)
     transposed = call.get("transposed", "transpose" in call.op.name)
@@ -189,7 +189,7 @@ def _convolution(call: Call) -> DimMap | None:
 def _spatial(count: int, others: str = "") -> Rule:
     """The rule of an operation that slides over the last `count` dims."""
 
-    def rule(call: Call) -> DimMap | None:
+    def rule(call: BoundCall) -> DimMap | None:
         labels = without(call["input"].ndim, list(range(-count, 0)), _WINDOW)
         return relate(call, dict.fromkeys(["input", *others.split()], labels), labels)
 
@@ -197,7 +197,7 @@ def _spatial(count: int, others: str = "") -> Rule:
 
 
 def _pooling(count: int) -> Rule:
-    def rule(call: Call) -> DimMap | None:
+    def rule(call: BoundCall) -> DimMap | None:
         if len(call.outputs) > 1:  # The indices count positions in the piece.
             return _spatial(count)(call)
         if "adaptive" in call.op.name:
@@ -212,13 +212,13 @@ def _pooling(count: int) -> Rule:
     return rule
 
 
-def _patches(call: Call) -> DimMap | None:
+def _patches(call: BoundCall) -> DimMap | None:
     """Channels are the outer part of the dim that holds a patch."""
     image = call["input"] if "unfold" in call.op.name or "im2" in call.op.name else call.outputs[0]
     return leading(image.ndim - 2)(call)
 
 
-def _grid_sample(call: Call) -> DimMap | None:
+def _grid_sample(call: BoundCall) -> DimMap | None:
     points = range(2, call["input"].ndim)
     inputs: dict[str, Labeller] = {"input": padded([0, 1]), "grid": [0, *points, WHOLE]}
     return relate(call, inputs, [0, 1, *points])

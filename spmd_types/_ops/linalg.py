@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from .._core.rules.sharding import DimMap
 from .labels import WHOLE, Rule, along, batched, relate, without
-from .op import Call, Op, rows
+from .op import BoundCall, Op, rows
 
 
 def _solving(right: str, **core: int) -> Rule:
     """Each column of the right-hand side is solved for alone; with `left=False`, each row."""
 
-    def rule(call: Call) -> DimMap | None:
+    def rule(call: BoundCall) -> DimMap | None:
         shape = call[right].shape
         takes_vectors = call.op.name in ("linalg_solve", "linalg_solve_ex", "linalg_lstsq")
         if takes_vectors and (len(shape) == 1 or shape == call["input"].shape[:-1]):
@@ -28,7 +28,7 @@ def _solving(right: str, **core: int) -> Rule:
     return rule
 
 
-def _fft_nd(call: Call) -> DimMap | None:
+def _fft_nd(call: BoundCall) -> DimMap | None:
     dims = call["dim"]
     if dims is None and call["s"] is not None:
         dims = list(range(-len(call["s"]), 0))

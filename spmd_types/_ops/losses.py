@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from .._core.rules.sharding import DimMap, Labels, Whole
 from .labels import MEAN, WHOLE, Labeller, Rule, broadcast, padded, reduced, relate
-from .op import Call, rows
+from .op import BoundCall, rows
 
 _MEAN_LOSS = Whole(
     MEAN.why,
@@ -18,7 +18,7 @@ _CLASSES = Whole(
 )
 
 
-def _reduction(call: Call) -> str:
+def _reduction(call: BoundCall) -> str:
     if call["size_average"] is None and call["reduce"] is None:
         return str(call.get("reduction", "mean"))
     if not call.get("reduce", True):
@@ -26,7 +26,7 @@ def _reduction(call: Call) -> str:
     return "mean" if call.get("size_average", True) else "sum"
 
 
-def _loss(call: Call, inputs: Mapping[str, Labeller], samples: int) -> DimMap | None:
+def _loss(call: BoundCall, inputs: Mapping[str, Labeller], samples: int) -> DimMap | None:
     """The losses of the samples have the dims labelled 0 to `samples`."""
     reduction = _reduction(call)
     if reduction == "none":
@@ -34,19 +34,19 @@ def _loss(call: Call, inputs: Mapping[str, Labeller], samples: int) -> DimMap | 
     return reduced(call, inputs, samples, None, None if reduction == "sum" else _MEAN_LOSS)
 
 
-def _of_elements(call: Call) -> DimMap | None:
+def _of_elements(call: BoundCall) -> DimMap | None:
     inputs, dims = broadcast(call)
     return _loss(call, inputs, len(dims))
 
 
-def _of_classes(call: Call) -> DimMap | None:
+def _of_classes(call: BoundCall) -> DimMap | None:
     ndim = call["input"].ndim
     scores: Labels = [0, _CLASSES, *range(1, ndim - 1)] if ndim > 1 else [_CLASSES]
     target = scores if call["target"].ndim == ndim else range(ndim - 1)
     return _loss(call, {"input": scores, "target": target}, ndim - 1)
 
 
-def _of_hidden_states(call: Call) -> DimMap | None:
+def _of_hidden_states(call: BoundCall) -> DimMap | None:
     """A linear layer and a cross entropy in one call."""
     batch = range(call["input"].ndim - 1)
     inputs = {"input": padded(batch), "target": padded(batch)}
@@ -55,7 +55,7 @@ def _of_hidden_states(call: Call) -> DimMap | None:
     return _loss(call, inputs, len(batch))
 
 
-def _gaussian(call: Call) -> DimMap | None:
+def _gaussian(call: BoundCall) -> DimMap | None:
     """`var` may lack the last dim, where other arguments would lack the first."""
     shape = call["input"].shape
     if getattr(call["var"], "shape", None) != shape[:-1]:
@@ -64,7 +64,7 @@ def _gaussian(call: Call) -> DimMap | None:
     return _loss(call, {**inputs, "var": dims[:-1]}, len(dims))
 
 
-def _ctc(call: Call) -> DimMap | None:
+def _ctc(call: BoundCall) -> DimMap | None:
     if call["log_probs"].ndim < 3 or call["targets"].ndim < 2:
         return None
     inputs: dict[str, Labels] = {"log_probs": [WHOLE, 0, _CLASSES], "targets": [0, WHOLE]}
@@ -74,7 +74,7 @@ def _ctc(call: Call) -> DimMap | None:
 def _of_vectors(params: str) -> Rule:
     """A loss for each vector in the last dim of `params`."""
 
-    def rule(call: Call) -> DimMap | None:
+    def rule(call: BoundCall) -> DimMap | None:
         tensors = call.tensors(params.split())
         if len({tensor.shape for tensor in tensors}) > 1:
             return None
@@ -86,7 +86,7 @@ def _of_vectors(params: str) -> Rule:
     return rule
 
 
-def _linear_in_class_loss(call: Call) -> str:
+def _linear_in_class_loss(call: BoundCall) -> str:
     """The mean over class indices is weighted, so it also divides by the weights."""
     probabilities = call["target"] is not None and call["target"].is_floating_point()
     groups = ["input"] * (call.op.name == "F.nll_loss") + ["target"] * probabilities

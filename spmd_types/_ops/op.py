@@ -14,8 +14,8 @@ from .._core.rules.sharding import DimMap
 from .._runtime.scalar import Scalar, plain
 from .._torch.arguments import leaves
 
-Groups: TypeAlias = str | Callable[["Call"], str]
-Names: TypeAlias = str | Callable[["Call"], str]
+Groups: TypeAlias = str | Callable[["BoundCall"], str]
+Names: TypeAlias = str | Callable[["BoundCall"], str]
 
 
 class Result(enum.Enum):
@@ -55,11 +55,11 @@ class Op:
     `add` has "input other" and `mul` has "input | other". A member that is None or not given counts
     as zero, and a list stands for all its items. `each:name` is a group for each item of a list.
     """
-    dims: Callable[[Call], DimMap | None] | None = None
+    dims: Callable[[BoundCall], DimMap | None] | None = None
     """None, or a rule that returns None, leaves the question to DTensor."""
     like: str = ""
     """Parameters that give only a shape, dtype or device, and so are not operands."""
-    result: Result | Callable[[Call], Result] = Result.COMPUTED
+    result: Result | Callable[[BoundCall], Result] = Result.COMPUTED
     """For the results that are not COMPUTED, a `like` tensor lends the type that they report."""
     writes: Names = ""
     """Parameters that it writes to, besides `out=` and the receiver of an in-place form."""
@@ -99,7 +99,7 @@ _ALIASES = {"self": "input", "x": "input", "x1": "input", "a": "input", "A": "in
 _ALIASES |= {"x2": "other", "axis": "dim", "keepdims": "keepdim"}
 
 
-class Call:
+class BoundCall:
     """The arguments of one call, by name."""
 
     def __init__(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from .labels import elementwise
-from .op import Call, Op, rows
+from .op import BoundCall, Op, rows
 
 
 def _step(names: str, state: str, counters: str = "state_steps") -> list[Op]:
-    def writes(call: Call) -> str:
+    def writes(call: BoundCall) -> str:
         # With a scale, the kernel stores the unscaled gradients.
         return f"{state} grads" if call["grad_scale"] is not None else state
 

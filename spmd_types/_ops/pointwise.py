@@ -9,18 +9,18 @@ import torch
 from .._core.rules.sharding import DimMap
 from .._torch.arguments import leaves
 from .labels import WHOLE, elementwise, relate
-from .op import Call, Groups, Op, rows
+from .op import BoundCall, Groups, Op, rows
 
 
 def pointwise(names: str, params: str = "input", linear: Groups = "", **fields: Any) -> list[Op]:
     return rows(names, params, linear, dims=elementwise, pointwise=True, **fields)
 
 
-def _division(call: Call) -> str:
+def _division(call: BoundCall) -> str:
     return "" if call["rounding_mode"] else "input"
 
 
-def _cast(call: Call) -> str:
+def _cast(call: BoundCall) -> str:
     """A cast to bool is a comparison, even of integers."""
     for target in leaves([value for name, value in call.arguments.items() if name != "input"]):
         if getattr(target, "dtype", target) is torch.bool or "Bool" in str(type(target)):
@@ -28,11 +28,11 @@ def _cast(call: Call) -> str:
     return "" if "Bool" in str(call["dtype"]) else "input"
 
 
-def _unless_training(call: Call) -> str:
+def _unless_training(call: BoundCall) -> str:
     return "" if call["training"] and call.get("p", 0.5) else "input"
 
 
-def _prelu(call: Call) -> DimMap | None:
+def _prelu(call: BoundCall) -> DimMap | None:
     dims = range(call["input"].ndim)
     channels = call["weight"].numel() > 1
     weight = [1 if channels else WHOLE] * call["weight"].ndim

@@ -23,7 +23,7 @@ from .labels import (
     unsharded,
     without,
 )
-from .op import Call, rows
+from .op import BoundCall, rows
 
 _NOT_A_SUM = Whole("the ranks' results would be neither pieces nor summands of the whole result")
 _NORM = Whole(
@@ -45,7 +45,7 @@ _DATA_DEPENDENT = Whole(
 )
 
 
-def _dims(call: Call, default: Any = None) -> Any:
+def _dims(call: BoundCall, default: Any = None) -> Any:
     dims = call.get("dim", default)
     # `std(x, True)` gives `unbiased`, and an empty list means every dim.
     return None if isinstance(dims, bool) or dims in ((), []) else dims
@@ -54,7 +54,7 @@ def _dims(call: Call, default: Any = None) -> Any:
 def reduction(why: Whole | None, default: Any = None, params: str = "input") -> Rule:
     """With no `why`, the reduction is a sum."""
 
-    def rule(call: Call) -> DimMap | None:
+    def rule(call: BoundCall) -> DimMap | None:
         inputs, dims = broadcast(call, params)
         is_or = any(tensor.dtype is torch.bool for tensor in call.outputs)
         return reduced(
@@ -64,16 +64,16 @@ def reduction(why: Whole | None, default: Any = None, params: str = "input") -> 
     return rule
 
 
-def _extremum(call: Call) -> DimMap | None:
+def _extremum(call: BoundCall) -> DimMap | None:
     binary = isinstance(call.get("other", call["dim"]), torch.Tensor)
     return elementwise(call) if binary else reduction(_NOT_A_SUM)(call)
 
 
-def _truth(call: Call) -> DimMap | None:
+def _truth(call: BoundCall) -> DimMap | None:
     return elementwise(call) if call["dim"] in ((), []) else reduction(_NOT_A_SUM)(call)
 
 
-def _quantile(call: Call) -> DimMap | None:
+def _quantile(call: BoundCall) -> DimMap | None:
     ndim = call["input"].ndim
     labels = without(ndim, call["dim"], _ORDER)
     kept = labels if call["keepdim"] else [dim for dim in labels if dim is not _ORDER]
@@ -81,7 +81,7 @@ def _quantile(call: Call) -> DimMap | None:
     return relate(call, {"input": labels, "q": levels}, [*levels, *kept])
 
 
-def _trapezoid(call: Call) -> DimMap | None:
+def _trapezoid(call: BoundCall) -> DimMap | None:
     y, x = call["y"], call["x"]
     if x is not None and x.ndim not in (1, y.ndim):
         return None
@@ -94,7 +94,7 @@ def _trapezoid(call: Call) -> DimMap | None:
     return relate(call, inputs, lambda tensor: labels if tensor.ndim == y.ndim else kept)
 
 
-def _histogram(call: Call) -> DimMap | None:
+def _histogram(call: BoundCall) -> DimMap | None:
     """Counts add up across ranks, as long as the bins do not depend on the values."""
     if call.get("min", 0) == call.get("max", 0):
         return unsharded(Whole("its bins depend on the values, which differ between ranks"))(call)
@@ -102,7 +102,7 @@ def _histogram(call: Call) -> DimMap | None:
     return relate(call, {"input": dims}, [None], summed=dims)
 
 
-def _searchsorted(call: Call) -> DimMap | None:
+def _searchsorted(call: BoundCall) -> DimMap | None:
     if not isinstance(call["input"], torch.Tensor):
         return unsharded()(call)
     dims = range(call["input"].ndim)
@@ -113,24 +113,24 @@ def _searchsorted(call: Call) -> DimMap | None:
 def _lookup(param: str) -> Rule:
     """Each element of `param` is looked up in the other operand."""
 
-    def rule(call: Call) -> DimMap | None:
+    def rule(call: BoundCall) -> DimMap | None:
         dims = range(getattr(call[param], "ndim", 0))
         return relate(call, {param: dims}, dims)
 
     return rule
 
 
-def _renorm(call: Call) -> DimMap | None:
+def _renorm(call: BoundCall) -> DimMap | None:
     labels: list[Hashable] = [_NORM] * call["input"].ndim
     labels[call["dim"]] = "slice"
     return relate(call, {"input": labels}, labels)
 
 
-def _where(call: Call) -> DimMap | None:
+def _where(call: BoundCall) -> DimMap | None:
     return elementwise(call) if len(call.arguments) > 1 else unsharded(_DATA_DEPENDENT)(call)
 
 
-def _sum(call: Call) -> str:
+def _sum(call: BoundCall) -> str:
     return "" if call["dtype"] is torch.bool else "input"
 
 

@@ -10,7 +10,7 @@ import torch
 from .._core.diagnostics.errors import DTensorPropagationError
 from .._core.rules.sharding import DimMap, Merged, Whole
 from .labels import chosen, relate, without
-from .op import Call
+from .op import BoundCall
 
 _BEHIND = Whole(
     "it is merged behind another dim, so the pieces would interleave in the full-size result",
@@ -31,7 +31,7 @@ DROPPED = Whole(
 _LARGE_PRIME = 2**61 - 1
 
 
-def reshape(call: Call) -> DimMap | None:
+def reshape(call: BoundCall) -> DimMap | None:
     """A sharding moves to the new dim that has as many elements before it as the old one had."""
     old, size = call["input"].shape, call.get("size", ())
     if isinstance(call.get("dtype", size and size[0]), torch.dtype):
@@ -78,12 +78,12 @@ def _match(old: list[int], new: list[int], shape: Sequence[int], marked: int | N
     return [*new[:last], new[mark]]
 
 
-def _bit_cast(call: Call) -> DimMap | None:
+def _bit_cast(call: BoundCall) -> DimMap | None:
     dims = range(call["input"].ndim)
     return relate(call, {"input": dims}, dims)
 
 
-def flatten(call: Call) -> DimMap | None:
+def flatten(call: BoundCall) -> DimMap | None:
     shape = call["input"].shape
     if not shape:
         return relate(call, {}, [None])
@@ -94,7 +94,7 @@ def flatten(call: Call) -> DimMap | None:
     return relate(call, {"input": labels}, [*labels[:start], merged, *labels[end + 1 :]])
 
 
-def unflatten(call: Call) -> DimMap | None:
+def unflatten(call: BoundCall) -> DimMap | None:
     dims, sizes = range(call["input"].ndim), list(call["sizes"])
     dim = dims[call["dim"]]
     first = next((at for at, size in enumerate(sizes) if size != 1), 0)

@@ -22,30 +22,30 @@ from .labels import (
     unsharded,
     without,
 )
-from .op import Call, Op, rows
+from .op import BoundCall, Op, rows
 from .reshapes import DROPPED, flatten, reshape, unflatten
 
 POSITION = Whole("a position in a rank's piece is not that position in the full-size dim")
 _JOINED = Whole("the pieces would interleave in the full-size result")
 
 
-def _permutation(order: Callable[[Call, list[int]], Sequence[Hashable]]) -> Rule:
+def _permutation(order: Callable[[BoundCall, list[int]], Sequence[Hashable]]) -> Rule:
     """`order` takes the input's dims, and returns them as the result has them."""
 
-    def rule(call: Call) -> DimMap | None:
+    def rule(call: BoundCall) -> DimMap | None:
         dims = range(call["input"].ndim)
         return relate(call, {"input": dims}, order(call, list(dims)) if dims else padded(()))
 
     return rule
 
 
-def _swap(call: Call, dims: list[int]) -> list[int]:
+def _swap(call: BoundCall, dims: list[int]) -> list[int]:
     first, second = call.get("dim0", -2), call.get("dim1", -1)
     dims[first], dims[second] = dims[second], dims[first]
     return dims
 
 
-def _move(call: Call, dims: list[int]) -> list[int]:
+def _move(call: BoundCall, dims: list[int]) -> list[int]:
     sources, targets = (chosen(call[name], len(dims)) for name in ("source", "destination"))
     order = [dim for dim in dims if dim not in sources]
     for target, source in sorted(zip(targets, sources, strict=True)):
@@ -58,37 +58,37 @@ def _with_new_dim(ndim: int, at: int) -> list[Hashable]:
     return [*range(at), None, *range(at, ndim)]
 
 
-def _unsqueeze(call: Call) -> DimMap | None:
+def _unsqueeze(call: BoundCall) -> DimMap | None:
     ndim = call["input"].ndim
     return relate(call, {"input": range(ndim)}, _with_new_dim(ndim, call["dim"]))
 
 
-def _squeeze(call: Call) -> DimMap | None:
+def _squeeze(call: BoundCall) -> DimMap | None:
     shape = call["input"].shape
     dropped = [dim for dim in chosen(call["dim"], len(shape)) if shape[dim] == 1]
     labels = without(len(shape), dropped, DROPPED)
     return relate(call, {"input": labels}, [dim for dim in labels if dim is not DROPPED])
 
 
-def _select(call: Call) -> DimMap | None:
+def _select(call: BoundCall) -> DimMap | None:
     labels = without(call["input"].ndim, call.get("dim", 0), POSITION)
     return relate(call, {"input": labels}, [dim for dim in labels if dim is not POSITION])
 
 
-def _expand(call: Call) -> DimMap | None:
+def _expand(call: BoundCall) -> DimMap | None:
     full = call.outputs[0].shape
     dims = range(len(full))
     return relate(call, {"input": aligned(call["input"].shape, full, dims)}, dims)
 
 
-def _repeat(call: Call) -> DimMap | None:
+def _repeat(call: BoundCall) -> DimMap | None:
     ndim, dims = call["input"].ndim, range(call.outputs[0].ndim)
     counts = [1] * len(dims) + list(call.get("repeats", ()))
     labels = [dims[dim] if counts[dim] == 1 else _JOINED for dim in range(-ndim, 0)]
     return relate(call, {"input": labels}, dims)
 
 
-def _repeat_interleave(call: Call) -> DimMap | None:
+def _repeat_interleave(call: BoundCall) -> DimMap | None:
     dims, repeats = range(call["input"].ndim), call["repeats"]
     if repeats is None:
         return unsharded(POSITION)(call)
@@ -111,7 +111,7 @@ def _at_least(ndim: int, labels: Labels) -> Labels:
 def _joining(default: int, ndim: int = 0) -> Rule:
     """Concatenate along `dim`, once each tensor has at least `ndim` dims."""
 
-    def rule(call: Call) -> DimMap | None:
+    def rule(call: BoundCall) -> DimMap | None:
         rank = call.outputs[0].ndim
         labels = without(rank, call.get("dim", default) if rank > 1 else 0, _JOINED)
 
@@ -128,19 +128,19 @@ def _joining(default: int, ndim: int = 0) -> Rule:
     return rule
 
 
-def _stack(call: Call) -> DimMap | None:
+def _stack(call: BoundCall) -> DimMap | None:
     shape = call["tensors"][0].shape
     labels = aligned(shape, shape, range(len(shape)))
     return relate(call, {"tensors": labels}, _with_new_dim(len(shape), call.get("dim", 0)))
 
 
-def _slice(call: Call) -> DimMap | None:
+def _slice(call: BoundCall) -> DimMap | None:
     to_the_end = call.get("end", sys.maxsize) >= sys.maxsize
     takes_all = to_the_end and call.get("start", 0) == 0 and call.get("step", 1) == 1
     return elementwise(call) if takes_all else along(0, why=POSITION)(call)
 
 
-def _meshgrid(call: Call) -> DimMap | None:
+def _meshgrid(call: BoundCall) -> DimMap | None:
     order = list(range(len(call.operands)))
     if call["indexing"] == "xy":
         order[:2] = order[1::-1]
@@ -148,15 +148,15 @@ def _meshgrid(call: Call) -> DimMap | None:
     return DimMap(inputs, [order] * len(call.outputs))
 
 
-def _hsplit(call: Call) -> DimMap | None:
+def _hsplit(call: BoundCall) -> DimMap | None:
     return along(min(call["input"].ndim - 1, 1), why=POSITION)(call)
 
 
-def _roll(call: Call) -> DimMap | None:
+def _roll(call: BoundCall) -> DimMap | None:
     return unsharded(POSITION)(call) if call["dims"] in ((), []) else along(None, "dims")(call)
 
 
-def _rot90(call: Call) -> DimMap | None:
+def _rot90(call: BoundCall) -> DimMap | None:
     """A quarter turn flips one of its two dims, and swaps them."""
     ndim, turns = call["input"].ndim, call.get("k", 1) % 4
     first, second = chosen(call.get("dims", (0, 1)), ndim)
@@ -167,12 +167,12 @@ def _rot90(call: Call) -> DimMap | None:
     return relate(call, {"input": labels}, output)
 
 
-def _unfold(call: Call) -> DimMap | None:
+def _unfold(call: BoundCall) -> DimMap | None:
     labels = without(call["input"].ndim, call["dimension"], POSITION)
     return relate(call, {"input": labels}, [*labels, None])
 
 
-def _diagonal(call: Call) -> DimMap | None:
+def _diagonal(call: BoundCall) -> DimMap | None:
     first = -2 if call.op.name == "linalg_diagonal" else 0
     dims = (call.get("dim1", first), call.get("dim2", first + 1))
     labels = without(call["input"].ndim, dims, POSITION)
@@ -181,7 +181,7 @@ def _diagonal(call: Call) -> DimMap | None:
     return relate(call, {"input": labels, "src": diagonal}, output)
 
 
-def _diag_embed(call: Call) -> DimMap | None:
+def _diag_embed(call: BoundCall) -> DimMap | None:
     ndim = call["input"].ndim
     new = chosen((call.get("dim1", -2), call.get("dim2", -1)), ndim + 1)
     batch = iter(range(ndim))
@@ -189,19 +189,19 @@ def _diag_embed(call: Call) -> DimMap | None:
     return relate(call, {"input": without(ndim, -1, POSITION)}, output)
 
 
-def _select_scatter(call: Call) -> DimMap | None:
+def _select_scatter(call: BoundCall) -> DimMap | None:
     labels = without(call["input"].ndim, call["dim"], POSITION)
     return relate(call, {"input": labels, "src": [d for d in labels if d is not POSITION]}, labels)
 
 
-def _pad(call: Call) -> DimMap | None:
+def _pad(call: BoundCall) -> DimMap | None:
     widths = call["pad"]
     grown = [-1 - at // 2 for at, width in enumerate(widths) if width]
     labels = without(call["input"].ndim, grown, Whole("each rank would pad its own piece"))
     return relate(call, {"input": labels}, labels)
 
 
-def _sum_to_size(call: Call) -> DimMap | None:
+def _sum_to_size(call: BoundCall) -> DimMap | None:
     shape, size = call["input"].shape, call.outputs[0].shape
     extra = len(shape) - len(size)
     summed = [dim for dim in range(len(shape)) if dim < extra or size[dim - extra] != shape[dim]]
@@ -211,13 +211,13 @@ def _sum_to_size(call: Call) -> DimMap | None:
     return relate(call, {"input": without(len(shape), unclear)}, output, summed=summed)
 
 
-def _pixel_shuffle(call: Call) -> DimMap | None:
+def _pixel_shuffle(call: BoundCall) -> DimMap | None:
     """Each of the last three dims is the outer part of the one that replaces it."""
     dims = range(call["input"].ndim)
     return relate(call, {"input": dims}, dims)
 
 
-def _each_at_least(call: Call) -> DimMap | None:
+def _each_at_least(call: BoundCall) -> DimMap | None:
     if len(call["tensors"]) > 1:
         return unsharded()(call)
     dims = range(call["tensors"][0].ndim)
@@ -233,7 +233,7 @@ def _views(names: str, params: str, dims: Rule, **fields: Any) -> list[Op]:
     ]
 
 
-def _view_is_linear(call: Call) -> str:
+def _view_is_linear(call: BoundCall) -> str:
     """`view(dtype)` reads the same bits as another type."""
     size = call.get("size", ())
     dtype = call.get("dtype", size and size[0])

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from spmd_types._ops import Call, Result, lookup, registry
+from spmd_types._ops import BoundCall, Result, lookup, registry
 
 
 class FirstCall(TorchFunctionMode):
@@ -23,7 +23,7 @@ def intercept(function, *args, **kwargs):
     with FirstCall() as mode:
         function(*args, **kwargs)
     invocation, args, kwargs = mode.seen
-    return invocation, Call(invocation.op, args, kwargs)
+    return invocation, BoundCall(invocation.op, args, kwargs)
 
 
 def test_no_row_is_written_twice():

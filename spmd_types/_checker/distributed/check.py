@@ -27,7 +27,7 @@ from ..._torch.c10d import ParsedCall, parse_call
 from ..._torch.frames import CALLER
 from ..errors import refuse
 from ..events import Collective
-from ..memory.segments import Piece, cut_into_pieces, record_pieces, whole_type
+from ..memory.segments import Segment, cut_into_pieces, record_pieces, whole_type
 from ..memory.untracked import note_hidden_write, note_unfinished
 from ..memory.write_rules import commit, written_type
 from ..operands import is_verified, notify_watches, read, settled, stamp_result, stamp_results
@@ -89,7 +89,7 @@ def _checked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     axis = axis_of_group(call.group)
     batches = [([x], call.outputs[at : at + 1]) for at, x in enumerate(call.inputs)]
     batches = batches if call.itemwise else [(call.inputs, call.outputs)]
-    checks = [_Check(scope, call, axis, sources, targets) for sources, targets in batches]
+    checks = [_CollectiveCheck(scope, call, axis, sources, targets) for sources, targets in batches]
     result = _issue(scope, call, func, args, kwargs, checked=True)
     returned = tensors_in(result) if call.returns_output else []
     for at, check in enumerate(checks):
@@ -105,7 +105,7 @@ def _checked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-class _Check:
+class _CollectiveCheck:
     """One collective: its types are decided before it is issued, and recorded after."""
 
     def __init__(
@@ -118,7 +118,7 @@ class _Check:
     ) -> None:
         self.scope, self.call, self.axis = scope, call, axis
         self.sources, self.targets = sources, targets
-        self.pieces: list[tuple[Piece, TensorType | None]] = []
+        self.pieces: list[tuple[Segment, TensorType | None]] = []
         self.before: TensorType | None = None
         self.after = UNKNOWN
         self.writes: list[TensorType | None] = []
@@ -190,7 +190,7 @@ class _Check:
         has_own_spec = annotated.spec is not None and buffer is not source
         return after.replace(spec=annotated.spec) if has_own_spec else after
 
-    def _written(self, target: Tensor, typ: TensorType, piece: Piece | None = None) -> Any:
+    def _written(self, target: Tensor, typ: TensorType, piece: Segment | None = None) -> Any:
         is_parameter = memory.is_parameter(target)
         before = own_type(target) if is_parameter else None
         if is_parameter and before is None:

@@ -18,7 +18,7 @@ from ..._torch.private import flatten_dense_tensors, unflatten_dense_tensors
 from ..operands import read
 from ..ops.check import as_ordinary_op
 from ..routes import handles
-from .segments import Piece, record_pieces
+from .segments import Segment, record_pieces
 
 
 def _is_plain(value: Any) -> bool:
@@ -77,7 +77,7 @@ def _pack_metrics(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) ->
         is_exact = packed.is_floating_point() or "dtype" not in kwargs
         if is_exact and not packed.requires_grad:
             types = [_metric_type(scope, value) for value in args[0]]
-            record_pieces(packed, [(Piece(at, at + 1, ()), typ) for at, typ in enumerate(types)])
+            record_pieces(packed, [(Segment(at, at + 1, ()), typ) for at, typ in enumerate(types)])
             return packed
     return as_ordinary_op(scope, func, args, kwargs)
 
@@ -96,7 +96,7 @@ def _label_parts(flat: Tensor, tensors: Any, types: Any) -> None:
     elif flat.numel():
         cuts = itertools.pairwise(itertools.accumulate((t.numel() for t in tensors), initial=0))
         parts = zip(cuts, types, strict=True)
-        record_pieces(flat, [(Piece(*cut, ()), typ or UNKNOWN) for cut, typ in parts])
+        record_pieces(flat, [(Segment(*cut, ()), typ or UNKNOWN) for cut, typ in parts])
     found = memory.memory_of(flat, create=True)
     if found is not None:
         found.holds_gradient = all(map(memory.holds_gradient, tensors))

@@ -21,7 +21,7 @@ from ..errors import refuse
 from ..operands import settled
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """A run of elements over which each of some contiguous tensors has one type."""
 
     start: int
@@ -56,7 +56,7 @@ def whole_type(
     return typ.without_axes(clashes)
 
 
-def cut_into_pieces(values: Sequence[Any], like: Tensor) -> list[Piece]:
+def cut_into_pieces(values: Sequence[Any], like: Tensor) -> list[Segment]:
     """The pieces of an elementwise op, or none if its operands are uniform or do not line up."""
     if not memory.tracked or is_wrapper(like):
         return []
@@ -76,7 +76,7 @@ def cut_into_pieces(values: Sequence[Any], like: Tensor) -> list[Piece]:
         kinds = {typ: settled(value, typ) for _, typ in runs}
         columns.append([kinds[runs[bisect.bisect_right(starts, cut) - 1][1]] for cut in cuts[:-1]])
     rows = zip(itertools.pairwise(cuts), zip(*columns, strict=True), strict=True)
-    return [Piece(start, stop, types) for (start, stop), types in rows]
+    return [Segment(start, stop, types) for (start, stop), types in rows]
 
 
 def _runs(value: Any) -> list[tuple[int, TensorType | None]] | None:
@@ -90,7 +90,7 @@ def _runs(value: Any) -> list[tuple[int, TensorType | None]] | None:
     return [((part.lo - origin) // size, part.type) for part in parts]
 
 
-def record_pieces(target: Tensor, pieces: Sequence[tuple[Piece, TensorType | None]]) -> None:
+def record_pieces(target: Tensor, pieces: Sequence[tuple[Segment, TensorType | None]]) -> None:
     """Note the types that the pieces of `target` have now; None is no change."""
     if own_type(target) is None:
         setattr(target, TYPE, UNKNOWN)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._core.tensor_type import TensorType
-from ..._ops import Call, Invocation
+from ..._ops import BoundCall, Invocation
 from ..._runtime import memory
 from ..._runtime.scalar import Scalar, without_scalars
 from ..._runtime.scope import Scope
@@ -89,7 +89,7 @@ class OpCall:
             if not plan.conflict:
                 return plan
             conflict = plan.conflict
-        call = Call(self.invocation.op, self.args, self.kwargs)
+        call = BoundCall(self.invocation.op, self.args, self.kwargs)
         operands = [value for _, value in call.operands]
         refuse(self.scope, conflict, self.invocation.name, operands, (self.args, self.kwargs))
         return plan

@@ -17,7 +17,7 @@ from ..._core.rules.axis import LinearGroups
 from ..._core.rules.local import Operand, infer_local
 from ..._core.rules.sharding import DimMap, Sharding, propagate, require_specs
 from ..._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
-from ..._ops import Call, Invocation, Result, dtensor_query
+from ..._ops import BoundCall, Invocation, Result, dtensor_query
 from ..._runtime.scalar import Scalar
 from ..._runtime.scope import Phase, Scope
 from ..._torch.functorch import requires_grad
@@ -58,7 +58,7 @@ class Question(NamedTuple):
 
 
 def plan_call(scope: Scope, question: Question) -> Plan:
-    call = Call(question.invocation.op, question.args, question.kwargs)
+    call = BoundCall(question.invocation.op, question.args, question.kwargs)
     call.outputs = question.outputs
     try:
         return _plan(scope, question, call)
@@ -68,7 +68,7 @@ def plan_call(scope: Scope, question: Question) -> Plan:
         return Plan((UNKNOWN,), conflict.with_traceback(None), verified=False)
 
 
-def _plan(scope: Scope, question: Question, call: Call) -> Plan:
+def _plan(scope: Scope, question: Question, call: BoundCall) -> Plan:
     kind = call.result
     if kind is Result.METADATA:
         return Plan()
@@ -105,7 +105,11 @@ def _plan(scope: Scope, question: Question, call: Call) -> Plan:
 
 
 def _computed(
-    scope: Scope, question: Question, call: Call, operands: Sequence[Operand], linear: LinearGroups
+    scope: Scope,
+    question: Question,
+    call: BoundCall,
+    operands: Sequence[Operand],
+    linear: LinearGroups,
 ) -> Plan:
     typ = infer(scope, operands, linear)
     if scope.local:
@@ -156,7 +160,7 @@ def _operand(
         raise
 
 
-def _operands(scope: Scope, question: Question, call: Call) -> list[Operand]:
+def _operands(scope: Scope, question: Question, call: BoundCall) -> list[Operand]:
     if question.before_running:
         differentiable = torch.is_grad_enabled() and any(map(_is_inexact, question.outputs))
     else:
@@ -177,7 +181,7 @@ def _is_inexact(tensor: Tensor) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
-def _keeps_sums(question: Question, call: Call, operands: Sequence[Operand]) -> bool:
+def _keeps_sums(question: Question, call: BoundCall, operands: Sequence[Operand]) -> bool:
     """False if a pending sum would be rounded to an integer or to a truth value."""
     for operand, (_, value) in zip(operands, call.operands, strict=True):
         if isinstance(value, Tensor) and operand.type and P in operand.type.axes.values():
@@ -187,7 +191,7 @@ def _keeps_sums(question: Question, call: Call, operands: Sequence[Operand]) -> 
     return True
 
 
-def _averaged(call: Call, operands: list[Operand]) -> list[Operand]:
+def _averaged(call: BoundCall, operands: list[Operand]) -> list[Operand]:
     """A mixed gradient over the number of ranks is a plain pending sum: that is how AVG works."""
     typ = operands[0].type
     if typ is None or not typ.mixed or len(operands) > 2 or call.op.divisor is None:
@@ -202,7 +206,7 @@ def _averaged(call: Call, operands: list[Operand]) -> list[Operand]:
     return operands
 
 
-def _gap(scope: Scope, question: Question, call: Call) -> str | None:
+def _gap(scope: Scope, question: Question, call: BoundCall) -> str | None:
     if scope.phase is Phase.FORWARD:
         return None
     types = [question.type_of(v) for _, v in call.operands if isinstance(v, Tensor)]
@@ -228,7 +232,7 @@ def _require_whole(scope: Scope, operands: Sequence[Operand]) -> None:
 
 
 def _made(
-    scope: Scope, question: Question, call: Call, kind: Result, operands: Sequence[Operand]
+    scope: Scope, question: Question, call: BoundCall, kind: Result, operands: Sequence[Operand]
 ) -> TensorType:
     """The type of a tensor whose values come from numbers, from chance or from nowhere."""
     models = call.tensors(call.op.like.split())
@@ -280,7 +284,7 @@ def _has_same_pieces(typ: TensorType, model: Tensor, outputs: Sequence[Tensor]) 
 def _sharded(
     scope: Scope,
     question: Question,
-    call: Call,
+    call: BoundCall,
     types: list[TensorType | None],
     typ: TensorType,
 ) -> Plan:
@@ -333,7 +337,7 @@ def _with_sharding(typ: TensorType, sharding: Sharding) -> TensorType:
 
 
 def _shardings(
-    question: Question, call: Call, types: list[TensorType | None], axes: list[MeshAxis]
+    question: Question, call: BoundCall, types: list[TensorType | None], axes: list[MeshAxis]
 ) -> list[Sharding] | None:
     dims = call.op.dims(call) if call.op.dims else None
     if dims is not None:

@@ -11,28 +11,28 @@ from torch import Tensor
 
 from ..._core.diagnostics.errors import Conflict
 from ..._core.tensor_type import UNKNOWN, Content, TensorType
-from ..._ops import Call
+from ..._ops import BoundCall
 from ..._runtime import memory
 from ..._torch.arguments import tensors_in
 from ..._torch.functorch import requires_grad
 from ..errors import refuse
-from ..memory.segments import Piece, cut_into_pieces, record_pieces
+from ..memory.segments import Segment, cut_into_pieces, record_pieces
 from ..memory.write_rules import as_part_of_shard, beside_the_rest, commit, written_type
 from .call import OpCall
 from .plan import Plan
 
 
-class Write(NamedTuple):
+class PlannedWrite(NamedTuple):
     target: Tensor
     type: TensorType | None
-    pieces: Sequence[tuple[Piece, TensorType | None]] = ()
+    pieces: Sequence[tuple[Segment, TensorType | None]] = ()
 
 
 class Writes:
     def __init__(self, call: OpCall) -> None:
         # The call owns this. A cycle would keep its tensors until the next garbage collection.
         self.call: OpCall = weakref.proxy(call)
-        self.items: list[Write] = []
+        self.items: list[PlannedWrite] = []
         self.plan: Plan | None = None
         """The plan for what is written, if it also serves for the call's result."""
         self._check()
@@ -54,7 +54,7 @@ class Writes:
             targets = tensors_in(
                 self.call.args[0] if self.call.args else next(iter(kwargs.values()))
             )[:1]
-        others = Call(op, self.call.args, kwargs).written() if op.writes else []
+        others = BoundCall(op, self.call.args, kwargs).written() if op.writes else []
         others = [tensor for tensor in others if not any(tensor is t for t in targets)]
         if not (targets or others) or any(out.numel() == 0 for out in outs):
             return  # An empty `out` is about to be resized, and so is as good as new.
@@ -72,20 +72,20 @@ class Writes:
             after = self._written(
                 target, self.call.type_in(types, target), plan.result(at), replaces
             )
-            self.items.append(Write(target, after))
+            self.items.append(PlannedWrite(target, after))
         for target in others:
             before = self.call.type_in(types, target)
             value = plan.result(0).replace(spec=before and before.spec, content=Content.DATA)
             if before is not None and before.is_zero and op.pointwise:
                 value = value.replace(spec=plan.result(0).spec)
-            self.items.append(Write(target, self._written(target, before, value, False)))
+            self.items.append(PlannedWrite(target, self._written(target, before, value, False)))
 
     def _has_inplace_flag(self) -> bool:
         if "inplace" in self.call.kwargs:
             return bool(self.call.kwargs["inplace"])
         op = self.call.invocation.op
         return "inplace" in op.params and bool(
-            Call(op, self.call.args, self.call.kwargs)["inplace"]
+            BoundCall(op, self.call.args, self.call.kwargs)["inplace"]
         )
 
     def _check_pieces(self, target: Tensor, replaces: bool) -> bool:
@@ -99,7 +99,7 @@ class Writes:
             self.plan = self.call.plan([target], piece.types, receiver, before_running=True)
             before, value = self.call.type_in(piece.types, target), self.plan.result(0)
             parts.append((piece, self._written(target, before, value, replaces, piece)))
-        self.items.append(Write(target, None, parts))
+        self.items.append(PlannedWrite(target, None, parts))
         return True
 
     def _written(
@@ -108,7 +108,7 @@ class Writes:
         before: TensorType | None,
         value: TensorType,
         replaces: bool,
-        piece: Piece | None = None,
+        piece: Segment | None = None,
     ) -> TensorType | None:
         takes_gradient = torch.is_grad_enabled() and any(map(requires_grad, self.call.values))
         try:

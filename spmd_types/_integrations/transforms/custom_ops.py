@@ -16,7 +16,7 @@ from ..._checker.session import session_of
 from ..._core.axis_types import P
 from ..._core.diagnostics.locations import Site
 from ..._core.tensor_type import UNKNOWN
-from ..._ops import Call
+from ..._ops import BoundCall
 from ..._runtime import memory
 from ..._runtime.scalar import without_scalars
 from ..._runtime.scope import Phase, Scope, current_scope
@@ -47,7 +47,7 @@ def _custom_op(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> An
     takes_sum = any(typ and P in typ.axes.values() for typ in types)
     if scope.phase is Phase.BACKWARD and takes_sum and not invocation.op.linear:
         # Most likely a backward kernel, which is linear in the gradient; but it does not say so.
-        written = Call(invocation.op, args, kwargs).written() if invocation.op.writes else []
+        written = BoundCall(invocation.op, args, kwargs).written() if invocation.op.writes else []
         args, kwargs = without_scalars((args, kwargs))
         result = func(*args, **kwargs)
         stamp_results(result, UNKNOWN)

@@ -29,7 +29,7 @@ from ..._core.mesh_axis import MeshAxis
 from ..._core.rules.moves import Move
 from ..._core.rules.transitions import TRANSITIONS, letter
 from ..._core.tensor_type import TensorType
-from ..._ops import Call
+from ..._ops import BoundCall
 from ..._runtime import memory
 from ..._runtime.mesh.axes import axis_of_group
 from ..._runtime.scope import Phase, Scope, current_scope, enter
@@ -92,7 +92,7 @@ class _Writes(TorchFunctionMode):
         invocation = (routes.get(func) or route_for(func)).invocation
         targets = tensors_in((args[:1] if invocation.inplace else (), kwargs.get("out")))
         if invocation.op.writes:
-            targets += Call(invocation.op, args, kwargs).written()
+            targets += BoundCall(invocation.op, args, kwargs).written()
         for target in targets:
             base = target if target._base is None else target._base
             if not isinstance(unwrapped(base), FakeTensor):

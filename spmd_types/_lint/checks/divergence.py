@@ -10,10 +10,10 @@ from typing import Final, NamedTuple
 
 from ..._core.diagnostics.codes import Code
 from ..source.program import Program
-from ..source.scopes import Scope, last_name
+from ..source.scopes import LexicalScope, last_name
 from ..types.axes import WORLD
 from .rank_conditions import RankTest, RankTests
-from .reach import CHECKPOINTS, Effects, Reach, Reached
+from .reach import CHECKPOINTS, Communication, Reach, Reached
 
 _EXITS: Final = ("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
 _MOST_TESTS: Final = 200
@@ -27,9 +27,9 @@ class _Suspect(NamedTuple):
     branch: ast.If | ast.IfExp
     test: RankTest
     """Holds for the ranks that get there."""
-    others: Effects
+    others: Communication
     """What the other ranks run instead."""
-    scope: Scope
+    scope: LexicalScope
 
 
 def check_divergence(program: Program, reach: Reach) -> None:
@@ -59,7 +59,7 @@ def check_divergence(program: Program, reach: Reach) -> None:
                 reported.add(side)
 
 
-def _neighbourhood(suspect: _Suspect) -> tuple[Scope, str]:
+def _neighbourhood(suspect: _Suspect) -> tuple[LexicalScope, str]:
     scope = suspect.scope
     in_context_manager = scope.name in ("__enter__", "__exit__")
     return (scope.parent or scope) if in_context_manager else scope, suspect.reached.op
@@ -72,12 +72,12 @@ def _start(node: ast.expr | ast.stmt) -> tuple[int, int]:
 def _one_sided(
     program: Program,
     reach: Reach,
-    scope: Scope,
+    scope: LexicalScope,
     calls: Sequence[ast.Call],
     branch: ast.If | ast.IfExp,
     test: RankTest,
 ) -> Iterator[_Suspect]:
-    def effects(*blocks: Sequence[ast.expr | ast.stmt]) -> Effects:
+    def effects(*blocks: Sequence[ast.expr | ast.stmt]) -> Communication:
         inside: list[ast.Call] = []
         for block in filter(None, blocks):
             end = (block[-1].end_lineno or 0, block[-1].end_col_offset or 0)
@@ -118,7 +118,7 @@ def _ending(program: Program, block: Sequence[ast.stmt]) -> ast.stmt | None:
 
 
 def _following(
-    program: Program, statement: ast.stmt, scope: Scope, within_loop: bool
+    program: Program, statement: ast.stmt, scope: LexicalScope, within_loop: bool
 ) -> Iterator[Sequence[ast.stmt]]:
     """The statements that run after `statement`, to the end of the function or of the loop."""
     for around, child in program.outline.ancestors(statement, scope):

@@ -11,8 +11,8 @@ from typing import Final
 from ..._core.diagnostics.codes import Code
 from ..._core.distributed_calls import Kind
 from ..source.program import Program
-from ..source.scopes import Scope, last_name
-from ..types.collectives import Family, Use
+from ..source.scopes import LexicalScope, last_name
+from ..types.collectives import CollectiveUse, Family
 
 _MOST_READS: Final = 200
 """A variable that is read more often than this is not followed."""
@@ -37,7 +37,7 @@ def check_results(program: Program) -> None:
             _check_tensor(program, use)
 
 
-def _check_tensor(program: Program, use: Use) -> None:
+def _check_tensor(program: Program, use: CollectiveUse) -> None:
     for around, _ in program.outline.ancestors(use.call, use.scope):
         if isinstance(around, ast.Expr):
             break
@@ -60,7 +60,7 @@ def _check_tensor(program: Program, use: Use) -> None:
     program.report(found)
 
 
-def _check_handle(program: Program, use: Use, last_wait: int) -> None:
+def _check_handle(program: Program, use: CollectiveUse, last_wait: int) -> None:
     ancestors = [around for around, _ in program.outline.ancestors(use.call, use.scope)]
     managers = (item for each in ancestors for item in getattr(each, "items", ()))
     if any("coalesc" in last_name(item.context_expr) for item in managers):
@@ -82,7 +82,7 @@ def _check_handle(program: Program, use: Use, last_wait: int) -> None:
     program.report(found)
 
 
-def _fate(program: Program, use: Use, holder: ast.AST | None) -> tuple[str, bool] | None:
+def _fate(program: Program, use: CollectiveUse, holder: ast.AST | None) -> tuple[str, bool] | None:
     """What becomes of a handle that is not waited for, and whether that is surely a mistake."""
     scope = use.scope
     match holder:
@@ -109,11 +109,11 @@ def _fate(program: Program, use: Use, holder: ast.AST | None) -> tuple[str, bool
     return None
 
 
-def _is_busy(scope: Scope, name: str) -> bool:
+def _is_busy(scope: LexicalScope, name: str) -> bool:
     return len(scope.reads.get(name, ())) > _MOST_READS
 
 
-def _reads(scope: Scope, name: str) -> Iterator[ast.Name]:
+def _reads(scope: LexicalScope, name: str) -> Iterator[ast.Name]:
     pending = [scope]
     while pending:
         each = pending.pop()
@@ -122,7 +122,7 @@ def _reads(scope: Scope, name: str) -> Iterator[ast.Name]:
             yield from each.reads.get(name, ())
 
 
-def _is_overwritten(program: Program, scope: Scope, statement: ast.stmt, name: str) -> bool:
+def _is_overwritten(program: Program, scope: LexicalScope, statement: ast.stmt, name: str) -> bool:
     lines = sorted(map(operator.attrgetter("lineno"), scope.reads[name]))
 
     def is_read(first: int, last: int | None) -> bool:

@@ -8,9 +8,9 @@ from typing import Final
 from ..._core.diagnostics.codes import Code
 from ..._core.rules.transitions import REDUCTIONS, TRANSITIONS, find_transition, is_identity
 from ..source.program import Program
-from ..source.scopes import Scope, last_name
+from ..source.scopes import LexicalScope, last_name
 from ..types.declarations import Declaration, declaration, declared_local, is_function
-from .reach import Effects, Reach, Reached
+from .reach import Communication, Reach, Reached
 
 _SILENT: Final = ("convert", "reinterpret")
 _MOVES: Final = frozenset(row.op for row in TRANSITIONS.values()).difference(_SILENT)
@@ -36,7 +36,12 @@ def check_functions(program: Program, reach: Reach) -> None:
 
 class _Function:
     def __init__(
-        self, program: Program, reach: Reach, cls: Scope, forward: Scope, backward: Scope
+        self,
+        program: Program,
+        reach: Reach,
+        cls: LexicalScope,
+        forward: LexicalScope,
+        backward: LexicalScope,
     ) -> None:
         self._program, self._reach, self._name = program, reach, cls.name
         self._forward, self._backward = forward, backward
@@ -55,7 +60,7 @@ class _Function:
         if self._returns_gradient():
             self._compare(Code.BAD_BACKWARD, self._backward, row.backward, note)
 
-    def _compare(self, code: Code, method: Scope, wanted: str, note: str) -> None:
+    def _compare(self, code: Code, method: LexicalScope, wanted: str, note: str) -> None:
         effects = self._reach.of_function(method)
         ops = {each.op for each in effects.collectives}
         sums = _sums(effects)
@@ -137,7 +142,7 @@ class _Function:
         return any(not isinstance(part, ast.Constant) for part in parts)
 
 
-def _sums(effects: Effects) -> list[Reached]:
+def _sums(effects: Communication) -> list[Reached]:
     return [each for each in effects.collectives if each.use.reduction == "sum"]
 
 
@@ -145,11 +150,11 @@ def _listed(ops: set[str]) -> str:
     return " and ".join(sorted(ops))
 
 
-def _has_operator(method: Scope, *operators: type) -> bool:
+def _has_operator(method: LexicalScope, *operators: type) -> bool:
     return any(isinstance(getattr(node, "op", None), operators) for node in ast.walk(method.node))
 
 
-def _computes(method: Scope) -> bool:
+def _computes(method: LexicalScope) -> bool:
     """Whether it does more than move a tensor, so that its collectives may serve another end."""
     words = {
         last_name(call) for call in method.calls if method.qualify(call.func) != "builtins.sum"
@@ -157,7 +162,7 @@ def _computes(method: Scope) -> bool:
     return not words.isdisjoint(_COMPUTES) or _has_operator(method, ast.MatMult)
 
 
-def _rescales(method: Scope) -> bool:
+def _rescales(method: LexicalScope) -> bool:
     """Whether a sum of equal values may be undone, by a division or by zeroing all but one."""
     words = {last_name(call).removesuffix("_") for call in method.calls}
     by_call = not words.isdisjoint(("div", "mul", "zero", "zeros", "zeros_like"))

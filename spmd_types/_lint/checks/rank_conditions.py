@@ -8,7 +8,7 @@ import re
 from typing import Final, NamedTuple
 
 from ..source.program import Program
-from ..source.scopes import Binding, Scope, last_name
+from ..source.scopes import Binding, LexicalScope, last_name
 from ..types.axes import WORLD, Axis, fixed_axis
 from ..types.collectives import argument
 
@@ -47,7 +47,7 @@ class RankTests:
         # Names that are defined by each other would otherwise take exponential time.
         self.test = functools.cache(self._test)
 
-    def _test(self, node: ast.AST, scope: Scope, depth: int = 0) -> RankTest | None:
+    def _test(self, node: ast.AST, scope: LexicalScope, depth: int = 0) -> RankTest | None:
         match node:
             case _ if depth > _LONGEST_CHAIN:
                 return None
@@ -72,7 +72,7 @@ class RankTests:
         return None
 
     def _comparison(
-        self, left: ast.expr, op: ast.cmpop, right: ast.expr, scope: Scope, depth: int
+        self, left: ast.expr, op: ast.cmpop, right: ast.expr, scope: LexicalScope, depth: int
     ) -> RankTest | None:
         rank, other = self.rank(left, scope, depth), self.rank(right, scope, depth)
         if isinstance(op, ast.Is | ast.IsNot) or bool(rank) == bool(other):
@@ -95,7 +95,7 @@ class RankTests:
             return RankTest(rank, False)
         return None if is_zero else RankTest(rank, None, (False, False))
 
-    def rank(self, node: ast.AST, scope: Scope, depth: int) -> Rank | None:
+    def rank(self, node: ast.AST, scope: LexicalScope, depth: int) -> Rank | None:
         if depth > _LONGEST_CHAIN:
             return None
         name, word = scope.qualify(getattr(node, "func", node)), last_name(node)
@@ -129,9 +129,11 @@ class RankTests:
             return Rank(_NODE if "local" in word else WORLD, certain=False)
         return None
 
-    def _meanings(self, node: ast.AST, scope: Scope) -> list[tuple[ast.AST | None, Scope]]:
+    def _meanings(
+        self, node: ast.AST, scope: LexicalScope
+    ) -> list[tuple[ast.AST | None, LexicalScope]]:
         """The expressions that a variable, an attribute or a call without arguments stands for."""
-        found: list[tuple[Binding, Scope]] = []
+        found: list[tuple[Binding, LexicalScope]] = []
         if isinstance(node, ast.Name) and (owner := scope.owner(node.id)):
             found = [(each, owner) for each in owner.bindings[node.id][: _MOST_BINDINGS + 1]]
         elif isinstance(node, ast.Attribute) and (cls := scope.class_of(node.value)):

@@ -10,9 +10,9 @@ from typing import Final, NamedTuple
 from ..._core.distributed_calls import POINT_TO_POINT
 from ..._core.rules.transitions import redistribution
 from ..source.program import Program
-from ..source.scopes import Scope, last_name
+from ..source.scopes import LexicalScope, last_name
 from ..types.axes import WORLD, Axis, fixed_axis
-from ..types.collectives import Collective, Family, Use, argument
+from ..types.collectives import CollectiveUse, Family, KnownCollective, argument
 from ..types.declarations import written_type
 from ..types.ops import is_harmless
 
@@ -21,12 +21,12 @@ _BRANCHES: Final = (ast.If, ast.IfExp, ast.While)
 CHECKPOINTS: Final = frozenset(
     f"torch.distributed.checkpoint.{name}" for name in ("save", "async_save", "load")
 )
-_CHECKPOINT: Final = Collective(Family.RAW, "checkpoint", ())
+_CHECKPOINT: Final = KnownCollective(Family.RAW, "checkpoint", ())
 _CHOOSES_RANKS: Final = ("process_group", "no_dist", "use_collectives")
 
 
 class Reached(NamedTuple):
-    use: Use
+    use: CollectiveUse
     op: str
     call: ast.Call
     """The call that leads to it in the code asked about."""
@@ -35,7 +35,7 @@ class Reached(NamedTuple):
     """Whether a callee runs it only for some arguments."""
 
 
-class Effects(NamedTuple):
+class Communication(NamedTuple):
     collectives: tuple[Reached, ...] = ()
     opaque: bool = False
     """Whether it also calls code that we cannot see, which may communicate."""
@@ -44,10 +44,10 @@ class Effects(NamedTuple):
 class Reach:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._by_function: dict[Scope, Effects] = {}
+        self._by_function: dict[LexicalScope, Communication] = {}
         self._depth = 0
 
-    def of_calls(self, calls: Iterable[ast.Call], scope: Scope) -> Effects:
+    def of_calls(self, calls: Iterable[ast.Call], scope: LexicalScope) -> Communication:
         found: list[Reached] = []
         opaque = False
         for call in calls:
@@ -60,7 +60,9 @@ class Reach:
                     axis = None if group is call else fixed_axis(group, scope)
                     found.append(Reached(use, op, call, axis))
             elif name in CHECKPOINTS and not any(argument(call, key) for key in _CHOOSES_RANKS):
-                found.append(Reached(Use(_CHECKPOINT, call, scope), _CHECKPOINT.op, call, WORLD))
+                found.append(
+                    Reached(CollectiveUse(_CHECKPOINT, call, scope), _CHECKPOINT.op, call, WORLD)
+                )
             elif not name and (callee := self._program.callee(call, scope)):
                 effects = self.of_function(callee[0])
                 opaque |= effects.opaque
@@ -69,11 +71,11 @@ class Reach:
                 is_plain = not name and isinstance(call.func, ast.Name)
                 is_own = isinstance(call.func, ast.Attribute) and scope.class_of(call.func.value)
                 opaque |= is_plain or bool(is_own) or not is_harmless(name, last_name(call))
-        return Effects(tuple(found), opaque)
+        return Communication(tuple(found), opaque)
 
-    def of_function(self, function: Scope) -> Effects:
+    def of_function(self, function: LexicalScope) -> Communication:
         if function not in self._by_function and self._depth < _DEEPEST_CALL:
-            self._by_function[function] = Effects(opaque=True)  # For a recursive call.
+            self._by_function[function] = Communication(opaque=True)  # For a recursive call.
             self._depth += 1
             effects = self.of_calls(function.calls, function)
             self._depth -= 1
@@ -84,16 +86,16 @@ class Reach:
                 )
                 for each in effects.collectives
             }
-            self._by_function[function] = Effects(tuple(distinct.values()), effects.opaque)
-        return self._by_function.get(function, Effects(opaque=True))
+            self._by_function[function] = Communication(tuple(distinct.values()), effects.opaque)
+        return self._by_function.get(function, Communication(opaque=True))
 
-    def is_conditional(self, call: ast.Call, scope: Scope) -> bool:
+    def is_conditional(self, call: ast.Call, scope: LexicalScope) -> bool:
         return any(
             isinstance(around, _BRANCHES) and child is not around.test
             for around, child in self._program.outline.ancestors(call, scope)
         )
 
-    def _first_test_of_argument(self, function: Scope) -> float:
+    def _first_test_of_argument(self, function: LexicalScope) -> float:
         """Its line. A test of a group's size is not such."""
         lines = (
             branch.lineno
@@ -110,7 +112,7 @@ class Reach:
         return last_name(self._program.outline.parents[name]) in ("size", "get_world_size")
 
 
-def _op(use: Use) -> str:
+def _op(use: CollectiveUse) -> str:
     if use.collective.op == "redistribute" and use.collective.family is Family.TYPED:
         src, dst = (written_type(use.argument(end), use.scope) for end in ("src", "dst"))
         if src is not None and dst is not None:
@@ -119,7 +121,7 @@ def _op(use: Use) -> str:
 
 
 def _seen_from(
-    call: ast.Call, scope: Scope, inner: Reached, callee: Scope, implicit: int
+    call: ast.Call, scope: LexicalScope, inner: Reached, callee: LexicalScope, implicit: int
 ) -> Reached:
     """`inner`, with its group in the caller's terms."""
     group = inner.group
@@ -135,6 +137,6 @@ def _seen_from(
     return inner._replace(call=call, group=group)
 
 
-def _defaults_to_none(function: Scope, name: str) -> bool:
+def _defaults_to_none(function: LexicalScope, name: str) -> bool:
     default = function.defaults.get(name)
     return isinstance(default, ast.Constant) and default.value is None

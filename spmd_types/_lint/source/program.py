@@ -11,9 +11,9 @@ from typing import Final
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.errors import diagnose
-from ..types.collectives import Use, collective_named
+from ..types.collectives import CollectiveUse, collective_named
 from .reading import Source
-from .scopes import Outline, Scope, last_name
+from .scopes import LexicalScope, Outline, last_name
 
 _LONGEST_QUOTE: Final = 48
 _LONGEST_ANCESTRY: Final = 16
@@ -28,7 +28,7 @@ class Program:
             call: scope.qualify(call.func) for scope in self.scopes for call in scope.calls
         }
         self.uses = {
-            call: Use(collective, call, scope)
+            call: CollectiveUse(collective, call, scope)
             for scope in self.scopes
             for call in scope.calls
             if (collective := collective_named(self.names[call]))
@@ -42,7 +42,7 @@ class Program:
             for name in scope.bindings
         )
 
-    def ancestry(self, cls: Scope) -> Iterator[Scope]:
+    def ancestry(self, cls: LexicalScope) -> Iterator[LexicalScope]:
         """`cls` and its first bases, as far as they are in this file."""
         for _ in range(_LONGEST_ANCESTRY):
             yield cls
@@ -52,19 +52,19 @@ class Program:
                 return
             cls = base
 
-    def definition(self, node: ast.AST, scope: Scope) -> Scope | None:
+    def definition(self, node: ast.AST, scope: LexicalScope) -> LexicalScope | None:
         """The function or class of this file that a plain name stands for."""
         binding = scope.sole_binding(node.id)[0] if isinstance(node, ast.Name) else None
         return self.outline.scopes.get(binding) if isinstance(binding, ast.AST) else None
 
-    def method(self, cls: Scope, name: str) -> Scope | None:
+    def method(self, cls: LexicalScope, name: str) -> LexicalScope | None:
         for each in self.ancestry(cls):
             if name in each.bindings:
                 binding = each.sole_binding(name)[0]
                 return self.outline.scopes.get(binding) if isinstance(binding, ast.AST) else None
         return None
 
-    def callee(self, call: ast.Call, scope: Scope) -> tuple[Scope, int] | None:
+    def callee(self, call: ast.Call, scope: LexicalScope) -> tuple[LexicalScope, int] | None:
         """The function of this file that `call` runs, and how many arguments it gets for free."""
         target, implicit = call.func, 0
         if not isinstance(target, ast.Attribute):
@@ -118,7 +118,7 @@ class Program:
         if first.severity != "error" and found.severity == "error":
             self.findings[key] = found
 
-    def give_up(self, scope: Scope, what: str, why: str) -> None:
+    def give_up(self, scope: LexicalScope, what: str, why: str) -> None:
         """Say that a check was not made."""
         where = f"`{scope.name}`" if scope.name else "this code"
         found = diagnose(
@@ -129,14 +129,14 @@ class Program:
         )
         self.report(found)
 
-    def is_meant_to_fail(self, node: ast.AST, scope: Scope) -> bool:
+    def is_meant_to_fail(self, node: ast.AST, scope: LexicalScope) -> bool:
         return any(
             isinstance(around, ast.With) and expects_failure(around)
             for around, _ in self.outline.ancestors(node, scope)
         )
 
 
-def decorators(scope: Scope) -> list[str]:
+def decorators(scope: LexicalScope) -> list[str]:
     return [last_name(each) for each in getattr(scope.node, "decorator_list", ())]
 
 

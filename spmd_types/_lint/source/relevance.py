@@ -10,7 +10,7 @@ from ..._core.distributed_calls import REPLICATING
 from ..types.collectives import Family
 from ..types.declarations import declaration
 from .program import Program
-from .scopes import Scope
+from .scopes import LexicalScope
 
 _ANNOTATIONS: Final = tuple(
     f"spmd_types.{name}" for name in ("assert_type", "assert_local_type", "mutate_type")
@@ -21,9 +21,9 @@ _LOOPS: Final = (ast.For, ast.AsyncFor, ast.While)
 class Relevance:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self.giving: set[Scope] = set()
+        self.giving: set[LexicalScope] = set()
         """The functions that may return a typed value, or give a type to an argument."""
-        self._sources: dict[Scope, list[ast.Call]] = defaultdict(list)
+        self._sources: dict[LexicalScope, list[ast.Call]] = defaultdict(list)
         callers = defaultdict(list)
         pending = []
         for scope in program.scopes:
@@ -44,7 +44,7 @@ class Relevance:
                 self.giving.add(scope)
                 pending += callers[scope]
 
-    def may_have_findings(self, scope: Scope) -> bool:
+    def may_have_findings(self, scope: LexicalScope) -> bool:
         """One raw collective, run once, has nothing to contradict."""
         sources = self._sources.get(scope, [])
         if any(not self._program.names[call].startswith("torch.") for call in sources):
@@ -65,7 +65,7 @@ class Relevance:
             return True
         return collective.op in REPLICATING and "out" not in collective.parameters
 
-    def _may_leave(self, call: ast.Call, scope: Scope) -> bool:
+    def _may_leave(self, call: ast.Call, scope: LexicalScope) -> bool:
         returned = [each.value for each in scope.returns if each.value]
         is_dropped = isinstance(self._program.outline.parents[call], ast.Expr)
         use = self._program.uses.get(call)

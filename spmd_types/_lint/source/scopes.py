@@ -27,21 +27,21 @@ _SAME_NAMES: Final = {
 }
 
 
-class Scope:
+class LexicalScope:
     """A module, class, function or lambda, without those nested in it."""
 
-    def __init__(self, node: ast.AST, parent: Scope | None) -> None:
+    def __init__(self, node: ast.AST, parent: LexicalScope | None) -> None:
         self.node, self.parent = node, parent
         self.name: str = getattr(node, "name", "")
         self.is_class = isinstance(node, ast.ClassDef)
         self.bindings: dict[str, list[Binding]] = defaultdict(list)
-        self.attributes: dict[str, list[tuple[Binding, Scope]]] = defaultdict(list)
+        self.attributes: dict[str, list[tuple[Binding, LexicalScope]]] = defaultdict(list)
         """For a class, what its methods assign to `self.<name>`."""
         self.reads: dict[str, list[ast.Name]] = defaultdict(list)
         self.calls: list[ast.Call] = []
         self.branches: list[ast.If | ast.IfExp] = []
         self.returns: list[ast.Return] = []
-        self.children: list[Scope] = []
+        self.children: list[LexicalScope] = []
         self.outer_names: set[str] = set()
         self.star_imports: list[str] = []
         self.is_generator = False
@@ -60,29 +60,29 @@ class Scope:
             **dict(zip((each.arg for each in given.kwonlyargs), given.kw_defaults, strict=True)),
         }
 
-    def outwards(self) -> Iterator[Scope]:
-        scope: Scope | None = self
+    def outwards(self) -> Iterator[LexicalScope]:
+        scope: LexicalScope | None = self
         while scope is not None:
             yield scope
             scope = scope.parent
 
-    def owner(self, name: str) -> Scope | None:
+    def owner(self, name: str) -> LexicalScope | None:
         """The scope in which Python would find `name`."""
-        scope: Scope | None = self
+        scope: LexicalScope | None = self
         while scope is not None:
             if name in scope.bindings and (scope is self or not scope.is_class):
                 return scope
             scope = scope.parent
         return None
 
-    def sole_binding(self, name: str) -> tuple[Binding, Scope]:
+    def sole_binding(self, name: str) -> tuple[Binding, LexicalScope]:
         """What `name` is bound to, if that happens in one place only, and where."""
         owner = self.owner(name)
         if owner is None or len(owner.bindings[name]) != 1:
             return None, self
         return owner.bindings[name][0], owner
 
-    def class_of(self, node: ast.expr) -> Scope | None:
+    def class_of(self, node: ast.expr) -> LexicalScope | None:
         """The enclosing class, if `node` is `self` or `cls`."""
         if isinstance(node, ast.Name) and node.id in ("self", "cls"):
             method = self.owner(node.id)
@@ -151,7 +151,7 @@ class Outline:
     """One pass over a file's tree. It does not recurse, so any depth will do."""
 
     def __init__(self, tree: ast.Module) -> None:
-        self.scopes: dict[ast.AST, Scope] = {tree: Scope(tree, None)}
+        self.scopes: dict[ast.AST, LexicalScope] = {tree: LexicalScope(tree, None)}
         self.parents: dict[ast.AST, ast.AST] = {}
         self._unread = [self.scopes[tree]]
         while self._unread:
@@ -162,13 +162,13 @@ class Outline:
                 *_, module = scope.outwards()
                 (scope.owner(name) or module).bindings[name] += [None] * len(bound)
 
-    def ancestors(self, node: ast.AST, scope: Scope) -> Iterator[tuple[ast.AST, ast.AST]]:
+    def ancestors(self, node: ast.AST, scope: LexicalScope) -> Iterator[tuple[ast.AST, ast.AST]]:
         """Each node around `node` up to the scope's own, with its child that leads there."""
         while node is not scope.node and node in self.parents:
             yield self.parents[node], node
             node = self.parents[node]
 
-    def _read(self, scope: Scope) -> None:
+    def _read(self, scope: LexicalScope) -> None:
         body = scope.node.body  # type: ignore[attr-defined]
         pending: list[ast.AST] = body[::-1] if isinstance(body, list) else [body]
         parents = self.parents
@@ -211,8 +211,8 @@ class Outline:
                 return next(v for t, v in zip(parent.elts, values.elts, strict=True) if t is target)
         return None
 
-    def _open(self, node: Function | ast.ClassDef | ast.Lambda, outer: Scope) -> None:
-        scope = self.scopes[node] = Scope(node, outer)
+    def _open(self, node: Function | ast.ClassDef | ast.Lambda, outer: LexicalScope) -> None:
+        scope = self.scopes[node] = LexicalScope(node, outer)
         outer.children.append(scope)
         self._unread.append(scope)
         if scope.name:
@@ -225,7 +225,7 @@ class Outline:
                 scope.bindings[rest.arg].append(None)
 
 
-def _note(node: ast.AST, scope: Scope) -> None:
+def _note(node: ast.AST, scope: LexicalScope) -> None:
     if isinstance(node, ast.If | ast.IfExp):
         scope.branches.append(node)
     elif isinstance(node, ast.Return):

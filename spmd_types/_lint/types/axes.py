@@ -6,7 +6,7 @@ import ast
 import re
 from typing import Final, NamedTuple
 
-from ..source.scopes import Scope, last_name
+from ..source.scopes import LexicalScope, last_name
 
 
 class Axis(NamedTuple):
@@ -41,7 +41,7 @@ def mesh_name(node: ast.AST) -> str | None:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
 
 
-def fixed_axis(node: ast.AST | None, scope: Scope, depth: int = 0) -> Axis | None:
+def fixed_axis(node: ast.AST | None, scope: LexicalScope, depth: int = 0) -> Axis | None:
     """The axis that `node` names wherever in its scope it is evaluated."""
     if node is None or (isinstance(node, ast.Constant) and node.value is None):
         return WORLD

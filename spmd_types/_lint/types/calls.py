@@ -11,25 +11,27 @@ from typing import Final, TypeAlias
 from ..._core.axis_types import AxisType, PerMeshAxisSpmdType, R, Shard, V, to_local_type
 from ..._core.distributed_calls import REDUCING, REPLICATING
 from ..._core.rules.transitions import redistribution
-from ..source.scopes import Scope, last_name
+from ..source.scopes import LexicalScope, last_name
 from .axes import EVERY_AXIS, WORLD, Axis, is_getter, mesh_name
-from .collectives import Family, Use, argument
+from .collectives import CollectiveUse, Family, argument
 from .declarations import declaration
 from .expressions import Expressions
-from .ops import JOIN, NONLINEAR, NONLINEAR_LAYERS, OP_MODULES, OPS, Op, is_harmless
-from .rules import Operand, retyped
-from .values import NOT_CONSTANT, UNKNOWN, Fact, Value, memory_of
+from .ops import JOIN, NONLINEAR, NONLINEAR_LAYERS, OP_MODULES, OPS, KnownOp, is_harmless
+from .rules import TypedExpression, retyped
+from .values import NOT_CONSTANT, UNKNOWN, Fact, StaticValue, memory_of
 
-Given: TypeAlias = Mapping[ast.AST | None, Value]
+Given: TypeAlias = Mapping[ast.AST | None, StaticValue]
 """The value of each argument of a call, by its node."""
 
 
-class Calls(Expressions):
+class CallEvaluator(Expressions):
     @abc.abstractmethod
-    def follow(self, node: ast.Call, callee: Scope, implicit: int, given: Given) -> Value | None:
+    def follow(
+        self, node: ast.Call, callee: LexicalScope, implicit: int, given: Given
+    ) -> StaticValue | None:
         """The result of a function of this file, or None if it is not followed."""
 
-    def call(self, node: ast.Call) -> Value:
+    def call(self, node: ast.Call) -> StaticValue:
         name, target = self.program.names.get(node, ""), node.func
         is_method = not name and isinstance(target, ast.Attribute)
         receiver = self.operand(getattr(target, "value", target) if is_method else target)
@@ -39,10 +41,10 @@ class Calls(Expressions):
             typed = use.collective.family in (Family.TYPED, Family.RULE)
             return self._typed(use, given) if typed else self._untyped(use, given)
         if axis := mesh_name(node):
-            return Value(axis=Axis(axis))
+            return StaticValue(axis=Axis(axis))
         if is_getter(node):
             getter, suffix = receiver.value.axis, f".{last_name(node)}()" if is_method else "()"
-            return Value(axis=getter and getter.member(suffix))
+            return StaticValue(axis=getter and getter.member(suffix))
         if name.startswith("spmd_types."):
             result = self._annotation(node, name.removeprefix("spmd_types."), given)
         elif not name and (callee := self.program.callee(node, self.scope)):
@@ -59,7 +61,7 @@ class Calls(Expressions):
         self.escape([receiver.value, *given.values()])
         if is_method and last_name(node) in ("append", "extend", "insert", "update", "setdefault"):
             self.state.store(memory_of(given.values()), receiver.value.memory)
-        return Value(frozenset({node}))
+        return StaticValue(frozenset({node}))
 
     def _is_closure(self, node: ast.AST) -> bool:
         """Whether it is a function that sees the variables that we follow."""
@@ -67,15 +69,15 @@ class Calls(Expressions):
         return found is not None and found.parent is self.scope and not found.is_class
 
     def _torch(
-        self, node: ast.Call, name: str, receiver: Operand | None, given: Given
-    ) -> Value | None:
+        self, node: ast.Call, name: str, receiver: TypedExpression | None, given: Given
+    ) -> StaticValue | None:
         word = name.rpartition(".")[2] or last_name(node)
-        operands = [Operand(each, given[each]) for each in node.args]
+        operands = [TypedExpression(each, given[each]) for each in node.args]
         if name == "torch.autograd.backward" or (receiver and word == "backward"):
             self._backward(node, [receiver, *operands] if receiver else operands)
             return None
         if self._layer(node.func) in NONLINEAR_LAYERS:
-            return self.apply(node, word, NONLINEAR, [*operands, Operand(node, UNKNOWN)])
+            return self.apply(node, word, NONLINEAR, [*operands, TypedExpression(node, UNKNOWN)])
         is_tensor = receiver is not None and bool(receiver.value.facts)
         if receiver is not None:
             # Another kind of object may have a method of the same name.
@@ -92,7 +94,9 @@ class Calls(Expressions):
         if op is None or (receiver and word == "where"):
             if word.endswith("_"):
                 return None
-            return Value(memory_of([*given.values(), *(each.value for each in operands)]) | {node})
+            return StaticValue(
+                memory_of([*given.values(), *(each.value for each in operands)]) | {node}
+            )
         result = self._operation(node, word, op, operands, given)
         if word.endswith("_") and operands:
             self.write(operands[0].value)
@@ -101,26 +105,33 @@ class Calls(Expressions):
         return result
 
     def _operation(
-        self, node: ast.Call, word: str, op: Op, positional: list[Operand], given: Given
-    ) -> Value:
-        keywords = {each.arg: Operand(each.value, given[each.value]) for each in node.keywords}
+        self,
+        node: ast.Call,
+        word: str,
+        op: KnownOp,
+        positional: list[TypedExpression],
+        given: Given,
+    ) -> StaticValue:
+        keywords = {
+            each.arg: TypedExpression(each.value, given[each.value]) for each in node.keywords
+        }
         if rounding := keywords.pop("rounding_mode", None):
             if rounding.value.constant is NOT_CONSTANT:
-                return Value(frozenset({node}))
+                return StaticValue(frozenset({node}))
             op = op if rounding.value.constant is None else NONLINEAR
         if op.operands is None:
             everything = (*positional, *keywords.values())
             operands = [each for each in everything if each.value.constant is NOT_CONSTANT]
             return self.apply(node, word, op, operands)
         named = dict(zip(op.operands, positional, strict=False)) | keywords
-        operands = [named.get(each, Operand(node, UNKNOWN)) for each in op.operands]
+        operands = [named.get(each, TypedExpression(node, UNKNOWN)) for each in op.operands]
         if word == "linear" and named.get("bias", _ABSENT).value.constant is None:
             operands, op = operands[:2], OPS["matmul"]
         if op is JOIN:
             listed, items = operands[0].node, operands[0].value.items or ()
             nodes = getattr(listed, "elts", [listed] * len(items))
-            operands = list(map(Operand, nodes, items))
-            op = Op(None, [frozenset(range(len(items)))])
+            operands = list(map(TypedExpression, nodes, items))
+            op = KnownOp(None, [frozenset(range(len(items)))])
         return self.apply(node, word, op, operands)
 
     def _layer(self, target: ast.AST) -> str:
@@ -133,15 +144,15 @@ class Calls(Expressions):
             binding, scope = assigned[0] if len(assigned) == 1 else (None, scope)
         return scope.qualify(binding.func) if isinstance(binding, ast.Call) else ""
 
-    def _backward(self, node: ast.Call, positional: list[Operand]) -> None:
+    def _backward(self, node: ast.Call, positional: list[TypedExpression]) -> None:
         has_seed = any(argument(node, seed) for seed in ("gradient", "grad_tensors"))
         if len(positional) == 1 and not has_seed:
             loss = positional[0]
             for value in loss.value.items or [loss.value]:
                 with self.checking():
-                    self.rules.loss(node, Operand(loss.node, value))
+                    self.rules.loss(node, TypedExpression(loss.node, value))
 
-    def _typed(self, use: Use, given: Given) -> Value:
+    def _typed(self, use: CollectiveUse, given: Given) -> StaticValue:
         def kind(name: str, default: PerMeshAxisSpmdType | None) -> PerMeshAxisSpmdType | None:
             node = use.argument(name)
             return default if node is None else _as_type(given.get(node, UNKNOWN))
@@ -172,12 +183,12 @@ class Calls(Expressions):
     def _move(
         self,
         node: ast.Call,
-        x: Operand,
+        x: TypedExpression,
         axis: Axis | None,
         src: PerMeshAxisSpmdType | None,
         dst: PerMeshAxisSpmdType | None,
         reduction: str | None,
-    ) -> Value:
+    ) -> StaticValue:
         if src is not None:
             with self.checking():
                 gradless = replace(x.value, gradless=x.value.gradless or self.no_grad)
@@ -186,9 +197,9 @@ class Calls(Expressions):
                 )
         new = None if dst is None else Fact(to_local_type(dst), node)
         facts = {} if self.paused else retyped(x.value.facts, axis, new)
-        return Value(frozenset({node}), facts, x.value.gradless or self.no_grad)
+        return StaticValue(frozenset({node}), facts, x.value.gradless or self.no_grad)
 
-    def _untyped(self, use: Use, given: Given) -> Value:
+    def _untyped(self, use: CollectiveUse, given: Given) -> StaticValue:
         collective, group = use.collective, use.argument("group")
         axis = WORLD if group is None else given.get(group, UNKNOWN).axis
         x = _operand(use.argument("x"), use.call, given)
@@ -196,7 +207,7 @@ class Calls(Expressions):
             self.rules.untyped_collective(use, x, axis)
         fact = Fact(R, use.call, raw=use.reduction or collective.op)
         facts = retyped(x.value.facts, axis, fact if collective.op in REPLICATING else None)
-        result = Value(frozenset({use.call}), {} if self.paused else facts, gradless=True)
+        result = StaticValue(frozenset({use.call}), {} if self.paused else facts, gradless=True)
         if collective.family is not Family.RAW and "out" not in collective.parameters:
             is_tensor = collective.family is Family.FUNCTIONAL or collective.op != "all_gather"
             return result if is_tensor else result.blurred()
@@ -209,8 +220,8 @@ class Calls(Expressions):
         return UNKNOWN
 
     def _declared(
-        self, node: ast.Call, forward: Scope, implicit: int, given: Given
-    ) -> Value | None:
+        self, node: ast.Call, forward: LexicalScope, implicit: int, given: Given
+    ) -> StaticValue | None:
         """The result of `Function.apply`, by the class's declaration."""
         cls = self.program.definition(getattr(node.func, "value", node), self.scope)
         declared = cls and declaration(self.program, cls)
@@ -227,18 +238,18 @@ class Calls(Expressions):
         self.escape(list(given.values()))  # Its forward may work in place.
         return result
 
-    def _annotation(self, node: ast.Call, name: str, given: Given) -> Value | None:
+    def _annotation(self, node: ast.Call, name: str, given: Given) -> StaticValue | None:
         values = [given[each] for each in node.args]
         if name in ("S", "Shard"):
             dim = next(iter(given.values()), UNKNOWN).constant
-            return Value(constant=Shard(dim)) if type(dim) is int else UNKNOWN
+            return StaticValue(constant=Shard(dim)) if type(dim) is int else UNKNOWN
         if name == "is_type_checking":
-            return Value(constant=not self.paused)
+            return StaticValue(constant=not self.paused)
         if name in ("MeshAxis.of", "normalize_axis", "SpmdType") and len(values) == 1:
             return values[0]
         if name in ("assert_type", "assert_local_type") and values:
             declared = _declared_types(list(given.values())[1:])
-            return self._assert(node, Operand(node.args[0], values[0]), declared)
+            return self._assert(node, TypedExpression(node.args[0], values[0]), declared)
         if name == "mutate_type" and values:
             axis = given.get(argument(node, "group", ("x", "group")), UNKNOWN).axis
             dst = _as_type(given.get(argument(node, "dst"), UNKNOWN))
@@ -250,11 +261,13 @@ class Calls(Expressions):
         is_context = name in ("no_typecheck", "local", "typecheck", "trace")
         return UNKNOWN if is_context or is_harmless(f"spmd_types.{name}", name) else None
 
-    def _assert(self, node: ast.Call, x: Operand, declared: Mapping[Axis, AxisType]) -> Value:
+    def _assert(
+        self, node: ast.Call, x: TypedExpression, declared: Mapping[Axis, AxisType]
+    ) -> StaticValue:
         if x.value.items is not None:
             nodes = getattr(x.node, "elts", [node] * len(x.value.items))
             pairs = zip(nodes, x.value.items, strict=True)
-            items = tuple(self._assert(node, Operand(*pair), declared) for pair in pairs)
+            items = tuple(self._assert(node, TypedExpression(*pair), declared) for pair in pairs)
             result = replace(x.value, items=items)
         else:
             with self.checking():
@@ -280,18 +293,18 @@ class Calls(Expressions):
         return result
 
 
-_ABSENT: Final = Operand(ast.Constant(None), Value(constant=None))
+_ABSENT: Final = TypedExpression(ast.Constant(None), StaticValue(constant=None))
 
 
-def _operand(node: ast.AST | None, call: ast.Call, given: Given) -> Operand:
-    return Operand(node or call, given.get(node, UNKNOWN))
+def _operand(node: ast.AST | None, call: ast.Call, given: Given) -> TypedExpression:
+    return TypedExpression(node or call, given.get(node, UNKNOWN))
 
 
-def _as_type(value: Value) -> PerMeshAxisSpmdType | None:
+def _as_type(value: StaticValue) -> PerMeshAxisSpmdType | None:
     return value.constant if isinstance(value.constant, AxisType | Shard) else None
 
 
-def _declared_types(arguments: list[Value]) -> dict[Axis, AxisType]:
+def _declared_types(arguments: list[StaticValue]) -> dict[Axis, AxisType]:
     """What the types given to `assert_type` surely say."""
     if len(arguments) == 1 and isinstance(arguments[0].constant, AxisType):
         return {EVERY_AXIS: arguments[0].constant}

@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 
 from ..._core.axis_types import I, P, PerMeshAxisSpmdType, R, V
 from ..._core.distributed_calls import POINT_TO_POINT, REDUCING, Api, spellings_in
-from ..source.scopes import Scope, last_name
+from ..source.scopes import LexicalScope, last_name
 
 
 class Family(enum.Enum):
@@ -20,7 +20,7 @@ class Family(enum.Enum):
     DIFFERENTIABLE = "torch.distributed.nn"
 
 
-class Collective(NamedTuple):
+class KnownCollective(NamedTuple):
     family: Family
     op: str
     """What it does, in the words of the table of transitions where that has them."""
@@ -73,24 +73,24 @@ _SPELLINGS: Final = {
 }
 
 
-def _rows() -> Iterator[tuple[str, Collective]]:
+def _rows() -> Iterator[tuple[str, KnownCollective]]:
     for name, (op, src, dst) in _TYPED.items():
         for family in (Family.TYPED, Family.RULE):
-            yield f"{family.value}.{name}", Collective(family, op, ("x", "group"), src, dst)
+            yield f"{family.value}.{name}", KnownCollective(family, op, ("x", "group"), src, dst)
     for each in spellings_in(*_FAMILIES):
         row, parameters = each.row, tuple(_PARAMETERS.get(role, role) for role in each.roles)
         is_of_objects = row.objects and row.kind not in POINT_TO_POINT
         op = f"{row.kind}_object" if is_of_objects else row.kind.value
-        found = Collective(_FAMILIES[each.api], op, parameters, in_place="inout" in each.roles)
+        found = KnownCollective(_FAMILIES[each.api], op, parameters, in_place="inout" in each.roles)
         yield each.api.value + each.name, found._replace(asynchronous=row.asynchronous)
     # It moves nothing, but every rank must call it.
-    yield "torch.distributed.new_group", Collective(Family.RAW, "new_group", ())
+    yield "torch.distributed.new_group", KnownCollective(Family.RAW, "new_group", ())
 
 
 _COLLECTIVES: Final = dict(_rows())
 
 
-def collective_named(name: str) -> Collective | None:
+def collective_named(name: str) -> KnownCollective | None:
     return _COLLECTIVES.get(name)
 
 
@@ -113,12 +113,12 @@ def argument(
     return call if any(keyword.arg is None for keyword in call.keywords) else None
 
 
-class Use(NamedTuple):
+class CollectiveUse(NamedTuple):
     """A call of a collective."""
 
-    collective: Collective
+    collective: KnownCollective
     call: ast.Call
-    scope: Scope
+    scope: LexicalScope
 
     @property
     def name(self) -> str:

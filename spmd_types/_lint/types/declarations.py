@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 from ..._core.axis_types import AxisType, PerMeshAxisSpmdType, Shard
 from ..._core.rules.transitions import redistribution
 from ..source.program import Program
-from ..source.scopes import Scope
+from ..source.scopes import LexicalScope
 from .axes import Axis, fixed_axis
 from .collectives import Family, argument
 
@@ -35,7 +35,7 @@ class Declaration(NamedTuple):
     """The axis, or the parameter of `forward` that holds it."""
 
 
-def is_function(program: Program, cls: Scope) -> bool:
+def is_function(program: Program, cls: LexicalScope) -> bool:
     return cls.is_class and any(
         each.parent and each.parent.qualify(base) == "torch.autograd.Function"
         for each in program.ancestry(cls)
@@ -43,9 +43,9 @@ def is_function(program: Program, cls: Scope) -> bool:
     )
 
 
-def declared_local(program: Program) -> set[Scope | None]:
+def declared_local(program: Program) -> set[LexicalScope | None]:
     """The classes given to `register_local_autograd_function`, as a call or as a decorator."""
-    found: set[Scope | None] = set()
+    found: set[LexicalScope | None] = set()
     for scope in program.scopes:
         given = (a for call in scope.calls if program.names[call] == _LOCAL for a in call.args)
         found.update(program.definition(each, scope) for each in given)
@@ -55,13 +55,13 @@ def declared_local(program: Program) -> set[Scope | None]:
     return found
 
 
-def forward_inputs(program: Program, cls: Scope) -> list[str]:
+def forward_inputs(program: Program, cls: LexicalScope) -> list[str]:
     forward = program.method(cls, "forward")
     has_context = not program.method(cls, "setup_context")
     return forward.parameters[has_context:] if forward else []
 
 
-def declaration(program: Program, cls: Scope) -> Declaration | None:
+def declaration(program: Program, cls: LexicalScope) -> Declaration | None:
     inputs = forward_inputs(program, cls)
     if not inputs or not cls.parent:
         return None
@@ -79,7 +79,9 @@ def declaration(program: Program, cls: Scope) -> Declaration | None:
     return _hook_declaration(program, hook, inputs) if hook else None
 
 
-def _hook_declaration(program: Program, hook: Scope, inputs: list[str]) -> Declaration | None:
+def _hook_declaration(
+    program: Program, hook: LexicalScope, inputs: list[str]
+) -> Declaration | None:
     calls = [call for call in hook.calls if not _is_shard(call, hook)]
     use = program.uses.get(calls[0]) if len(calls) == 1 and not hook.branches else None
     if use is None or use.collective.family is not Family.RULE:
@@ -99,7 +101,7 @@ def _hook_declaration(program: Program, hook: Scope, inputs: list[str]) -> Decla
     return Declaration(use.call, use.collective.op, src, dst, x.id, axis)
 
 
-def written_type(node: ast.AST | None, scope: Scope) -> PerMeshAxisSpmdType | None:
+def written_type(node: ast.AST | None, scope: LexicalScope) -> PerMeshAxisSpmdType | None:
     if isinstance(node, ast.Call) and _is_shard(node, scope):
         dim = argument(node, "dim", ["dim"])
         sign, dim = (-1, dim.operand) if isinstance(dim, ast.UnaryOp) else (1, dim)
@@ -108,5 +110,5 @@ def written_type(node: ast.AST | None, scope: Scope) -> PerMeshAxisSpmdType | No
     return None if node is None else TYPE_NAMES.get(scope.qualify(node))
 
 
-def _is_shard(call: ast.Call, scope: Scope) -> bool:
+def _is_shard(call: ast.Call, scope: LexicalScope) -> bool:
     return scope.qualify(call.func) in ("spmd_types.S", "spmd_types.Shard")

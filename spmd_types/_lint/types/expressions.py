@@ -11,18 +11,18 @@ from typing import Final
 
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..source.program import Program
-from ..source.scopes import Scope
+from ..source.scopes import LexicalScope
 from .axes import WORLD, Axis, fixed_axis, mesh_name
 from .declarations import TYPE_NAMES
-from .ops import NONLINEAR, OPS, VIEW, VIEW_ATTRIBUTES, Op
-from .rules import Objection, Operand, Rules
-from .values import NOT_CONSTANT, UNKNOWN, Place, State, Value, join, memory_of
+from .ops import NONLINEAR, OPS, VIEW, VIEW_ATTRIBUTES, KnownOp
+from .rules import Objection, Rules, TypedExpression
+from .values import NOT_CONSTANT, UNKNOWN, Place, State, StaticValue, join, memory_of
 
 MOST_STEPS: Final = 200_000
 """For one function, with its loops and callees. A step is an expression, or a few variables."""
 _MOST_ITEMS: Final = 64
 
-OPERATORS: Final[dict[type, tuple[str, Op]]] = {
+OPERATORS: Final[dict[type, tuple[str, KnownOp]]] = {
     ast.Add: ("+", OPS["add"]),
     ast.Sub: ("-", OPS["sub"]),
     ast.Mult: ("*", OPS["mul"]),
@@ -44,7 +44,7 @@ class TooComplex(Exception):
 class Expressions(abc.ABC):
     """Evaluates in `self.state`, which it changes as the program would."""
 
-    def __init__(self, program: Program, scope: Scope) -> None:
+    def __init__(self, program: Program, scope: LexicalScope) -> None:
         self.program, self.scope = program, scope
         self.rules = Rules(program)
         self.state = State()
@@ -56,7 +56,7 @@ class Expressions(abc.ABC):
         self._steps = 0
 
     @abc.abstractmethod
-    def call(self, node: ast.Call) -> Value: ...
+    def call(self, node: ast.Call) -> StaticValue: ...
 
     def spend(self, steps: int) -> None:
         self._steps += steps
@@ -75,12 +75,12 @@ class Expressions(abc.ABC):
             if not self.paused:
                 self.found.append((objection.finding, self.state.conditions))
 
-    def evaluate(self, node: ast.AST) -> Value:
+    def evaluate(self, node: ast.AST) -> StaticValue:
         self.spend(1)
         match node:
             case ast.Constant(value=constant):
                 axis = Axis(constant) if isinstance(constant, str) else None
-                return Value(constant=constant, axis=WORLD if constant is None else axis)
+                return StaticValue(constant=constant, axis=WORLD if constant is None else axis)
             case ast.Name() | ast.Attribute():
                 return self._load(node)
             case ast.Call():
@@ -117,16 +117,16 @@ class Expressions(abc.ABC):
             self.escape(values)
         return _holding(node, values)
 
-    def operand(self, node: ast.AST) -> Operand:
-        return Operand(node, self.evaluate(node))
+    def operand(self, node: ast.AST) -> TypedExpression:
+        return TypedExpression(node, self.evaluate(node))
 
     def truth(self, test: ast.expr) -> bool | None:
         constant = self.evaluate(test).constant
         return None if constant is NOT_CONSTANT else bool(constant)
 
     def apply(
-        self, node: ast.expr | ast.stmt, name: str, op: Op, operands: Sequence[Operand]
-    ) -> Value:
+        self, node: ast.expr | ast.stmt, name: str, op: KnownOp, operands: Sequence[TypedExpression]
+    ) -> StaticValue:
         memory = operands[0].value.memory if op.aliases and operands else frozenset({node})
         if not self.paused and any(operand.value.facts for operand in operands):
             tensors = [operand.value for operand in operands if operand.value.facts]
@@ -134,8 +134,8 @@ class Expressions(abc.ABC):
             with self.checking():
                 in_backward = self.scope.name == "backward"
                 facts = self.rules.operation(node, name, op, operands, in_backward=in_backward)
-                return Value(memory, facts, gradless)
-        return Value(memory)
+                return StaticValue(memory, facts, gradless)
+        return StaticValue(memory)
 
     def place(self, node: ast.AST) -> Place | None:
         path = ""
@@ -144,16 +144,16 @@ class Expressions(abc.ABC):
             node = node.value
         return (self.scope.owner(node.id), node.id + path) if isinstance(node, ast.Name) else None
 
-    def assign(self, target: ast.AST, value: Value) -> Value:
+    def assign(self, target: ast.AST, value: StaticValue) -> StaticValue:
         self.spend_on(self.state)
         if isinstance(target, ast.Tuple | ast.List):
             items = value.items if value.keys is None else None
             if items is None or len(items) != len(target.elts):
-                items = (Value(value.memory),) * len(target.elts)
+                items = (StaticValue(value.memory),) * len(target.elts)
             for part, item in zip(target.elts, items, strict=True):
                 self.assign(part, item)
         elif isinstance(target, ast.Starred):
-            self.assign(target.value, Value(value.memory))
+            self.assign(target.value, StaticValue(value.memory))
         elif isinstance(target, ast.Subscript | ast.Attribute):
             base = self.evaluate(target.value)
             if isinstance(target, ast.Subscript) or target.attr == "data":
@@ -172,31 +172,31 @@ class Expressions(abc.ABC):
             )
         return value
 
-    def relabel(self, node: ast.AST, value: Value) -> None:
+    def relabel(self, node: ast.AST, value: StaticValue) -> None:
         """Record what is now known of the object that `node` evaluated to."""
         if place := self.place(node):
             self.state.values[place] = value
             self.types_made += value.is_typed
 
-    def write(self, target: Value) -> None:
+    def write(self, target: StaticValue) -> None:
         """Something is written into `target`. Unannotated tensors may alias it in unseen ways."""
         self.spend_on(self.state)
         self.state.overwrite(target.memory)
         self.state.forget(lambda _, value: value.is_raw)
 
-    def escape(self, values: Sequence[Value]) -> None:
+    def escape(self, values: Sequence[StaticValue]) -> None:
         """Unknown code runs. It may change these values, and whatever it can reach without us."""
-        self.write(Value(memory_of(values)))
+        self.write(StaticValue(memory_of(values)))
         self.state.drop(lambda place: "." in place[1])
 
-    def _load(self, node: ast.Name | ast.Attribute) -> Value:
+    def _load(self, node: ast.Name | ast.Attribute) -> StaticValue:
         place = self.place(node)
         if place is not None and place in self.state.values:
             return self.state.values[place]
         if name := self.scope.qualify(node):
             if name == "spmd_types.TYPE_CHECKING":
-                return Value(constant=True)
-            return Value(constant=TYPE_NAMES.get(name, NOT_CONSTANT), axis=self._fixed(node))
+                return StaticValue(constant=True)
+            return StaticValue(constant=TYPE_NAMES.get(name, NOT_CONSTANT), axis=self._fixed(node))
         if isinstance(node, ast.Name):
             return self._outer(node)
         base = self.operand(node.value)
@@ -205,43 +205,49 @@ class Expressions(abc.ABC):
         if node.attr in ("shape", "dtype", "device", "ndim"):
             return UNKNOWN
         owner = base.value.axis
-        return Value(base.value.memory, axis=owner and owner.member(f".{node.attr}"))
+        return StaticValue(base.value.memory, axis=owner and owner.member(f".{node.attr}"))
 
-    def _outer(self, node: ast.Name) -> Value:
+    def _outer(self, node: ast.Name) -> StaticValue:
         """A variable that was not assigned on the way here."""
         binding, owner = self.scope.sole_binding(node.id)
         if owner is not self.scope and isinstance(binding, ast.Dict) and node.id.isupper():
             parts = list(zip(binding.keys, binding.values, strict=True))
-            keys = tuple(Value(axis=fixed_axis(key, owner) if key else None) for key, _ in parts)
+            keys = tuple(
+                StaticValue(axis=fixed_axis(key, owner) if key else None) for key, _ in parts
+            )
             kinds = (TYPE_NAMES.get(owner.qualify(part), NOT_CONSTANT) for _, part in parts)
-            return _container(binding, tuple(Value(constant=kind) for kind in kinds), keys)
-        return Value(frozenset({(self.scope.owner(node.id), node.id)}), axis=self._fixed(node))
+            return _container(binding, tuple(StaticValue(constant=kind) for kind in kinds), keys)
+        return StaticValue(
+            frozenset({(self.scope.owner(node.id), node.id)}), axis=self._fixed(node)
+        )
 
     def _fixed(self, node: ast.expr) -> Axis | None:
         return fixed_axis(node, self.scope)
 
-    def _binary(self, node: ast.expr, op: ast.AST, left: Operand, right: Operand) -> Value:
+    def _binary(
+        self, node: ast.expr, op: ast.AST, left: TypedExpression, right: TypedExpression
+    ) -> StaticValue:
         first, second = left.value.constant, right.value.constant
         if isinstance(op, ast.Is | ast.IsNot | ast.Eq | ast.NotEq):
             if first is NOT_CONSTANT or second is NOT_CONSTANT:
                 return UNKNOWN
-            return Value(constant=(first == second) == isinstance(op, ast.Is | ast.Eq))
+            return StaticValue(constant=(first == second) == isinstance(op, ast.Is | ast.Eq))
         if type(op) not in OPERATORS or left.value.items or right.value.items:
             return _holding(node, [left.value, right.value])
         return self.apply(node, *OPERATORS[type(op)], [left, right])
 
-    def _unary(self, node: ast.UnaryOp) -> Value:
+    def _unary(self, node: ast.UnaryOp) -> StaticValue:
         inner = self.operand(node.operand)
         constant = inner.value.constant
         if isinstance(node.op, ast.Not):
-            return UNKNOWN if constant is NOT_CONSTANT else Value(constant=not constant)
+            return UNKNOWN if constant is NOT_CONSTANT else StaticValue(constant=not constant)
         if not isinstance(node.op, ast.USub):
-            return Value(inner.value.memory)
+            return StaticValue(inner.value.memory)
         if isinstance(constant, int | float):
-            return Value(constant=-constant)
+            return StaticValue(constant=-constant)
         return self.apply(node, "-", OPS["neg"], [inner])
 
-    def _subscript(self, node: ast.Subscript) -> Value:
+    def _subscript(self, node: ast.Subscript) -> StaticValue:
         base, index = self.operand(node.value), self.evaluate(node.slice)
         items, at = base.value.items, index.constant
         if items and base.value.keys is None and isinstance(at, int) and abs(at) < len(items):
@@ -252,9 +258,9 @@ class Expressions(abc.ABC):
         ):
             return self.apply(node, "[]", VIEW, [base])
         name = mesh_name(node)
-        return Value(base.value.memory, axis=Axis(name) if name else None)
+        return StaticValue(base.value.memory, axis=Axis(name) if name else None)
 
-    def _one_of(self, *nodes: ast.expr | None) -> Value:
+    def _one_of(self, *nodes: ast.expr | None) -> StaticValue:
         """Evaluate one of `nodes`, not knowing which. None is to do nothing."""
         before, states, result = self.state, [], None
         for node in nodes:
@@ -267,7 +273,7 @@ class Expressions(abc.ABC):
         self.state.conditions = before.conditions
         return result or UNKNOWN
 
-    def _boolean(self, node: ast.BoolOp) -> Value:
+    def _boolean(self, node: ast.BoolOp) -> StaticValue:
         for at, part in enumerate(node.values):
             value = self.evaluate(part)
             if value.constant is NOT_CONSTANT and part is not node.values[-1]:
@@ -280,12 +286,12 @@ class Expressions(abc.ABC):
 
     def _comprehension(
         self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
-    ) -> Value:
+    ) -> StaticValue:
         before = self.state
         self.spend_on(before)
         self.state = before.fork(1)
         for loop in node.generators:
-            self.assign(loop.target, Value(self.evaluate(loop.iter).memory))
+            self.assign(loop.target, StaticValue(self.evaluate(loop.iter).memory))
             for test in loop.ifs:
                 self.evaluate(test)
         parts = (node.key, node.value) if isinstance(node, ast.DictComp) else (node.elt,)
@@ -295,12 +301,14 @@ class Expressions(abc.ABC):
         return _holding(node, values)
 
 
-def _holding(node: ast.AST, values: Sequence[Value]) -> Value:
+def _holding(node: ast.AST, values: Sequence[StaticValue]) -> StaticValue:
     """An unknown object, through which `values` may be reached."""
-    return Value(memory_of(values) | {node})
+    return StaticValue(memory_of(values) | {node})
 
 
-def _container(node: ast.AST, items: tuple[Value, ...], keys: tuple[Value, ...] | None) -> Value:
+def _container(
+    node: ast.AST, items: tuple[StaticValue, ...], keys: tuple[StaticValue, ...] | None
+) -> StaticValue:
     whole = _holding(node, items)
     # Two levels are enough for `return (a, b), c`, and keep `x = [x, x]` from doubling.
     is_deep = any(inner.items for item in items for inner in item.items or ())

@@ -16,11 +16,11 @@ from typing import Final
 
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..source.program import Program, decorators, expects_failure
-from ..source.scopes import Scope, last_name
-from .calls import Calls, Given
+from ..source.scopes import LexicalScope, last_name
+from .calls import CallEvaluator, Given
 from .collectives import argument
 from .expressions import OPERATORS
-from .values import UNKNOWN, State, Value, join, memory_of
+from .values import UNKNOWN, State, StaticValue, join, memory_of
 
 _DEEPEST_CALL: Final = 6
 _DEEPEST_UNROLLED_LOOP: Final = 3
@@ -34,7 +34,7 @@ _TRY: Final = (ast.Try, getattr(ast, "TryStar", ast.Try))
 class _Exits:
     """The states in which paths left the block that is being followed."""
 
-    returns: list[tuple[State, Value]] = field(default_factory=list)
+    returns: list[tuple[State, StaticValue]] = field(default_factory=list)
     breaks: list[State] = field(default_factory=list)
     continues: list[State] = field(default_factory=list)
 
@@ -42,11 +42,11 @@ class _Exits:
         return len(self.returns) + len(self.breaks) + len(self.continues)
 
 
-class Flow(Calls):
-    def __init__(self, program: Program, scope: Scope, giving: set[Scope]) -> None:
+class Flow(CallEvaluator):
+    def __init__(self, program: Program, scope: LexicalScope, giving: set[LexicalScope]) -> None:
         super().__init__(program, scope)
         self._giving = giving
-        self._callers: list[Scope] = []
+        self._callers: list[LexicalScope] = []
         self._exits = _Exits()
         self._loops = 0
 
@@ -56,17 +56,19 @@ class Flow(Calls):
         self._run_body()
         return [found for found, _ in self.found]
 
-    def _run_body(self) -> tuple[State | None, Value]:
+    def _run_body(self) -> tuple[State | None, StaticValue]:
         self.no_grad |= not _GRADLESS.isdisjoint(decorators(self.scope))
         body = self.scope.node.body  # type: ignore[attr-defined]
         if self._block(body if isinstance(body, list) else [ast.Return(body)]):
-            self._exits.returns.append((self.state, Value(constant=None)))
+            self._exits.returns.append((self.state, StaticValue(constant=None)))
         result = self._exits.returns[0][1] if self._exits.returns else UNKNOWN
         for _, value in self._exits.returns:
             result = result.join(value)
         return join(state for state, _ in self._exits.returns), result
 
-    def follow(self, node: ast.Call, callee: Scope, implicit: int, given: Given) -> Value | None:
+    def follow(
+        self, node: ast.Call, callee: LexicalScope, implicit: int, given: Given
+    ) -> StaticValue | None:
         if (
             not (callee in self._giving or any(value.is_typed for value in given.values()))
             or callee in (self.scope, *self._callers)
@@ -104,13 +106,13 @@ class Flow(Calls):
         return dataclasses.replace(result, memory=result.memory or frozenset({node}))
 
     def _bind(
-        self, node: ast.Call, callee: Scope, implicit: int, given: Given
+        self, node: ast.Call, callee: LexicalScope, implicit: int, given: Given
     ) -> dict[str, ast.expr]:
         """Give the parameters their values, and return the expression passed for each."""
         signature: ast.arguments = callee.node.args  # type: ignore[attr-defined]
         keyword_only = [each.arg for each in signature.kwonlyargs]
         values = dict.fromkeys(callee.parameters[:implicit], given[node.func])
-        anything = Value(memory_of(given.values()))
+        anything = StaticValue(memory_of(given.values()))
         values |= {rest.arg: anything for rest in (signature.vararg, signature.kwarg) if rest}
         passed, positional = {}, callee.parameters[implicit:]
         for name in (*positional, *keyword_only):
@@ -145,7 +147,7 @@ class Flow(Calls):
                 for target in targets:
                     self.assign(target, UNKNOWN)
             case ast.Return(value):
-                result = Value(constant=None) if value is None else self.evaluate(value)
+                result = StaticValue(constant=None) if value is None else self.evaluate(value)
                 self._exits.returns.append((self.state, result))
                 return False
             case ast.Break() | ast.Continue():
@@ -211,7 +213,7 @@ class Flow(Calls):
         for item in node.items:
             value = self.evaluate(item.context_expr)
             if item.optional_vars is not None:
-                self.assign(item.optional_vars, Value(value.memory))
+                self.assign(item.optional_vars, StaticValue(value.memory))
         contexts = {last_name(item.context_expr) for item in node.items}
         before, outer = self.state.fork(), (self.paused, self.no_grad)
         self.spend_on(before)
@@ -272,7 +274,7 @@ class Flow(Calls):
         return self.types_made > types_made or any(v.is_typed for v in entry.values.values())
 
     def _first_rounds(
-        self, node: ast.For | ast.AsyncFor | ast.While, entry: State, items: Value
+        self, node: ast.For | ast.AsyncFor | ast.While, entry: State, items: StaticValue
     ) -> None:
         first, returns = len(self.found), len(self._exits.returns)
         self._exits.breaks = []
@@ -288,13 +290,13 @@ class Flow(Calls):
         del self._exits.returns[returns:]
 
     def _round(
-        self, node: ast.For | ast.AsyncFor | ast.While, start: State, items: Value
+        self, node: ast.For | ast.AsyncFor | ast.While, start: State, items: StaticValue
     ) -> State | None:
         """The state in which the next round would start."""
         self.spend_on(start)
         self.state, self._exits.continues = start.fork(), []
         if not isinstance(node, ast.While):
-            self.assign(node.target, Value(items.memory))
+            self.assign(node.target, StaticValue(items.memory))
         elif self.truth(node.test) is False:
             return None
         reached = self._block(node.body)

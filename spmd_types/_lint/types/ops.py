@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 from ..._core.rules.axis import LinearGroups
 
 
-class Op(NamedTuple):
+class KnownOp(NamedTuple):
     operands: tuple[str, ...] | None
     """The leading parameters, which hold values. None if any argument may."""
     linear: LinearGroups = ()
@@ -21,9 +21,9 @@ def _groups(*groups: tuple[int, ...]) -> LinearGroups:
     return tuple(map(frozenset, groups))
 
 
-NONLINEAR: Final = Op(None)
-VIEW: Final = Op(("input",), _groups((0,)), aliases=True)
-JOIN: Final = Op(("tensors",))
+NONLINEAR: Final = KnownOp(None)
+VIEW: Final = KnownOp(("input",), _groups((0,)), aliases=True)
+JOIN: Final = KnownOp(("tensors",))
 """Jointly linear in the items of its first argument."""
 
 _FAMILIES: Final = {
@@ -34,19 +34,19 @@ _FAMILIES: Final = {
     tanh trunc group_norm eq ne lt le gt ge""": NONLINEAR,
     """amax amin argmax argmin argsort binary_cross_entropy binary_cross_entropy_with_logits
     cross_entropy huber_loss l1_loss logsumexp max median min mse_loss norm prod smooth_l1_loss sort
-    std topk var vector_norm scaled_dot_product_attention""": Op(None, contracts=True),
+    std topk var vector_norm scaled_dot_product_attention""": KnownOp(None, contracts=True),
     """bfloat16 contiguous cpu cuda detach double expand expand_as flatten float half movedim
     permute ravel requires_grad reshape reshape_as squeeze t to transpose type_as unflatten
     unsqueeze view view_as wait_tensor""": VIEW,
-    "clone flip neg negative repeat tile": Op(("input",), _groups((0,))),
-    "sum mean": Op(("input",), _groups((0,)), contracts=True),
-    "add sub subtract": Op(("input", "other"), _groups((0, 1))),
-    "mul multiply": Op(("input", "other"), _groups((0,), (1,))),
-    "div divide true_divide": Op(("input", "other"), _groups((0,))),
-    "matmul mm bmm mv dot": Op(("input", "other"), _groups((0,), (1,)), contracts=True),
-    "linear": Op(("input", "weight", "bias"), _groups((0, 2), (1, 2)), contracts=True),
-    "masked_fill": Op(("input", "mask", "value"), _groups((0, 2))),
-    "where": Op(("condition", "input", "other"), _groups((1, 2))),
+    "clone flip neg negative repeat tile": KnownOp(("input",), _groups((0,))),
+    "sum mean": KnownOp(("input",), _groups((0,)), contracts=True),
+    "add sub subtract": KnownOp(("input", "other"), _groups((0, 1))),
+    "mul multiply": KnownOp(("input", "other"), _groups((0,), (1,))),
+    "div divide true_divide": KnownOp(("input", "other"), _groups((0,))),
+    "matmul mm bmm mv dot": KnownOp(("input", "other"), _groups((0,), (1,)), contracts=True),
+    "linear": KnownOp(("input", "weight", "bias"), _groups((0, 2), (1, 2)), contracts=True),
+    "masked_fill": KnownOp(("input", "mask", "value"), _groups((0, 2))),
+    "where": KnownOp(("condition", "input", "other"), _groups((1, 2))),
     "cat concat concatenate stack": JOIN,
 }
 OPS: Final = {name: op for names, op in _FAMILIES.items() for name in names.split()}

@@ -17,16 +17,16 @@ from ..._core.rules.transitions import find_transition, is_identity, redistribut
 from ..source.program import Program
 from ..source.scopes import last_name
 from .axes import EVERY_AXIS, Axis
-from .collectives import Family, Use
-from .ops import Op
-from .values import Fact, Value
+from .collectives import CollectiveUse, Family
+from .ops import KnownOp
+from .values import Fact, StaticValue
 
 Facts = Mapping[Axis, Fact]
 
 
-class Operand(NamedTuple):
+class TypedExpression(NamedTuple):
     node: ast.AST
-    value: Value
+    value: StaticValue
 
 
 class Objection(Exception):
@@ -46,8 +46,8 @@ class Rules:
         self,
         node: ast.expr | ast.stmt,
         name: str,
-        op: Op,
-        operands: Sequence[Operand],
+        op: KnownOp,
+        operands: Sequence[TypedExpression],
         *,
         in_backward: bool,
     ) -> Facts:
@@ -73,7 +73,12 @@ class Rules:
         return result
 
     def pair(
-        self, use: Use, src: PerMeshAxisSpmdType, dst: PerMeshAxisSpmdType, *, expert_mode: bool
+        self,
+        use: CollectiveUse,
+        src: PerMeshAxisSpmdType,
+        dst: PerMeshAxisSpmdType,
+        *,
+        expert_mode: bool,
     ) -> None:
         op, name = use.collective.op, self._program.names[use.call].rpartition(".")[2]
         op = redistribution(src, dst) if op == "redistribute" else op
@@ -97,7 +102,7 @@ class Rules:
     def source(
         self,
         call: ast.Call,
-        x: Operand,
+        x: TypedExpression,
         axis: Axis | None,
         src: PerMeshAxisSpmdType,
         dst: PerMeshAxisSpmdType | None,
@@ -127,7 +132,7 @@ class Rules:
         certain = not (only_gradients_differ or fact.raw)
         raise self._objection(Code.WRONG_SOURCE, call, message, axis, notes, advice, certain)
 
-    def untyped_collective(self, use: Use, x: Operand, axis: Axis | None) -> None:
+    def untyped_collective(self, use: CollectiveUse, x: TypedExpression, axis: Axis | None) -> None:
         fact, op = x.value.on(axis), use.collective.op
         if axis is None or fact is None:
             return
@@ -146,7 +151,7 @@ class Rules:
         advice = f"sum it first: {_call(P, R, axis)}"
         raise self._objection(code, use.call, message, axis, [self._origin(x, axis)], advice)
 
-    def summed(self, call: ast.Call, x: Operand, axis: Axis) -> None:
+    def summed(self, call: ast.Call, x: TypedExpression, axis: Axis) -> None:
         fact = x.value.on(axis)
         assert fact
         message = (
@@ -159,7 +164,9 @@ class Rules:
         certain = fact.raw is None or (fact.raw == "sum" and fact.origin is not call)
         raise self._objection(Code.SUMMED_TWICE, call, message, axis, notes, advice, certain)
 
-    def assertion(self, call: ast.Call, x: Operand, declared: Mapping[Axis, AxisType]) -> None:
+    def assertion(
+        self, call: ast.Call, x: TypedExpression, declared: Mapping[Axis, AxisType]
+    ) -> None:
         for declared_axis, wanted in declared.items():
             for axis in x.value.facts if declared_axis == EVERY_AXIS else [declared_axis]:
                 fact = x.value.on(axis)
@@ -175,7 +182,7 @@ class Rules:
                 notes = [self._origin(x, axis)]
                 raise self._objection(Code.ASSERTION_FAILED, call, message, axis, notes, advice)
 
-    def loss(self, call: ast.Call, loss: Operand) -> None:
+    def loss(self, call: ast.Call, loss: TypedExpression) -> None:
         for axis, fact in loss.value.facts.items():
             if fact.kind in (I, P) or fact.raw:
                 continue
@@ -198,7 +205,7 @@ class Rules:
             notes = [self._origin(loss, axis), why]
             raise self._objection(Code.BAD_LOSS, call, message, axis, notes, advice)
 
-    def _origin(self, operand: Operand, axis: Axis) -> str:
+    def _origin(self, operand: TypedExpression, axis: Axis) -> str:
         fact = operand.value.on(axis)
         assert fact
         return (
@@ -238,7 +245,7 @@ def retyped(facts: Facts, axis: Axis | None, new: Fact | None) -> Facts:
     return {**kept, axis: new} if new else kept
 
 
-def _axis_value(value: Value, fact: Fact | None) -> AxisValue:
+def _axis_value(value: StaticValue, fact: Fact | None) -> AxisValue:
     if isinstance(value.constant, int | float):
         return AxisValue(None, zero=value.constant == 0, number=True)
     return AxisValue(fact.kind) if fact else AxisValue(None, unknown=True)

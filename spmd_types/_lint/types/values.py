@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Final, TypeAlias
 
 from ..._core.axis_types import AxisType
-from ..source.scopes import Scope
+from ..source.scopes import LexicalScope
 from .axes import EVERY_AXIS, Axis
 
 NOT_CONSTANT: Final = object()
 Memory: TypeAlias = frozenset[object]
-Place: TypeAlias = tuple[Scope | None, str]
+Place: TypeAlias = tuple[LexicalScope | None, str]
 """A variable, or a dotted path from one, and the scope that owns it."""
 
 
@@ -28,7 +28,7 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class Value:
+class StaticValue:
     """Whatever is left out is not known."""
 
     memory: Memory = frozenset()
@@ -38,8 +38,8 @@ class Value:
     constant: object = NOT_CONSTANT
     axis: Axis | None = None
     """The axis that it names, if it is used as one."""
-    items: tuple[Value, ...] | None = None
-    keys: tuple[Value, ...] | None = None
+    items: tuple[StaticValue, ...] | None = None
+    keys: tuple[StaticValue, ...] | None = None
     """For a dict, whose values are `items`."""
 
     def on(self, axis: Axis | None) -> Fact | None:
@@ -54,13 +54,13 @@ class Value:
         raw = any(fact.raw for fact in self.facts.values())
         return raw or any(item.is_raw for item in self.items or ())
 
-    def blurred(self) -> Value:
+    def blurred(self) -> StaticValue:
         """What is left of it once its contents may have changed."""
         if not self.facts and self.items is None:
             return self
-        return Value(self.memory, axis=self.axis)
+        return StaticValue(self.memory, axis=self.axis)
 
-    def join(self, other: Value) -> Value:
+    def join(self, other: StaticValue) -> StaticValue:
         """What holds whichever of the two it is."""
         if self is other:
             return self
@@ -68,8 +68,8 @@ class Value:
         items = None
         alike = self.keys == other.keys and len(self.items or ()) == len(other.items or ())
         if alike and self.items is not None and other.items is not None:
-            items = tuple(map(Value.join, self.items, other.items))
-        return Value(
+            items = tuple(map(StaticValue.join, self.items, other.items))
+        return StaticValue(
             self.memory | other.memory,
             facts,
             self.gradless or other.gradless,
@@ -80,23 +80,23 @@ class Value:
         )
 
 
-UNKNOWN: Final = Value()
+UNKNOWN: Final = StaticValue()
 
 
-def memory_of(values: Iterable[Value]) -> Memory:
+def memory_of(values: Iterable[StaticValue]) -> Memory:
     return frozenset().union(*(value.memory for value in values))
 
 
 @dataclass
 class State:
-    values: dict[Place, Value] = field(default_factory=dict)
+    values: dict[Place, StaticValue] = field(default_factory=dict)
     conditions: int = field(default=0, compare=False)
     """How many undecided tests lie on the way here."""
 
     def fork(self, conditions: int = 0) -> State:
         return State(dict(self.values), self.conditions + conditions)
 
-    def forget(self, affected: Callable[[Place, Value], object]) -> None:
+    def forget(self, affected: Callable[[Place, StaticValue], object]) -> None:
         for place, value in self.values.items():
             if (value.facts or value.items is not None) and affected(place, value):
                 self.values[place] = value.blurred()
