@@ -1,6 +1,7 @@
 """The checking engine. Importing it registers its handlers, and changes nothing in PyTorch."""
 
 from . import patches  # noqa: F401
+from .autograd import custom_ops, under_transforms  # noqa: F401
 from .context import SpmdTypeMode, typecheck
 from .distributed import check  # noqa: F401
 from .memory import buckets  # noqa: F401

@@ -37,7 +37,7 @@ def refuse(
     `others` are more values worth showing.
     """
     if scope.phase is Phase.FORWARD:
-        scope.call.tolerate(conflict, op)
+        scope.function.tolerate(conflict, op)
     else:
         fail(scope, _error(scope, conflict, op, operands, call, others))
 

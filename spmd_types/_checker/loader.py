@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Final
 
-from .._torch.patching import Undo, while_checking
+from .._torch.patching import Original, Patches, Undo, while_checking
 from .events import Observer, of_integrations
 from .modules import module_events_for
 
@@ -54,15 +54,20 @@ class _ImportWatcher:
         spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         loader: Any = spec and spec.loader
         if hasattr(loader, "__dict__") and not isinstance(loader, type):
-            execute = loader.exec_module
-
-            def execute_then_load(module: ModuleType) -> None:
-                del loader.exec_module
-                execute(module)
-                _load(name)
-
-            loader.exec_module = execute_then_load
+            _load_after_executing(loader, name)
         return spec
+
+
+def _load_after_executing(loader: object, library: str) -> None:
+    patches, until_executed = Patches(), contextlib.ExitStack()
+
+    @patches.wrap(loader, "exec_module")
+    def execute_then_load(execute: Original, module: ModuleType) -> None:
+        until_executed.close()
+        execute(module)
+        _load(library)
+
+    until_executed.enter_context(patches.applied())
 
 
 @while_checking.add

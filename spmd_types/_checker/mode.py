@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
 from torch import Tensor
@@ -129,6 +131,24 @@ class live_mode:
             above = [pop_function_mode() for _ in range(depth + 1)][:-1]
             for mode in reversed(above):
                 push_function_mode(mode)
+
+
+@contextlib.contextmanager
+def mode_removed() -> Iterator[None]:
+    """Have the mode off the stack for a block, wherever in the stack it is."""
+
+    def restack(modes: Sequence[Any]) -> list[Any]:
+        before = [pop_function_mode() for _ in range(count_function_modes())]
+        for mode in modes:
+            push_function_mode(mode)
+        return before[::-1]
+
+    modes = restack(())
+    restack([mode for mode in modes if mode is not MODE])
+    try:
+        yield
+    finally:
+        restack(modes)
 
 
 class unchecked:

@@ -39,7 +39,7 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 # `Function.apply` ends in `super().apply`, so this also sees an `f = Fn.apply` bound earlier.
 while_checking.define(_SingleLevelFunction, "apply", lambda _: classmethod(_apply))
 while_checking.wrap(BackwardCFunction, "apply")(run_function_backward)
-while_checking.wrap(BackwardCFunction, "apply_boxed")(run_function_backward)
+while_checking.wrap(BackwardCFunction, "apply_boxed", optional=True)(run_function_backward)
 
 
 def _builtin_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:

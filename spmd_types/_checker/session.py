@@ -19,7 +19,7 @@ from .._core.rules.sharding import require_specs
 from .._core.rules.transitions import REDUCTIONS, is_identity
 from .._core.tensor_type import UNKNOWN, TensorType
 from .._runtime import memory
-from .._runtime.scope import OnError, Phase, Scope, Session, current_scope
+from .._runtime.scope import Memo, OnError, Phase, Scope, Session, current_scope
 from .._runtime.tags import ORIGIN, TYPE, Origin
 from .._runtime.trace_log import Tracing, log_types
 from .._torch.frames import in_bookkeeping
@@ -51,7 +51,7 @@ class CheckingSession(Session):
         self.reduced_axes: set[MeshAxis] = set()
         """Axes over which DDP or FSDP reduces gradients. Each rank may have its own loss there."""
 
-    def memo_for(self, scope: Scope) -> dict[Any, Any]:
+    def memo_for(self, scope: Scope) -> Memo:
         return table_for(scope, self.watches_ops, self.ambient)
 
     @property

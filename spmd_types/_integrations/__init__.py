@@ -3,7 +3,6 @@
 INTEGRATIONS = {
     "torch._dynamo": "transforms.dynamo",
     "torch._functorch.eager_transforms": "transforms.torch_func",
-    "torch.library": "transforms.custom_ops",
     "torch.nn.attention.flex_attention": "transforms.flex_attention_masks",
     "torch.utils.checkpoint": "transforms.checkpointing",
     "torch.distributed.nn.functional": "parallel.distributed_nn",

@@ -1,32 +1,209 @@
-"""What DDP, FSDP and pipeline stages share: each speaks for a module on its own axes."""
+"""All that an integration may use of the engine, by purpose. `_core` and `_torch` are free to use.
+
+A training framework needs the first five groups. The last is for transforms such as `vmap`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import contextlib
+import copy
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, Final, TypeVar
 
 from torch import Tensor
 
-from .._checker.errors import refuse
-from .._checker.mode import unchecked
-from .._checker.operands import read
+from .._checker.autograd.backward import note_wrapped
+from .._checker.autograd.function_backward import check_backward_now
+from .._checker.autograd.function_call import FunctionCall
+from .._checker.autograd.function_rules import (
+    Rule,
+    as_identity,
+    as_local,
+    by_following,
+    by_hook,
+    rule_for,
+)
+from .._checker.autograd.gradients import accumulated, current_gradient, stamp_gradient
+from .._checker.autograd.optimizers import check_update, hold_back
+from .._checker.errors import refuse, unreduced_gradient
+from .._checker.events import Collective, ModuleCall, Observer
+from .._checker.loader import observe_every_run
+from .._checker.memory.write_rules import commit, written_type
+from .._checker.mode import live_mode, mode_is_live, mode_removed, unchecked
+from .._checker.modules import module_events_for
+from .._checker.operands import fresh_alias, is_verified, on_mesh, read, relied_on
+from .._checker.ops.check import as_ordinary_op
+from .._checker.ops.plan import Plan, infer, infer_sharded, operands_of
+from .._checker.routes import Handler, handles, route_for, routes
 from .._checker.session import session_of
-from .._core.axis_types import AxisType, I, P, R
-from .._core.diagnostics.codes import Code
+from .._core.axis_types import AxisType, V
 from .._core.diagnostics.errors import Conflict
 from .._core.mesh_axis import MeshAxis
-from .._core.tensor_type import EMPTY, TensorType
+from .._core.tensor_type import EMPTY, UNKNOWN, TensorType
 from .._runtime import memory
-from .._runtime.annotations.tensors import relabel
-from .._runtime.scope import Scope, current_scope
-from .._runtime.tags import is_dtensor, own_type
+from .._runtime.annotations.dtensor import dtensor_placement_to_spmd_type
+from .._runtime.annotations.modules import annotation_in
+from .._runtime.annotations.tensors import assert_local_type_like, declare, relabel
+from .._runtime.control import is_checking
+from .._runtime.functions import rules
+from .._runtime.memory import (
+    holds_gradient,
+    is_parameter,
+    note_version,
+    record_write,
+    stamp,
+    type_of,
+    written_unseen,
+)
+from .._runtime.mesh.axes import axis_of_group
+from .._runtime.naming import describe
+from .._runtime.scope import Phase, Scope, current_scope, enter, fail, unverified
+from .._runtime.tags import Origin, Transient, clear_tags, is_dtensor, origin_of, own_type
+from .._runtime.tracebacks import api_boundary
 from .._torch.arguments import tensors_in
-from .._torch.patching import while_checking
+from .._torch.patching import Original, note_missing, while_checking
 
-Original = Callable[..., Any]
+_F = TypeVar("_F", bound=Callable[..., Any])
+_O = TypeVar("_O", bound=Observer)
+
+# fmt: off
+__all__ = [  # noqa: RUF022
+    # Attaching to a library, and hearing of a run.
+    "Integration", "Original", "pytorch", "Observer", "Collective", "ModuleCall", "observing",
+    # The state of checking, and findings.
+    "Scope", "Phase", "current_scope", "enter", "is_checking", "is_typing", "in_command",
+    "unchecked", "run_unchecked", "live_mode", "refuse", "unverified", "api_boundary",
+    # The types of tensors.
+    "own_type", "type_of", "read", "relied_on", "is_dtensor", "axis_of_group", "Origin",
+    "stamp", "record_write", "clear_tags", "carry_types", "assume", "assume_sharded",
+    # Parameters and gradients.
+    "claim_axes", "note_wrapped", "hold_back", "annotation_in", "origin_of", "stamp_parameter",
+    "is_parameter", "holds_gradient", "current_gradient", "accumulated", "stamp_gradient",
+    "check_update", "unreduced_gradient", "note_version", "written_unseen",
+    # Rules for autograd Functions, and the annotations in which a user would write one.
+    "FunctionCall", "as_identity", "as_local", "by_following",
+    "rules", "declare", "assert_local_type_like", "dtensor_placement_to_spmd_type",
+    # Transforms, which run a body in their own way.
+    "as_ordinary_op", "operands_of", "infer", "infer_sharded", "seen_on_mesh",
+    "typed_outputs", "carry_type", "fresh_alias", "written_by", "check_write", "forget_write",
+    "check_backward_now", "with_own_losses", "observers_in", "mode_removed", "Transient",
+    "describe", "fail",
+]
+# fmt: on
+
+
+# Attaching to a library, and hearing of a run.
+
+
+class Integration:
+    """One library. Its parts are named by paths under `package`: `module` or `module:name`.
+
+    A part that is missing is listed in every summary, unless it is `optional`: one that only some
+    of the tested versions have. Patches are in force while any thread is checking.
+    """
+
+    def __init__(self, package: str, *, tested_with: str) -> None:
+        self._package, self._tested_with = package, tested_with
+
+    def find(self, path: str, *, optional: bool = False) -> Any:
+        """The part, or None if it is missing."""
+        module, _, name = path.partition(":")
+        try:
+            return pkgutil.resolve_name(f"{self._package}.{module}".rstrip(".") + f":{name}")
+        except (ImportError, AttributeError):
+            if not optional:
+                note_missing(self._package, name or module, self._tested_with)
+            return None
+
+    def find_class(self, path: str) -> Any:
+        """For `isinstance`. Nothing is an instance of a class that is missing."""
+        return self.find(path) or type("Missing", (), {})
+
+    def patch(self, path: str, *names: str, optional: bool = False) -> Callable[[_F], _F]:
+        """Decorate `wrapper(original, *args, **kwargs)`, to stand for functions or methods."""
+        owner, present = self._members(path, names, optional)
+        return while_checking.wrap(owner, *present)
+
+    def replace(self, path: str, name: str, make: Callable[[Any], Any]) -> None:
+        """Have an attribute be `make(what it was)`."""
+        owner, present = self._members(path, [name], optional=False)
+        if present:
+            while_checking.replace(owner, name, make)
+
+    def trust(self, path: str, *names: str, optional: bool = False) -> None:
+        """Have these, which are the library's bookkeeping, run unchecked."""
+        self.patch(path, *names, optional=optional)(run_unchecked)
+
+    def handles(self, *paths: str) -> Callable[[Handler], Handler]:
+        """Decorate `handler(scope, op, args, kwargs)`, to make and type the calls of these ops."""
+        return handles(*filter(None, map(self.find, paths)))
+
+    def rule_for(self, module: str, *classes: str) -> Callable[[Rule], Rule]:
+        """Decorate what applies and types these autograd Functions. A user's own rule wins."""
+        return rule_for(*(f"{self._package}.{module}.{name}" for name in classes))
+
+    def declares(self, module: str, *classes: str) -> Callable[[_F], _F]:
+        """Decorate what serves as the `spmd_typecheck` of these autograd Functions."""
+
+        def register(hook: _F) -> _F:
+            @self.rule_for(module, *classes)
+            def rule(call: FunctionCall) -> Any:
+                name, forward = call.cls.__name__, call.cls.forward
+                declarer = SimpleNamespace(__name__=name, forward=forward, spmd_typecheck=hook)
+                return by_hook(call, declarer)
+
+            return hook
+
+        return register
+
+    def observe(self, observer: Observer) -> None:
+        """Have `observer` hear every run, before the run's own. It is never entered or left."""
+        observe_every_run(observer)
+
+    def after_checking(self, forget: Callable[[], object]) -> None:
+        """Call `forget` whenever the last thread stops checking."""
+        while_checking.add(lambda: forget)
+
+    def _members(self, path: str, names: Sequence[str], optional: bool) -> tuple[Any, list[str]]:
+        owner = self.find(path, optional=optional)
+        if owner is None:
+            return None, []
+        present = [name for name in names if hasattr(owner, name)]
+        for name in () if optional else (name for name in names if name not in present):
+            note_missing(self._package, f"{path.rpartition(':')[2]}.{name}", self._tested_with)
+        return owner, present
+
+
+pytorch: Final = Integration("torch", tested_with="2.11, 2.13 and 2.14")
+
+
+@contextlib.contextmanager
+def observing(
+    scope: Scope, observer: Observer, *, keeping: tuple[type[Observer], ...] = (Observer,)
+) -> Iterator[None]:
+    """Enter `scope` with one more observer. Of the enclosing blocks', some kinds may be kept."""
+    session = session_of(scope).with_observers([*observers_in(scope, keeping), observer])
+    with module_events_for([observer]), enter(scope.replace(session=session)):
+        yield
+
+
+# The state of checking.
+
+
+def is_typing(scope: Scope) -> bool:
+    """Whether an op that is called here would be typed. It would not be inside another op."""
+    return scope.memo is not None and is_checking(scope) and mode_is_live()
+
+
+def in_command(scope: Scope) -> bool:
+    """Whether a command turned checking on, and the script has not."""
+    return scope.session is not None and session_of(scope).ambient
 
 
 def run_unchecked(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Observers still hear of its collectives."""
     scope = current_scope()
     if scope.session is None:
         return original(*args, **kwargs)
@@ -34,17 +211,42 @@ def run_unchecked(original: Original, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def trust(owner: Any, *names: str) -> None:
-    """Have these methods, which are the library's bookkeeping, run unchecked."""
-    for name in names:
-        while_checking.wrap(owner, name)(run_unchecked)
+# The types of tensors.
 
 
 def carry_types(before: Any, after: Any) -> None:
     """Give the tensors of `before`, which were moved or cast unchecked, their types back."""
     for old, new in zip(tensors_in(before), tensors_in(after), strict=False):
         if own_type(new) is None and (typ := read(old)) is not None:
-            memory.stamp(new, typ)
+            stamp(new, typ)
+
+
+def assume(
+    tensor: Tensor, axes: Sequence[MeshAxis], kind: AxisType, what: str, *, loose: bool = False
+) -> None:
+    """Type `tensor` on those of `axes` on which the program has not."""
+    before = type_of(tensor)
+    typ = (before or EMPTY).firm()
+    free = [
+        axis
+        for axis in axes
+        if (axis in typ.loose and not loose) or all(map(axis.isorthogonal, typ.axes))
+    ]
+    if free and not is_dtensor(tensor):
+        typ = typ.with_axes(dict.fromkeys(free, kind))
+        relabel(tensor, before, typ.replace(loose={*typ.loose, *free}) if loose else typ, what)
+
+
+def assume_sharded(tensor: Tensor, axis: MeshAxis, dim: int, what: str) -> None:
+    """Make `axis` the innermost that shards `dim`, if `tensor` is typed on it."""
+    typ = own_type(tensor)
+    if typ is not None and axis in typ.axes:
+        spec = list(typ.spec or ((),) * tensor.ndim)
+        spec[dim] = (*(other for other in spec[dim] if other is not axis), axis)
+        relabel(tensor, typ, typ.replace(spec=tuple(spec)), what)
+
+
+# Parameters and gradients.
 
 
 def claim_axes(scope: Scope, axis: MeshAxis, values: Any) -> tuple[MeshAxis, ...]:
@@ -57,49 +259,91 @@ def claim_axes(scope: Scope, axis: MeshAxis, values: Any) -> tuple[MeshAxis, ...
     spoken: Iterable[MeshAxis] = scope.mesh_axes
     if scope.mesh is None:
         spoken = dict.fromkeys(a for x in tensors_in(values) for a in (own_type(x) or EMPTY).axes)
-        if not spoken and session_of(scope).ambient and axis.size() > 1:
+        if not spoken and in_command(scope) and axis.size() > 1:
             return (axis,)  # A command checks even a script that declares nothing.
     return tuple(part for part in spoken if part <= axis)
 
 
-def assume(
-    tensor: Tensor, axes: Sequence[MeshAxis], kind: AxisType, what: str, *, loose: bool = False
-) -> None:
-    """Type `tensor` on those of `axes` on which the program has not."""
-    before = memory.type_of(tensor)
-    typ = (before or EMPTY).firm()
-    free = [
-        axis
-        for axis in axes
-        if (axis in typ.loose and not loose) or all(map(axis.isorthogonal, typ.axes))
-    ]
-    if free and not is_dtensor(tensor):
-        typ = typ.with_axes(dict.fromkeys(free, kind))
-        relabel(tensor, before, typ.replace(loose={*typ.loose, *free}) if loose else typ, what)
+def stamp_parameter(parameter: Tensor, typ: TensorType, origin: Origin | None = None) -> None:
+    """`stamp`, and hold writes through its aliases to `typ` too."""
+    stamp(parameter, typ, origin)
+    memory.pin(parameter, typ)
 
 
-def reduced(gradient: TensorType, axes: Iterable[MeshAxis]) -> TensorType:
-    """The type of a gradient once it is averaged over `axes`."""
-    axes = list(axes)
-    inside = [a for a, kind in gradient.axes.items() if kind is P and any(a <= b for b in axes)]
-    return gradient.with_axes(dict.fromkeys(inside, R))
+# Transforms.
 
 
-def unequal_axes(typ: TensorType, axis: MeshAxis) -> list[MeshAxis]:
-    """The parts of `axis` on which a tensor of this type differs between ranks."""
-    return [part for part, kind in typ.axes.items() if kind not in (R, I) and part <= axis]
+def written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    invocation = (routes.get(func) or route_for(func)).invocation
+    targets = tensors_in((args[:1] if invocation.inplace else (), kwargs.get("out")))
+    return targets + (
+        BoundCall(invocation.op, args, kwargs).written() if invocation.op.writes else []
+    )
 
 
-def require_replicated(scope: Scope, parameter: Tensor, axis: MeshAxis, wrapper: str) -> None:
-    typ = (own_type(parameter) or EMPTY).firm().certain()
-    for part in unequal_axes(typ, axis)[:1]:
-        conflict = Conflict(
-            Code.PARAMETER_OVERWRITTEN,
-            f"`{{op}}` treats {{0}} as the same on all ranks of `{{axis}}`, "
-            f"but it is {typ.label(part)} there",
-            part,
-            [0],
-            why="it would average the gradients of different parameters",
-            help="give the wrapper a group without `{axis}`, or have it ignore this parameter",
-        )
-        refuse(scope, conflict, wrapper, [parameter])
+def check_write(scope: Scope, op: str, target: Tensor, value: TensorType) -> None:
+    """Record, or refuse, that `op` updates `target` in place to `value`."""
+    try:
+        commit(target, written_type(scope, target, read(target), value, replaces=False))
+    except Conflict as conflict:
+        refuse(scope, conflict, op, [target])
+
+
+def forget_write(target: Tensor) -> bool:
+    """A write that was recorded may not have been made. Returns whether a type was lost."""
+    typ = type_of(target)
+    if typ is None or is_parameter(target):
+        return False
+    commit(target, typ.without_axes(axis for axis in typ.axes if typ.known(axis) is not V))
+    return True
+
+
+def seen_on_mesh(scope: Scope, tensor: Tensor) -> TensorType | None:
+    """The type of `tensor`, on the current mesh if it fits. If not, its first use will say so."""
+    typ = read(tensor)
+    try:
+        return typ and on_mesh(scope, typ)
+    except Conflict:
+        return typ
+
+
+def typed_outputs(
+    scope: Scope, op: str, outputs: Sequence[Tensor], types: Sequence[TensorType | None]
+) -> list[Tensor]:
+    """The outputs of an op that ran unchecked, with `types`. The op is counted."""
+
+    def typed(output: Tensor, typ: TensorType | None) -> Tensor:
+        if typ is None or typ is own_type(output):
+            return output
+        origin = Origin(f"returned by `{op}`")
+        if own_type(output) is not None:  # An input, handed back.
+            return fresh_alias(output, typ, origin)
+        stamp(output, typ, origin)
+        if typ.is_zero:
+            note_version(output)
+        return output
+
+    with mode_removed():
+        results = [typed(output, typ) for output, typ in zip(outputs, types, strict=True)]
+    first = next(iter(types), None) or UNKNOWN
+    session_of(scope).count(scope, Plan((first,), verified=is_verified(scope, first)))
+    return results
+
+
+def carry_type(source: Tensor, wrapper: Tensor, typ: TensorType | None) -> None:
+    """Give `typ` to a tensor that stands for `source`, over the same memory."""
+    if typ is not None:
+        stamp(wrapper, typ, origin_of(source))
+        if is_parameter(source):
+            memory.keep_pinned(source)
+
+
+def observers_in(scope: Scope, kinds: type[_O] | tuple[type[_O], ...]) -> list[_O]:
+    return [each for each in session_of(scope).observers if isinstance(each, kinds)]
+
+
+def with_own_losses(scope: Scope, axes: Iterable[MeshAxis]) -> Scope:
+    """A variant of `scope` in which each rank of `axes` may start backward from its own loss."""
+    session = copy.copy(session_of(scope))
+    session.reduced_axes = session.reduced_axes.union(axes)
+    return scope.replace(session=session)

@@ -9,14 +9,15 @@ import functools
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 import torch
+from typing_extensions import Unpack
 
 from .._core.diagnostics.diagnostic import Diagnostic
-from .._core.diagnostics.errors import SpmdTypeError, SpmdTypeWarning
+from .._core.diagnostics.errors import Conflict, SpmdTypeError, SpmdTypeWarning
 from .._core.diagnostics.findings import Findings, UnverifiedKind
 from .._core.diagnostics.locations import Site
 from .._core.mesh import Mesh
@@ -26,6 +27,8 @@ from .._core.tensor_type import TensorType
 from .._torch.private import get_stashed, is_stashed, stash, unstash
 
 OnError: TypeAlias = Literal["raise", "warn", "collect"]
+Memo: TypeAlias = dict[Hashable, Any]
+"""What earlier calls came to. Each kind of key has its own kind of value."""
 
 _STASH_KEY = "spmd_types.scope"
 
@@ -53,7 +56,7 @@ class Session(abc.ABC):
         """Those over which DDP or FSDP reduces gradients."""
 
     @abc.abstractmethod
-    def memo_for(self, scope: Scope) -> dict[Any, Any]:
+    def memo_for(self, scope: Scope) -> Memo:
         """The table in which the checker remembers ops typed under the rules of `scope`."""
 
     @abc.abstractmethod
@@ -90,6 +93,39 @@ class Session(abc.ABC):
         self.findings._add_unverified(reason, site or Site.here(), kind=kind)
 
 
+class RunningFunction(Protocol):
+    """The checker's record of an autograd Function that is being applied."""
+
+    cls: type[torch.autograd.Function]
+    scope: Scope
+    """The one in which it was applied."""
+    ctx: object
+    saved: Sequence[object]
+
+    def has_input(self, tensor: object) -> bool: ...
+
+    def tolerate(self, objection: Conflict | SpmdTypeError, op: str = "") -> None:
+        """Hear of a rule that its `forward` has broken, which is no error."""
+
+
+class RunningPass(Protocol):
+    """The checker's record of a backward pass."""
+
+    def consumers_of(self, node: torch.autograd.graph.Node) -> list[torch.autograd.graph.Node]:
+        """The nodes that send a gradient to `node`."""
+
+
+class _ScopeChanges(TypedDict, total=False):
+    mesh: Mesh | None
+    session: Session | None
+    paused: bool
+    strict: bool
+    local: bool
+    phase: Phase
+    call: RunningFunction | None
+    backward: RunningPass | None
+
+
 class Scope:
     """The mesh and the state of checking. `replace` makes a variant; `enter` puts it in force."""
 
@@ -114,31 +150,30 @@ class Scope:
         strict: bool = True,
         local: bool = True,
         phase: Phase = Phase.PROGRAM,
-        call: Any = None,
-        backward: Any = None,
+        call: RunningFunction | None = None,
+        backward: RunningPass | None = None,
     ) -> None:
         self.mesh, self.session, self.paused = mesh, session, paused
         self.strict, self.local, self.phase = strict, local, phase
         self.call = call
-        """The checker's record of the autograd Function whose `forward` is running."""
+        """The autograd Function whose `forward` is running."""
         self.backward = backward
-        """The checker's record of the checked backward pass that is running."""
+        """The checked backward pass that is running."""
         self._paused: Scope | None = None
         typing_ops = session is not None and not paused and phase is not Phase.DECLARATION
         self.memo = session.memo_for(self) if session and typing_ops else None
         """The results of earlier ops under the same rules; None while ops are not typed."""
 
-    def replace(self, **changes: Any) -> Scope:
-        get = changes.get
+    def replace(self, **changes: Unpack[_ScopeChanges]) -> Scope:
         return Scope(
-            get("mesh", self.mesh),
-            get("session", self.session),
-            get("paused", self.paused),
-            get("strict", self.strict),
-            get("local", self.local),
-            get("phase", self.phase),
-            get("call", self.call),
-            get("backward", self.backward),
+            changes.get("mesh", self.mesh),
+            changes.get("session", self.session),
+            changes.get("paused", self.paused),
+            changes.get("strict", self.strict),
+            changes.get("local", self.local),
+            changes.get("phase", self.phase),
+            changes.get("call", self.call),
+            changes.get("backward", self.backward),
         )
 
     def adopt_mesh(self, mesh: Mesh) -> None:
@@ -149,6 +184,12 @@ class Scope:
         if self._paused is None and not self.paused:
             self._paused = self.replace(paused=True)
         return self._paused or self
+
+    @property
+    def function(self) -> RunningFunction:
+        """`call`, which there always is in `Phase.FORWARD`."""
+        assert self.call is not None
+        return self.call
 
     @property
     def follows(self) -> bool:
@@ -166,13 +207,13 @@ class Scope:
         return not self.local and (self.mesh is None or axis not in self.mesh.local_axes)
 
 
-class _ThreadState(threading.local):
+class _ScopeOfThread(threading.local):
     def __init__(self) -> None:
         # Not a class attribute, which Dynamo 2.11 would read in place of this thread's own.
         self.scope: Scope | None = None
 
 
-thread = _ThreadState()
+thread = _ScopeOfThread()
 _OUTSIDE = Scope()
 
 
@@ -241,7 +282,7 @@ def fail(scope: Scope, error: SpmdTypeError) -> None:
     if session is None or scope.phase is Phase.DECLARATION:
         raise error
     if scope.phase is Phase.FORWARD and not scope.paused:
-        scope.call.tolerate(error)
+        scope.function.tolerate(error)
     elif session.on_error == "raise":
         session.found(error.diagnostic)
         raise error
@@ -256,7 +297,7 @@ def unverified(reason: str, kind: UnverifiedKind = UnverifiedKind.OTHER) -> None
         session.unverified(reason, kind=kind)
 
 
-def _mesh_names() -> Any:
+def _mesh_names() -> Mapping[str, MeshAxis]:
     mesh = current_scope().mesh
     return {} if mesh is None else mesh.names
 

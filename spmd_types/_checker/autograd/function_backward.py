@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._core.axis_types import I, P, R
@@ -19,13 +20,13 @@ from ..._runtime.naming import describe
 from ..._runtime.scope import Phase, Scope, current_scope, enter, fail
 from ..._runtime.tags import is_dtensor, origin_of, own_type
 from ..._torch.private import DisableTorchFunction
-from ..mode import unchecked
-from .backward import leaves
+from ..mode import live_mode, unchecked
+from .backward import BackwardPass, leaves
 from .gradients import Misfit, gradient_type, misfits
 from .hooks import definition_of, handed_back, in_backward_of, typed_gradient
 from .shared_gradients import Holders, holders_of, is_shared
 
-CONTRACT: Final = "_spmd_contract"
+_CONTRACT: Final = "_spmd_contract"
 
 
 class Contract(NamedTuple):
@@ -43,9 +44,40 @@ class Contract(NamedTuple):
     """Has the name, `forward` and `backward` that the user wrote, if the class is generated."""
 
 
+def contract_of(node: Any) -> Contract | None:
+    contract: Contract | None = node.__dict__.get(_CONTRACT)
+    return contract
+
+
+def hold_backward(
+    node: Any,
+    scope: Scope,
+    inputs: Sequence[TensorType | None] | None,
+    outputs: Sequence[TensorType | None],
+    saved: Sequence[tuple[int, TensorType | None]],
+    *,
+    phase: Phase = Phase.BACKWARD,
+    shown_as: Any = None,
+) -> None:
+    """Give `node` the `Contract` of the forward that has just run in `scope`."""
+    forward = scope.replace(call=None, backward=None)
+    contract = Contract(forward, inputs, outputs, saved, Site.here(), phase, shown_as)
+    node.__dict__[_CONTRACT] = contract
+
+
+def check_backward_now(node: Any, outputs: Sequence[Any]) -> None:
+    """Run a Function's `backward` outside any pass, on made-up gradients, only to check it."""
+    scope = current_scope()
+    if scope.session is not None and scope.session.check_backward and contract_of(node):
+        grads = [torch.empty_like(x) if isinstance(x, Tensor) else None for x in outputs]
+        backward = scope.replace(phase=Phase.BACKWARD, call=None, backward=BackwardPass([]))
+        with torch.no_grad(), enter(backward), live_mode():
+            node.apply(*grads)
+
+
 def restore_saved(ctx: Any, tensors: Sequence[Any]) -> None:
     """Saved outputs, and anything that a hook packs, come back as other objects."""
-    contract: Contract | None = ctx.__dict__.get(CONTRACT)
+    contract = contract_of(ctx)
     if contract is not None and current_scope().backward is not None:
         for tensor, (address, typ) in zip(tensors, contract.saved, strict=False):
             if typ is not None and (id(tensor) != address or own_type(tensor) is None):
@@ -57,7 +89,7 @@ def run_function_backward(run: Callable[..., Any], ctx: Any, *grads: Any) -> Any
     now = current_scope()
     if now.backward is None:
         return run(ctx, *grads)
-    contract: Contract | None = ctx.__dict__.get(CONTRACT)
+    contract = contract_of(ctx)
     if contract is None:
         with enter(now.when_paused()), unchecked(now, observed=True):
             return run(ctx, *grads)
@@ -140,7 +172,7 @@ def _check_unshared(
         return
     changed = [a for a, kind in was.axes.items() if kind is P and now.known(a) in (R, I)]
     changed += [a for a, kind in was.axes.items() if kind is not P and now.known(a) is P]
-    if changed and is_shared(holders, ctx, scope.backward):
+    if changed and scope.backward is not None and is_shared(holders, ctx, scope.backward):
         cls, axis = ctx._forward_cls, changed[0]
         origin = origin_of(grad)
         site = (origin and origin.site) or definition_of(cls.backward)

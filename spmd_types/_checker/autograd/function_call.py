@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..._core.diagnostics.errors import Conflict, SpmdTypeError
-from ..._core.diagnostics.locations import Site
 from ..._core.tensor_type import UNKNOWN, TensorType
 from ..._runtime import memory
 from ..._runtime.scope import Phase, Scope, enter
@@ -19,7 +18,7 @@ from ..._torch.functorch import requires_grad
 from ..._torch.private import DisableTorchFunction
 from ..memory.untracked import unrecorded_change
 from ..operands import notify_watches, read
-from .function_backward import CONTRACT, Contract
+from .function_backward import hold_backward
 
 
 class FunctionCall:
@@ -92,7 +91,7 @@ class FunctionCall:
         with DisableTorchFunction():
             outputs = tensors_in(self.result)
             if self.ctx is not None and self.is_differentiable:
-                self.ctx.__dict__[CONTRACT] = self._contract(outputs, verified, phase)
+                self._hold_backward(outputs, verified, phase)
             for tensor, before, written in self._rewritten:
                 if own_type(tensor) is before and not any(tensor is o for o in outputs):
                     memory.stamp(tensor, written)
@@ -113,7 +112,7 @@ class FunctionCall:
                 if is_looser and memory.same_storage(tensor, output):
                     memory.note_retyped(output)
 
-    def _contract(self, outputs: Sequence[Tensor], verified: bool, phase: Phase) -> Contract:
+    def _hold_backward(self, outputs: Sequence[Tensor], verified: bool, phase: Phase) -> None:
         before = dict(zip(map(id, self.inputs), self.input_types, strict=True))
 
         def input_type(value: Any) -> TensorType | None:
@@ -124,13 +123,13 @@ class FunctionCall:
             return before[id(value)] if is_dirty else read(value)
 
         results = self.result if isinstance(self.result, tuple) else (self.result,)
-        return Contract(
-            self.scope.replace(call=None, backward=None),
+        hold_backward(
+            self.ctx,
+            self.scope,
             [input_type(value) for value in self.args] if verified else None,
             [read(value) if isinstance(value, Tensor) else None for value in results],
             [(id(tensor), memory.type_of(tensor)) for tensor in self.saved],
-            Site.here(),
-            phase,
+            phase=phase,
         )
 
     def _is_declared(self, tensor: Tensor) -> bool:

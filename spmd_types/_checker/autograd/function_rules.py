@@ -61,8 +61,8 @@ def apply_function(cls: Any, run: Callable[..., Any], args: Sequence[Any], kwarg
         return run(*args, **kwargs)
     if scope.phase is not Phase.DECLARATION:
         return apply_checked(FunctionCall(cls, scope, run, args, kwargs))
-    outer: FunctionCall | None = scope.call
-    if outer is None or outer.cls is not cls:
+    outer = scope.call
+    if not isinstance(outer, FunctionCall) or outer.cls is not cls:
         return run(*args, **kwargs)
     outer.inner = FunctionCall(cls, outer.scope, outer.run, args, kwargs)
     outer.inner.ctx, outer.inner.is_inside = outer.ctx, outer.is_inside

@@ -26,10 +26,14 @@ from .gradients import gradient_type, misfits
 Hook = Callable[..., Any]
 
 
-def in_backward_of(forward: Scope, now: Scope, **changes: Any) -> Scope:
+def in_backward_of(
+    forward: Scope, now: Scope, phase: Phase = Phase.BACKWARD, local: bool | None = None
+) -> Scope:
     """The scope for code that `forward` left to be run by the backward pass in `now`."""
-    state = {"session": now.session, "backward": now.backward, "phase": Phase.BACKWARD}
-    return forward.replace(call=None, **state | changes)
+    local = forward.local if local is None else local
+    return forward.replace(
+        session=now.session, backward=now.backward, call=None, phase=phase, local=local
+    )
 
 
 def definition_of(function: Any) -> Site | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Final
 
 import torch
@@ -25,17 +26,22 @@ from ..routes import handles
 from ..session import session_of
 from .gradients import aligned, current_gradient, gradient_of, stamp_gradient
 
-HELD_BACK: Final = "_spmd_held_back"
+_HELD_BACK: Final = "_spmd_held_back"
 
 
-class HeldBack(Transient):
-    """Set on a parameter whose wrapper keeps gradients out of `.grad` until it reduces them."""
+class _HeldBack(Transient):
+    __slots__ = ("axis",)
 
-    __slots__ = ()
+    def __init__(self, axis: Callable[[], MeshAxis | None]) -> None:
+        self.axis = axis
 
-    def axis(self) -> MeshAxis | None:
-        """The axis over which such a gradient has yet to be reduced."""
-        raise NotImplementedError
+
+def hold_back(parameter: Tensor, axis: Callable[[], MeshAxis | None]) -> None:
+    """Note that a wrapper keeps this parameter's gradients out of `.grad` until it reduces them.
+
+    At each step, `axis()` is the axis over which such a gradient has yet to be reduced.
+    """
+    setattr(parameter, _HELD_BACK, _HeldBack(axis))
 
 
 @api_boundary
@@ -64,8 +70,8 @@ def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None
 
 
 def _check_gradient(scope: Scope, parameter: Tensor) -> None:
-    held = getattr(parameter, HELD_BACK, None)
-    if isinstance(held, HeldBack) and (waiting := held.axis()) and waiting.size() > 1:
+    held = getattr(parameter, _HELD_BACK, None)
+    if isinstance(held, _HeldBack) and (waiting := held.axis()) and waiting.size() > 1:
         refuse(scope, _held_back(waiting), "optimizer.step", [parameter])
         return
     holder: Any = parameter

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from ..._runtime.scope import RunningPass
 from ..._torch.private import has_storage, storage_use_count
-from .backward import BackwardPass
 
 _FORKS = re.compile(r"(Add|Addmm|Baddbmm|Addcmul|Addcdiv|IndexAdd|ScatterAdd)Backward\d")
 _PASSES_ON = re.compile(
@@ -61,7 +61,7 @@ def _unshared() -> Holders:
     return seen[0]
 
 
-def is_shared(holders: Holders | None, node: Any, backward: BackwardPass) -> bool:
+def is_shared(holders: Holders | None, node: Any, backward: RunningPass) -> bool:
     if holders is None or all(a <= b for a, b in zip(holders, _unshared(), strict=True)):
         return False
     nodes, seen = [(node, False)], {(node, False)}

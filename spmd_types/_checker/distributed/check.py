@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,9 +37,6 @@ from ..session import session_of
 from .fallbacks import FALLBACKS, CollectiveAttempt
 from .intercept import WITH_ROWS, WITHOUT_ROWS
 
-on_issue: list[Callable[[Any], None]] = []
-"""Integrations' listeners, which are given the group of each collective."""
-
 
 def _parse(func: Any, args: Any, kwargs: dict[str, Any]) -> ParsedCall | None:
     """None for a call that does nothing, or that PyTorch is about to refuse."""
@@ -49,9 +46,7 @@ def _parse(func: Any, args: Any, kwargs: dict[str, Any]) -> ParsedCall | None:
 
 def _issue(scope: Scope, call: ParsedCall, func: Any, args: Any, kwargs: Any, checked: bool) -> Any:
     session = session_of(scope)
-    for listener in on_issue:
-        listener(call.group)
-    if not session.observers:
+    if not session.watches_collectives:
         return func(*args, **kwargs)
     event = Collective(call.kind, call.group, call.inputs, call.outputs, call.arguments, checked)
     session.notify(scope, "before_collective", event)

@@ -3,53 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from torch import Tensor
 
-from ..._checker.autograd.function_call import FunctionCall
-from ..._checker.autograd.function_rules import as_identity, as_local, by_hook, rule_for
 from ..._core.axis_types import I, P, PerMeshAxisSpmdType, R, Shard, V
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import refusal
 from ..._core.mesh_axis import axis_label
 from ..._core.tensor_type import EMPTY
-from ..._runtime import memory
-from ..._runtime.annotations.tensors import assert_local_type_like
-from ..._runtime.functions import rules as rules
-from ..._runtime.functions.rules import Typed
-from ..._runtime.mesh.axes import axis_of_group
-from ..._runtime.scope import current_scope
 from ..._torch.arguments import tensors_in
+from .. import sdk
+from ..sdk import rules
 from ..transforms.checkpointing import as_replayed
-from .meshes import parallel_state
+from .package import megatron
 
 Hook: TypeAlias = Callable[..., Any]
+Typed: TypeAlias = rules.Typed
 
-
-def _in(module: str, *classes: str) -> list[str]:
-    return [f"megatron.core.{module}.{name}" for name in classes]
-
-
-def _declares(module: str, *classes: str) -> Callable[[Hook], Hook]:
-    """Have the decorated function serve as the `spmd_typecheck` of these classes."""
-
-    def register(hook: Hook) -> Hook:
-        @rule_for(*_in(module, *classes))
-        def rule(call: FunctionCall) -> Any:
-            name, forward = call.cls.__name__, call.cls.forward
-            return by_hook(
-                call, SimpleNamespace(__name__=name, forward=forward, spmd_typecheck=hook)
-            )
-
-        return hook
-
-    return register
+_parallel_state: Final = megatron.find("parallel_state")
 
 
 def _mapping(name: str) -> Callable[[Hook], Hook]:
-    return _declares("tensor_parallel.mappings", name)
+    return megatron.declares("tensor_parallel.mappings", name)
 
 
 def _last(x: Typed) -> Shard:
@@ -58,7 +34,7 @@ def _last(x: Typed) -> Shard:
 
 def _shares(x: Typed, group: Any) -> PerMeshAxisSpmdType:
     """What a sum over `group` takes. Local checking sees a partial product as V."""
-    typ, axis, scope = memory.type_of(x) or EMPTY, axis_of_group(group), current_scope()
+    typ, axis, scope = sdk.type_of(x) or EMPTY, sdk.axis_of_group(group), sdk.current_scope()
     parts = [part for part in typ.axes if part <= axis]
     is_told = any(typ.axes[a] is P or (a in typ.sharded and scope.is_global(a)) for a in parts)
     return P if is_told else V
@@ -66,8 +42,12 @@ def _shares(x: Typed, group: Any) -> PerMeshAxisSpmdType:
 
 def _as_varying(x: Typed, group: Any) -> Typed:
     """Equal values may be sent like any others, as long as their gradient is left as shares."""
-    for part, kind in (memory.type_of(x) or EMPTY).axes.items():
-        if kind is R and part <= axis_of_group(group) and not current_scope().is_global(part):
+    for part, kind in (sdk.type_of(x) or EMPTY).axes.items():
+        if (
+            kind is R
+            and part <= sdk.axis_of_group(group)
+            and not sdk.current_scope().is_global(part)
+        ):
             x = rules.reinterpret(x, part, src=R, dst=V)
     return x
 
@@ -79,7 +59,7 @@ def _copy(*, input_: Tensor, group: Any) -> Typed:
 
 @_mapping("_ReduceFromModelParallelRegion")
 def _reduce(*, input_: Tensor, group: Any) -> Typed:
-    axis = axis_of_group(group)
+    axis = sdk.axis_of_group(group)
     if axis.size() > 1 and not input_.is_contiguous():
         raise refusal(
             Code.BAD_DECLARATION,
@@ -131,18 +111,18 @@ def _reduce_scatter(*, input_: Tensor, group: Any) -> Typed:
 
 @_mapping("_AllToAll")
 def _all_to_all(*, input: Tensor, group: Any) -> Typed:
-    rows = Shard(0) if current_scope().is_global(axis_of_group(group)) else V
+    rows = Shard(0) if sdk.current_scope().is_global(sdk.axis_of_group(group)) else V
     return rules.all_to_all(_as_varying(input, group), group, src=rows, dst=rows)
 
 
-@_declares("transformer.moe.fused_a2a", "FusedDispatch", "FusedCombine")
-@_declares("transformer.moe.fused_a2a", "HybridEPDispatch", "HybridEPCombine")
+@megatron.declares("transformer.moe.fused_a2a", "FusedDispatch", "FusedCombine")
+@megatron.declares("transformer.moe.fused_a2a", "HybridEPDispatch", "HybridEPCombine")
 def _exchange_tokens(result: Any, *, x: Tensor, group: Any = None, **others: Any) -> None:
-    group = group or parallel_state.get_expert_tensor_and_model_parallel_group()
+    group = group or _parallel_state.get_expert_tensor_and_model_parallel_group()
     received = rules.all_to_all(_as_varying(x, group), group)
     rules.ignore(others)
     for output in tensors_in(result):
-        assert_local_type_like(output, received)
+        sdk.assert_local_type_like(output, received)
 
 
 def _affine(x: Typed, weight: Tensor, bias: Tensor | None) -> Typed:
@@ -150,7 +130,7 @@ def _affine(x: Typed, weight: Tensor, bias: Tensor | None) -> Typed:
     return product if bias is None else rules.einsum("...n,n->...n", product, bias)
 
 
-@_declares(
+@megatron.declares(
     "tensor_parallel.layers",
     "LinearWithGradAccumulationAndAsyncCommunication",
     "LinearWithFrozenWeight",
@@ -171,13 +151,13 @@ def _linear(
     return _affine(input, weight, bias)
 
 
-@_declares("transformer.moe.moe_utils", "RouterGatingLinearFunction")
+@megatron.declares("transformer.moe.moe_utils", "RouterGatingLinearFunction")
 def _gate(*, inp: Tensor, weight: Tensor, bias: Tensor | None = None) -> Typed:
     return _affine(inp, weight, bias)
 
 
-@_declares("tensor_parallel.cross_entropy", "_VocabParallelCrossEntropy")
-@_declares("fusions.fused_cross_entropy", "_VocabParallelCrossEntropy")
+@megatron.declares("tensor_parallel.cross_entropy", "_VocabParallelCrossEntropy")
+@megatron.declares("fusions.fused_cross_entropy", "_VocabParallelCrossEntropy")
 def _cross_entropy(
     *,
     vocab_parallel_logits: Tensor,
@@ -185,7 +165,7 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
     tp_group: Any = None,
 ) -> Typed:
-    axis = axis_of_group(tp_group or parallel_state.get_tensor_model_parallel_group())
+    axis = sdk.axis_of_group(tp_group or _parallel_state.get_tensor_model_parallel_group())
     if label_smoothing > 0 and axis.size() > 1:
         raise refusal(
             Code.NEEDS_WHOLE_DIM,
@@ -199,43 +179,46 @@ def _cross_entropy(
     return rules.einsum("..._,...->...", logits, target)
 
 
-@_declares("transformer.moe.moe_utils", "MoEAuxLossAutoScaler")
-@_declares("transformer.multi_token_prediction", "MTPLossAutoScaler")
-@_declares("transformer.experimental_attention_variant.dsa", "DSAIndexerLossAutoScaler")
+@megatron.declares("transformer.moe.moe_utils", "MoEAuxLossAutoScaler")
+@megatron.declares("transformer.multi_token_prediction", "MTPLossAutoScaler")
+@megatron.declares("transformer.experimental_attention_variant.dsa", "DSAIndexerLossAutoScaler")
 def _attach_loss(*, output: Tensor, **loss: Tensor) -> Typed:
     """Its backward seeds the loss with ones, and that is held to the loss's type."""
     rules.ignore(loss)
     return output
 
 
-@_declares("utils", "MakeViewlessTensor")
+@megatron.declares("utils", "MakeViewlessTensor")
 def _viewless(*, inp: Tensor) -> Typed:
     return inp
 
 
-rule_for(*_in("tensor_parallel.random", "CheckpointFunction", "CheckpointWithoutOutputFunction"))(
-    as_replayed
-)
-rule_for(
-    *_in(
-        "pipeline_parallel.fine_grained_activation_offload",
-        "FineGrainedOffloadingGroupCommitFunction",
-        "FineGrainedOffloadingGroupStartFunction",
-        "FineGrainedOffloadingBackwardRecordFunction",
-    )
-)(as_identity)
-rule_for(
-    *_in("fusions.fused_bias_gelu", "GeLUFunction"),
-    *_in("fusions.fused_bias_geglu", "BiasGeGLUFunction", "GeGLUFunction"),
-    *_in(
-        "fusions.fused_bias_geglu", "WeightedQuickGeGLUFunction", "WeightedBiasQuickGeGLUFunction"
-    ),
-    *_in("fusions.fused_bias_swiglu", "BiasSwiGLUFunction", "SwiGLUFunction"),
-    *_in("fusions.fused_bias_swiglu", "WeightedSwiGLUFunction"),
-    *_in("fusions.fused_weighted_squared_relu", "WeightedSquaredReLUFunction"),
-    *_in("fusions.fused_softmax", "ScaledUpperTriangMaskedSoftmax", "ScaledMaskedSoftmax"),
-    *_in("fusions.fused_softmax", "ScaledSoftmax"),
-    *_in("fusions.fused_indices_converter", "IndicesToMultihot"),
-    *_in("fusions.fused_mla_yarn_rope_apply", "ApplyMLARotaryEmbQ", "ApplyMLARotaryEmbKV"),
-    *_in("transformer.moe.moe_utils", "RandomSTE"),
-)(as_local)
+megatron.rule_for(
+    "tensor_parallel.random", "CheckpointFunction", "CheckpointWithoutOutputFunction"
+)(as_replayed)
+megatron.rule_for(
+    "pipeline_parallel.fine_grained_activation_offload",
+    "FineGrainedOffloadingGroupCommitFunction",
+    "FineGrainedOffloadingGroupStartFunction",
+    "FineGrainedOffloadingBackwardRecordFunction",
+)(sdk.as_identity)
+
+_LOCAL: Final = {
+    "fusions.fused_bias_gelu": ["GeLUFunction"],
+    "fusions.fused_bias_geglu": [
+        *("BiasGeGLUFunction", "GeGLUFunction"),
+        *("WeightedQuickGeGLUFunction", "WeightedBiasQuickGeGLUFunction"),
+    ],
+    "fusions.fused_bias_swiglu": ["BiasSwiGLUFunction", "SwiGLUFunction", "WeightedSwiGLUFunction"],
+    "fusions.fused_weighted_squared_relu": ["WeightedSquaredReLUFunction"],
+    "fusions.fused_softmax": [
+        "ScaledUpperTriangMaskedSoftmax",
+        "ScaledMaskedSoftmax",
+        "ScaledSoftmax",
+    ],
+    "fusions.fused_indices_converter": ["IndicesToMultihot"],
+    "fusions.fused_mla_yarn_rope_apply": ["ApplyMLARotaryEmbQ", "ApplyMLARotaryEmbKV"],
+    "transformer.moe.moe_utils": ["RandomSTE"],
+}
+for _module, _classes in _LOCAL.items():
+    megatron.rule_for(_module, *_classes)(sdk.as_local)

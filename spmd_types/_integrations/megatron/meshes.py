@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
-from ..._checker.events import Observer
-from ..._checker.loader import observe_every_run
 from ..._core.mesh import Mesh
 from ..._core.mesh_axis import MeshAxis, flatten_axes, outermost_first
-from ..._runtime.mesh.axes import axis_of_group
-from ..._runtime.scope import current_scope, enter
-from ..._torch.patching import while_checking
-from ..sdk import Original, run_unchecked
-from .lookup import find
+from .. import sdk
+from ..sdk import Original
+from .package import megatron
 
-parallel_state = find("parallel_state")
+_is_initialized: Final = megatron.find("parallel_state:model_parallel_is_initialized")
+_GROUPS: Final = [
+    megatron.find(f"parallel_state:get_{name}_parallel_group")
+    for name in ("data", "context", "tensor_model", "expert_data", "expert_model", "expert_tensor")
+]
+"""What gives the group of each of `Axes`."""
 
 
 class Axes(NamedTuple):
@@ -42,18 +43,10 @@ class Axes(NamedTuple):
 
 def current_axes() -> Axes | None:
     """None until `initialize_model_parallel` has been called."""
-    if not parallel_state.model_parallel_is_initialized():
+    if not (all(_GROUPS) and _is_initialized and _is_initialized()):
         return None
     try:
-        groups = (
-            parallel_state.get_data_parallel_group(),
-            parallel_state.get_context_parallel_group(),
-            parallel_state.get_tensor_model_parallel_group(),
-            parallel_state.get_expert_data_parallel_group(),
-            parallel_state.get_expert_model_parallel_group(),
-            parallel_state.get_expert_tensor_parallel_group(),
-        )
-        return Axes(*map(axis_of_group, groups))
+        return Axes(*(sdk.axis_of_group(group()) for group in _GROUPS))
     except (KeyError, ValueError):  # Megatron still holds groups that have been destroyed.
         return None
 
@@ -63,22 +56,19 @@ def _default_mesh() -> Mesh | None:
     return None if axes is None else axes.dense_mesh()
 
 
-class _MeshObserver(Observer):
+class _MeshObserver(sdk.Observer):
     def default_mesh(self) -> Mesh | None:
         return _default_mesh()
 
 
-observe_every_run(_MeshObserver())
+megatron.observe(_MeshObserver())
 
 
+@megatron.patch("parallel_state", "initialize_model_parallel", "destroy_model_parallel")
 def _follow_parallel_state(original: Original, *args: Any, **kwargs: Any) -> None:
     """A command starts checking before the script has made its groups."""
-    scope, before = current_scope(), _default_mesh()
-    run_unchecked(original, *args, **kwargs)
+    scope, before = sdk.current_scope(), _default_mesh()
+    sdk.run_unchecked(original, *args, **kwargs)
     if scope.session is not None and scope.mesh in (None, before):
         # It lasts until the enclosing block ends, which restores the scope that it found.
-        enter(scope.replace(mesh=_default_mesh())).__enter__()
-
-
-while_checking.wrap(parallel_state, "initialize_model_parallel")(_follow_parallel_state)
-while_checking.wrap(parallel_state, "destroy_model_parallel")(_follow_parallel_state)
+        sdk.enter(scope.replace(mesh=_default_mesh())).__enter__()

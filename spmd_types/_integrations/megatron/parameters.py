@@ -11,19 +11,17 @@ from ..._core.axis_types import AxisType, I, R, V
 from ..._core.mesh import Mesh
 from ..._core.mesh_axis import MeshAxis
 from ..._core.tensor_type import EMPTY
-from ..._runtime.annotations.tensors import relabel
-from ..._runtime.tags import is_dtensor, own_type
-from ..sdk import assume
-from .lookup import find
+from .. import sdk
 from .meshes import Axes
+from .package import megatron
 
 _ORIGIN: Final = "typed from Megatron's attributes"
-_MoELayer: Final = find("transformer.moe.moe_layer:BaseMoELayer")
+_MoELayer: Final = megatron.find_class("transformer.moe.moe_layer:BaseMoELayer")
 # With `perform_initialization=False`, their weights are given no attributes.
 _WEIGHT_DIMS: Final = {
-    find("tensor_parallel.layers:VocabParallelEmbedding"): 0,
-    find("tensor_parallel.layers:ColumnParallelLinear"): 0,
-    find("tensor_parallel.layers:RowParallelLinear"): 1,
+    megatron.find_class("tensor_parallel.layers:VocabParallelEmbedding"): 0,
+    megatron.find_class("tensor_parallel.layers:ColumnParallelLinear"): 0,
+    megatron.find_class("tensor_parallel.layers:RowParallelLinear"): 1,
 }
 
 
@@ -33,7 +31,7 @@ def declare_state(root: nn.Module, axes: Axes, mesh: Mesh) -> None:
     for path, module in root.named_modules():
         own_mesh = axes.expert_mesh(mesh) if id(module) in experts else mesh
         for name, parameter in module.named_parameters(recurse=False):
-            if is_dtensor(parameter):
+            if sdk.is_dtensor(parameter):
                 continue
             dim = _sharded_dim(module, name, parameter)
             if id(module) in experts:
@@ -42,14 +40,18 @@ def declare_state(root: nn.Module, axes: Axes, mesh: Mesh) -> None:
                 kind = _replica_kind(path, parameter) if dim is None else V
                 _declare(parameter, own_mesh, {axes.tp: kind}, axes.tp, dim)
         for value in (*module._buffers.values(), *vars(module).values()):
-            if isinstance(value, Tensor) and own_type(value) is None and not value.requires_grad:
-                assume(value, own_mesh.axes, R, "taken to be replicated", loose=True)
+            if (
+                isinstance(value, Tensor)
+                and sdk.own_type(value) is None
+                and not value.requires_grad
+            ):
+                sdk.assume(value, own_mesh.axes, R, "taken to be replicated", loose=True)
 
 
 def declare_batch(tensor: Tensor, axes: Axes, mesh: Mesh) -> None:
     """The ranks of a tensor-parallel group are given the same batch, and the others their own."""
     for axis in mesh.axes:
-        assume(tensor, [axis], R if axis <= axes.tp else V, "given to a Megatron model")
+        sdk.assume(tensor, [axis], R if axis <= axes.tp else V, "given to a Megatron model")
 
 
 def declare_stage_input(tensor: Tensor, axes: Axes, mesh: Mesh, sequence_parallel: bool) -> None:
@@ -82,12 +84,9 @@ def _replica_kind(path: str, parameter: Tensor) -> AxisType:
 def _declare(
     parameter: Tensor, mesh: Mesh, kinds: dict[MeshAxis, AxisType], split: MeshAxis, dim: int | None
 ) -> None:
-    declared = (own_type(parameter) or EMPTY).firm().certain().axes
+    declared = (sdk.own_type(parameter) or EMPTY).firm().certain().axes
     for axis in mesh.axes:
         kind = next((kind for group, kind in kinds.items() if axis <= group), R)
-        assume(parameter, [axis], kind, _ORIGIN)
-    typ = own_type(parameter)
-    if typ is not None and dim is not None and split in typ.axes and split not in declared:
-        spec = list(typ.spec or ((),) * parameter.ndim)
-        spec[dim] = (*(axis for axis in spec[dim] if axis is not split), split)
-        relabel(parameter, typ, typ.replace(spec=tuple(spec)), _ORIGIN)
+        sdk.assume(parameter, [axis], kind, _ORIGIN)
+    if dim is not None and split not in declared:
+        sdk.assume_sharded(parameter, split, dim, _ORIGIN)

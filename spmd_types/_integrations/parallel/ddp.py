@@ -10,87 +10,62 @@ from typing import Any, Final
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
-from ..._checker.autograd import backward
-from ..._checker.autograd.function_call import FunctionCall
-from ..._checker.autograd.function_rules import as_identity, rule_for
-from ..._checker.autograd.gradients import current_gradient, gradient_of, stamp_gradient
-from ..._checker.distributed import check
-from ..._checker.errors import refuse
-from ..._checker.events import Observer
-from ..._checker.loader import observe_every_run
-from ..._checker.mode import unchecked
-from ..._checker.operands import on_mesh, read
-from ..._checker.ops.plan import infer
 from ..._core.axis_types import R
 from ..._core.diagnostics.errors import Conflict
 from ..._core.mesh_axis import MeshAxis
-from ..._core.rules.local import Operand
 from ..._core.tensor_type import UNKNOWN, TensorType
-from ..._runtime import memory
-from ..._runtime.control import is_checking
-from ..._runtime.mesh.axes import axis_of_group
-from ..._runtime.scope import Scope, current_scope
-from ..._runtime.tags import Origin
 from ..._torch import frames
 from ..._torch.arguments import tensors_in
-from ..._torch.patching import while_checking
 from ..._torch.private import (
     DisableTorchFunction,
     GradBucket,
-    Reducer,
     in_backward,
     register_comm_hook,
 )
-from ..sdk import (
-    Original,
-    assume,
-    carry_types,
-    claim_axes,
-    reduced,
-    require_replicated,
-    trust,
-    unequal_axes,
-)
+from .. import sdk
+from ..replicas import reduced, require_replicated, unequal_axes
+from ..sdk import Original, Scope
+
+_DDP: Final = "nn.parallel.distributed:DistributedDataParallel"
 
 _armed: Final[weakref.WeakKeyDictionary[Any, Any]] = weakref.WeakKeyDictionary()
 """For each wrapper that has run: if its next backward will reduce, the run that said so."""
 
-rule_for("torch.nn.parallel.distributed._DDPSink")(as_identity)
-trust(DistributedDataParallel, "__init__", "__setstate__", "_clear_grad_buffer")
+sdk.pytorch.rule_for("nn.parallel.distributed", "_DDPSink")(sdk.as_identity)
+sdk.pytorch.trust(_DDP, "__init__", "__setstate__", "_clear_grad_buffer")
 
 
-@rule_for("torch.nn.modules._functions.SyncBatchNorm")
-def _as_batch_norm(call: FunctionCall) -> Any:
+@sdk.pytorch.rule_for("nn.modules._functions", "SyncBatchNorm")
+def _as_batch_norm(call: sdk.FunctionCall) -> Any:
     """It leaves the gradients of its weights to DDP, and its statistics equal on all ranks."""
     scope, output = call.scope, call.run_unchecked()
     inputs = tensors_in(call.args[:3])
-    with unchecked(scope):
+    with sdk.unchecked(scope):
         try:
-            operands = [Operand(on_mesh(scope, read(x)), x.requires_grad) for x in inputs]
-            typ = infer(scope, operands, ()).replace(spec=(read(inputs[0]) or UNKNOWN).spec)
+            operands = sdk.operands_of(scope, inputs, differentiable=True)
+            typ = sdk.infer(scope, operands, ()).replace(spec=(sdk.read(inputs[0]) or UNKNOWN).spec)
         except Conflict as conflict:
-            refuse(scope, conflict, "SyncBatchNorm", inputs)
+            sdk.refuse(scope, conflict, "SyncBatchNorm", inputs)
             typ = UNKNOWN
-    memory.stamp(output, typ)
+    sdk.stamp(output, typ)
     return output
 
 
-@while_checking.wrap(DistributedDataParallel, "_pre_forward")
+@sdk.pytorch.patch(_DDP, "_pre_forward")
 def _before_forward(original: Original, ddp: Any, /, *inputs: Any, **kwargs: Any) -> Any:
-    scope = current_scope()
+    scope = sdk.current_scope()
     if scope.session is None:
         return original(ddp, *inputs, **kwargs)
     if _armed.get(ddp) is not scope.session.findings:  # A backward may have run between blocks.
         _armed[ddp] = None
-    if is_checking(scope):
-        with unchecked(scope):
+    if sdk.is_checking(scope):
+        with sdk.unchecked(scope):
             _declare_state(scope, ddp, (inputs, kwargs))
     _let_run_on_fake_group(ddp)
-    with unchecked(scope, observed=True):
+    with sdk.unchecked(scope, observed=True):
         moved = original(ddp, *inputs, **kwargs)
-        carry_types((inputs, kwargs), moved)
+        sdk.carry_types((inputs, kwargs), moved)
     return moved
 
 
@@ -99,31 +74,31 @@ def _parameters_of(ddp: Any) -> list[Tensor]:
 
 
 def _declare_state(scope: Scope, ddp: Any, inputs: Any) -> None:
-    axis = axis_of_group(ddp.process_group)
+    axis = sdk.axis_of_group(ddp.process_group)
     parameters = _parameters_of(ddp)
-    axes = claim_axes(scope, axis, (parameters, inputs))
+    axes = sdk.claim_axes(scope, axis, (parameters, inputs))
     for parameter in parameters:
         require_replicated(scope, parameter, axis, "DistributedDataParallel")
-        assume(parameter, axes, R, "replicated by DDP")
-        backward.note_wrapped(parameter, axis)
+        sdk.assume(parameter, axes, R, "replicated by DDP")
+        sdk.note_wrapped(parameter, axis)
     for name, buffer in ddp.module.named_buffers():
         if name not in ddp.parameters_to_ignore:
-            assume(buffer, axes, R, "replicated by DDP", loose=True)
+            sdk.assume(buffer, axes, R, "replicated by DDP", loose=True)
 
 
-@while_checking.wrap(DistributedDataParallel, "_default_broadcast_coalesced")
+@sdk.pytorch.patch(_DDP, "_default_broadcast_coalesced")
 def _broadcast_buffers(original: Original, ddp: Any, bufs: Any = None, **kwargs: Any) -> None:
-    buffers, axis = bufs or ddp.modules_buffers, axis_of_group(ddp.process_group)
-    types = [memory.type_of(buffer) for buffer in buffers]
+    buffers, axis = bufs or ddp.modules_buffers, sdk.axis_of_group(ddp.process_group)
+    types = [sdk.type_of(buffer) for buffer in buffers]
     original(ddp, bufs, **kwargs)
-    if current_scope().session is None:
+    if sdk.current_scope().session is None:
         return
     with DisableTorchFunction():
         for buffer, typ in zip(buffers, types, strict=True):
             if typ is not None:
                 equal = dict.fromkeys(unequal_axes(typ, axis), R)
                 typ = typ.replace(axes={**typ.axes, **equal}, loose={*typ.loose, *equal})
-                memory.record_write(buffer, typ)
+                sdk.record_write(buffer, typ)
 
 
 def _let_run_on_fake_group(ddp: Any) -> None:
@@ -143,26 +118,23 @@ def _let_run_on_fake_group(ddp: Any) -> None:
             register_comm_hook(ddp.reducer, group, average)
 
 
-@while_checking.wrap(Reducer, "prepare_for_backward")
+@sdk.pytorch.patch("distributed:Reducer", "prepare_for_backward")
 def _arm(original: Original, reducer: Any, *args: Any) -> None:
     original(reducer, *args)
-    session = current_scope().session
+    session = sdk.current_scope().session
     for ddp in list(_armed):
         if session is not None and getattr(ddp, "reducer", None) is reducer:
             _armed[ddp] = session.findings
 
 
+@sdk.pytorch.patch("distributed:GradBucket", "buffer", "gradients")
 def _hand_to_hook(original: Original, bucket: Any) -> Any:
     """Comm hooks may compress in ways that no type allows, so their arithmetic is not checked."""
     result = original(bucket)
-    if current_scope().session is not None:
+    if sdk.current_scope().session is not None:
         for tensor in tensors_in(result):
-            memory.stamp(tensor, UNKNOWN)
+            sdk.stamp(tensor, UNKNOWN)
     return result
-
-
-while_checking.wrap(GradBucket, "buffer")(_hand_to_hook)
-while_checking.wrap(GradBucket, "gradients")(_hand_to_hook)
 
 
 def _bucket_of_running_hook() -> Any:
@@ -176,7 +148,7 @@ def _bucket_of_running_hook() -> Any:
     return None
 
 
-class _Reduction:
+class _Reduction(sdk.Observer):
     """What one wrapper does to its gradients in one backward pass."""
 
     def __init__(self, ddp: Any) -> None:
@@ -188,12 +160,12 @@ class _Reduction:
 
     def take(self, parameter: Tensor) -> None:
         with DisableTorchFunction():
-            self.taken[id(parameter)] = current_gradient(parameter)
+            self.taken[id(parameter)] = sdk.current_gradient(parameter)
 
-    def on_collective(self, group: Any) -> None:
+    def before_collective(self, collective: sdk.Collective) -> None:
         bucket = _bucket_of_running_hook()
         for parameter in bucket.parameters() if bucket else ():
-            self.hook_axes.setdefault(id(parameter), set()).add(axis_of_group(group))
+            self.hook_axes.setdefault(id(parameter), set()).add(sdk.axis_of_group(collective.group))
 
     def finish(self) -> None:
         try:
@@ -201,45 +173,45 @@ class _Reduction:
         except RuntimeError:  # It still waits for the gradient of some parameter.
             return
         _armed[self.ddp] = None
-        axis = axis_of_group(self.ddp.process_group)
+        axis = sdk.axis_of_group(self.ddp.process_group)
         delayed = set(map(id, self.ddp._delay_all_reduce_params))
-        origin = Origin("left by a comm hook" if self.has_hook else "averaged by DDP")
+        origin = sdk.Origin("left by a comm hook" if self.has_hook else "averaged by DDP")
         for parameter in self.parameters:
-            grad = gradient_of(parameter)
+            grad = parameter.grad
             if grad is not None:
                 # The reducer also fills the gradients that only other ranks computed.
-                unused = (memory.type_of(grad) or UNKNOWN).firm().certain()
+                unused = (sdk.type_of(grad) or UNKNOWN).firm().certain()
                 typ = self.taken.get(id(parameter), unused) or UNKNOWN
                 by_hook = self.has_hook and id(parameter) not in delayed
                 axes = self.hook_axes.get(id(parameter), ()) if by_hook else [axis]
-                stamp_gradient(grad, reduced(typ, axes), origin)
+                sdk.stamp_gradient(grad, reduced(typ, axes), origin)
 
 
 @contextlib.contextmanager
 def _reducing(scope: Scope) -> Iterator[None]:
     reductions = [_Reduction(ddp) for ddp, run in list(_armed.items()) if run is not None]
     with contextlib.ExitStack() as stack:
-        with unchecked(scope):
+        with sdk.unchecked(scope):
             for reduction in reductions:
                 for parameter in reduction.parameters:
                     handle = parameter.register_post_accumulate_grad_hook(reduction.take)
                     stack.callback(handle.remove)
-                if reduction.has_hook:
-                    check.on_issue.append(reduction.on_collective)
-                    stack.callback(check.on_issue.remove, reduction.on_collective)
+        for reduction in reductions:
+            if reduction.has_hook:
+                stack.enter_context(sdk.observing(sdk.current_scope(), reduction))
         yield
-    with unchecked(scope):
+    with sdk.unchecked(scope):
         for reduction in reductions:
             if reduction.taken:
                 reduction.finish()
 
 
-class _DDPObserver(Observer):
+class _DDPObserver(sdk.Observer):
     def around_backward(self, roots: Sequence[Any], run: Callable[[], Any]) -> Any:
         if not _armed or in_backward():
             return run()
-        with _reducing(current_scope()):
+        with _reducing(sdk.current_scope()):
             return run()
 
 
-observe_every_run(_DDPObserver())
+sdk.pytorch.observe(_DDPObserver())

@@ -7,13 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..._checker.autograd.function_call import FunctionCall
-from ..._checker.autograd.function_rules import rule_for
-from ..._checker.errors import refuse
 from ..._core.axis_types import I
 from ..._core.rules.raw import gradient_not_summed
-from ..._runtime.mesh.axes import axis_of_group
-from ..._runtime.scope import Phase
+from .. import sdk
 
 _FUNCTIONS = (
     "Broadcast Gather Scatter Reduce Reduce_Scatter AllGather AllGatherBase AlltoAll "
@@ -21,14 +17,14 @@ _FUNCTIONS = (
 )
 
 
-@rule_for(*(f"torch.distributed.nn.functional._{name}" for name in _FUNCTIONS.split()))
-def _as_raw_collective(call: FunctionCall) -> Any:
+@sdk.pytorch.rule_for("distributed.nn.functional", *(f"_{name}" for name in _FUNCTIONS.split()))
+def _as_raw_collective(call: sdk.FunctionCall) -> Any:
     group = next((a for a in call.args if isinstance(a, dist.ProcessGroup)), dist.group.WORLD)
-    axis = axis_of_group(group)
+    axis = sdk.axis_of_group(group)
     for tensor, typ in zip(call.inputs, call.input_types, strict=True):
         invariant = [
             a for a in (typ.axes if typ else ()) if typ and typ.known(a) is I and a <= axis
         ]
         if invariant and tensor.requires_grad and torch.is_grad_enabled():
-            refuse(call.scope, gradient_not_summed(invariant[0]), call.cls.__name__, [tensor])
-    return call.run_forward(Phase.REPLAYED)
+            sdk.refuse(call.scope, gradient_not_summed(invariant[0]), call.cls.__name__, [tensor])
+    return call.run_forward(sdk.Phase.REPLAYED)

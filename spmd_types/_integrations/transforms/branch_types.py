@@ -6,14 +6,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..._checker.errors import refuse
-from ..._checker.ops.plan import infer, infer_sharded, operands_of
 from ..._core.axis_types import P
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import Conflict
 from ..._core.rules.sharding import DimMap, Whole
 from ..._core.tensor_type import UNKNOWN, TensorType
-from ..._runtime.scope import Scope
+from .. import sdk
+from ..sdk import Scope
 
 
 def joined_type(
@@ -28,12 +27,12 @@ def joined_type(
     tensors, dims = [*choices, *predicates], tuple(range(choices[0].ndim))
     whole = Whole("each rank would decide from its own piece")
     try:
-        operands = operands_of(scope, tensors, differentiable)
-        typ = infer(scope, operands, [frozenset(range(len(choices)))])
+        operands = sdk.operands_of(scope, tensors, differentiable)
+        typ = sdk.infer(scope, operands, [frozenset(range(len(choices)))])
         labels = [*([dims] * len(choices)), *((whole,) * p.ndim for p in predicates)]
-        return infer_sharded(scope, typ, operands, DimMap(labels, [dims]))
+        return sdk.infer_sharded(scope, typ, operands, DimMap(labels, [dims]))
     except Conflict as conflict:
-        refuse(scope, _reworded(conflict), op, tensors)
+        sdk.refuse(scope, _reworded(conflict), op, tensors)
         return UNKNOWN
 
 

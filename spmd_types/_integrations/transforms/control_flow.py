@@ -1,6 +1,6 @@
 """The rules for `cond`, `while_loop`, `map`, `scan` and `associative_scan`.
 
-Each takes the op's own arguments, rehearses the bodies, and returns fake results with their types.
+Each takes the op's own arguments, traces the bodies, and returns fake results with their types.
 """
 
 from __future__ import annotations
@@ -12,24 +12,19 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..._checker.errors import refuse
-from ..._checker.memory.write_rules import commit, written_type
-from ..._checker.mode import live_mode
-from ..._checker.operands import read, relied_on
 from ..._core.axis_types import V
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import Conflict, refusal
 from ..._core.mesh_axis import MeshAxis, axis_label
 from ..._core.rules.sharding import DimMap, Whole, propagate
-from ..._runtime import memory
-from ..._runtime.naming import describe
-from ..._runtime.scope import Scope, current_scope, enter, fail
 from ..._torch.arguments import tensors_in
 from ..._torch.functorch import requires_grad
+from .. import sdk
+from ..sdk import Scope
 from .branch_types import joined_type
 from .higher_order import rule_for_op
-from .mapped_dims import MappedDim, seen_on_mesh, with_dim, without_dim
-from .trace_body import Effects, rehearse_backward, stand_in
+from .mapped_dims import MappedDim, with_dim, without_dim
+from .trace_body import BodyEffects, check_backwards, stand_in
 
 _MOST_ITERATIONS = 256
 """Types that pass from one carried value to the next settle in one iteration for each."""
@@ -38,13 +33,13 @@ _Body = Callable[..., Any]
 
 
 def _call(body: _Body, *args: Any) -> Any:
-    with live_mode():
+    with sdk.live_mode():
         return body(*args)
 
 
 def _joined(op: str, trees: Sequence[Any], predicates: Sequence[Any] = ()) -> Any:
     """Stands for whichever of `trees` the predicates pick. It has the structure of the last."""
-    scope, deciding = current_scope(), tensors_in(predicates)
+    scope, deciding = sdk.current_scope(), tensors_in(predicates)
 
     def join(*leaves: Any) -> Any:
         choices = tensors_in(leaves)
@@ -58,7 +53,7 @@ def _joined(op: str, trees: Sequence[Any], predicates: Sequence[Any] = ()) -> An
 
 
 def _copied(values: Sequence[Any]) -> list[Any]:
-    return [stand_in(x, read(x)) if isinstance(x, Tensor) else x for x in values]
+    return [stand_in(x, sdk.read(x)) if isinstance(x, Tensor) else x for x in values]
 
 
 def _iterate(start: Sequence[Any], step: Callable[..., Any]) -> list[Any]:
@@ -66,7 +61,7 @@ def _iterate(start: Sequence[Any], step: Callable[..., Any]) -> list[Any]:
     results: list[Any] = []
     seen, state = set(), list(start)
     for _ in range(_MOST_ITERATIONS):
-        key = tuple((read(x), requires_grad(x)) for x in state)
+        key = tuple((sdk.read(x), requires_grad(x)) for x in state)
         if key in seen:
             return results
         seen.add(key)
@@ -75,13 +70,13 @@ def _iterate(start: Sequence[Any], step: Callable[..., Any]) -> list[Any]:
     raise RuntimeError(f"the carried types still change after {_MOST_ITERATIONS} iterations")
 
 
-def _require_in_step(op: str, effects: Effects, predicates: Sequence[Any]) -> None:
+def _require_in_step(op: str, effects: BodyEffects, predicates: Sequence[Any]) -> None:
     """The ranks of an axis on which a predicate varies do not run the same bodies."""
-    scope = current_scope()
+    scope = sdk.current_scope()
     varying = {
         axis: predicate
         for predicate in tensors_in(predicates)
-        for axis, kind in relied_on(scope, seen_on_mesh(scope, predicate)).axes.items()
+        for axis, kind in sdk.relied_on(scope, sdk.seen_on_mesh(scope, predicate)).axes.items()
         if kind is V
     }
     for axis, predicate in varying.items():
@@ -93,46 +88,42 @@ def _require_in_step(op: str, effects: Effects, predicates: Sequence[Any]) -> No
                     f"{name} over `{axis_label(group)}` is inside a `{op}` whose predicate "
                     f"is V on `{label}`",
                     notes=[
-                        f"the predicate is {describe(predicate)}",
+                        f"the predicate is {sdk.describe(predicate)}",
                         "only some ranks would make the call, and the job would hang",
                     ],
                     help=f"reduce the predicate over `{label}` first, so that all ranks agree",
                     axis=axis,
                     location=site and site.location(),
                 )
-                fail(scope, error)
+                sdk.fail(scope, error)
                 break
     for target in effects.written.values() if varying else ():
         _write_on_some_ranks(scope, op, target, list(varying))
 
 
 def _write_on_some_ranks(scope: Scope, op: str, target: Tensor, axes: Sequence[MeshAxis]) -> None:
-    if (before := read(target)) is not None:
-        try:
-            value = before.firm().with_axes(dict.fromkeys(axes, V))
-            commit(target, written_type(scope, target, before, value, replaces=False))
-        except Conflict as conflict:
-            refuse(scope, conflict, op, [target])
+    if (before := sdk.read(target)) is not None:
+        sdk.check_write(scope, op, target, before.firm().with_axes(dict.fromkeys(axes, V)))
 
 
 @rule_for_op("cond")
-def _cond(effects: Effects, pred: Any, if_true: _Body, if_false: _Body, operands: Any) -> Any:
+def _cond(effects: BodyEffects, pred: Any, if_true: _Body, if_false: _Body, operands: Any) -> Any:
     def branch(body: _Body) -> Any:
         # The real tensors show the body's writes, but must stay out of its graph.
         tracked = torch.is_grad_enabled()
         given = pytree.tree_map(
-            lambda x: stand_in(x, read(x)) if tracked and requires_grad(x) else x, operands
+            lambda x: stand_in(x, sdk.read(x)) if tracked and requires_grad(x) else x, operands
         )
         return _call(body, *given)
 
     results = [branch(if_true), branch(if_false)]
-    rehearse_backward(effects)
+    check_backwards(effects)
     _require_in_step("cond", effects, [pred])
     return _joined("cond", results, [pred])
 
 
 @rule_for_op("while_loop")
-def _while_loop(effects: Effects, test: _Body, body: _Body, carried: Any, extra: Any) -> Any:
+def _while_loop(effects: BodyEffects, test: _Body, body: _Body, carried: Any, extra: Any) -> Any:
     predicates = []
 
     def step(*state: Any) -> Any:
@@ -140,16 +131,16 @@ def _while_loop(effects: Effects, test: _Body, body: _Body, carried: Any, extra:
         return _call(body, *state, *extra)
 
     results = _iterate(carried, step)
-    rehearse_backward(effects)
+    check_backwards(effects)
     _require_in_step("while_loop", effects, predicates)
     return _joined("while_loop", [carried, *results], predicates)
 
 
 @rule_for_op("map_impl")
-def _map(effects: Effects, body: _Body, xs: Sequence[Tensor], extra: Any) -> Any:
-    mapped = MappedDim(current_scope(), "map", [(x, 0) for x in xs])
+def _map(effects: BodyEffects, body: _Body, xs: Sequence[Tensor], extra: Any) -> Any:
+    mapped = MappedDim(sdk.current_scope(), "map", [(x, 0) for x in xs])
     items = [stand_in(x, typ, x.shape[1:]) for x, typ in zip(xs, mapped.item_types, strict=True)]
-    with enter(mapped.body_scope()):
+    with mapped.in_body():
         result = _call(body, *items, *extra)
     length = xs[0].shape[0]
     return pytree.tree_map_only(
@@ -159,29 +150,29 @@ def _map(effects: Effects, body: _Body, xs: Sequence[Tensor], extra: Any) -> Any
 
 def _items(op: str, xs: Sequence[Tensor]) -> list[Tensor]:
     """One item of each of `xs`, for an op that needs all of them in order."""
-    scope, items = current_scope(), []
+    scope, items = sdk.current_scope(), []
     for x in xs:
-        typ = seen_on_mesh(scope, x)
+        typ = sdk.seen_on_mesh(scope, x)
         axes = [axis for axis in (typ.spec[0] if typ and typ.spec else ()) if scope.is_global(axis)]
         whole = Whole("each rank would start again from its own first item")
         try:
             propagate(DimMap([[whole] * x.ndim], []), [typ], axes)
         except Conflict as conflict:
-            refuse(scope, conflict, op, [x])
+            sdk.refuse(scope, conflict, op, [x])
         items.append(stand_in(x, typ and without_dim(typ, 0), x.shape[1:]))
     return items
 
 
 def _stacked(tree: Any, length: int) -> Any:
     def stack(item: Tensor) -> Tensor:
-        typ = memory.type_of(item)
+        typ = sdk.type_of(item)
         return stand_in(item, typ and with_dim(typ, item.ndim, 0), (length, *item.shape))
 
     return pytree.tree_map_only(Tensor, stack, tree)
 
 
 @rule_for_op("scan")
-def _scan(effects: Effects, combine: _Body, init: Any, xs: Sequence[Tensor], extra: Any) -> Any:
+def _scan(effects: BodyEffects, combine: _Body, init: Any, xs: Sequence[Tensor], extra: Any) -> Any:
     items, outputs = _items("scan", xs), []
 
     def step(*carry: Any) -> Any:
@@ -197,7 +188,9 @@ def _scan(effects: Effects, combine: _Body, init: Any, xs: Sequence[Tensor], ext
 
 
 @rule_for_op("associative_scan")
-def _associative_scan(effects: Effects, combine: _Body, xs: Sequence[Tensor], extra: Any) -> Any:
+def _associative_scan(
+    effects: BodyEffects, combine: _Body, xs: Sequence[Tensor], extra: Any
+) -> Any:
     def step(*partial: Any) -> Any:
         combined = _call(combine, *partial, *_copied(partial), *extra)
         return _joined("associative_scan", [partial, combined])

@@ -10,29 +10,24 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Final
 
-import torch
-from torch._dynamo import eval_frame
 from torch.utils import _pytree as pytree
 
-from ..._checker.mode import mode_is_live
-from ..._checker.routes import handles
-from ..._runtime.control import is_checking
-from ..._runtime.scope import Scope, current_scope
-from ..._torch.patching import while_checking
+from .. import sdk
+from ..sdk import Original, Scope
 from . import control_flow, flex_attention  # noqa: F401
-from .higher_order import rules, run_checked, run_unchecked
+from .higher_order import op_rules, run_checked, run_outside_checking
 
 
 def _thread_stance(_: object) -> property:
     """`set_stance` would stop every thread from compiling."""
 
     def read(self: Any) -> Any:
-        return vars(self)["stance"] if current_scope().session is None else "force_eager"
+        return vars(self)["stance"] if sdk.current_scope().session is None else "force_eager"
 
     return property(read, lambda self, stance: vars(self).update(stance=stance))
 
 
-while_checking.replace(eval_frame.DynamoStance, "stance", _thread_stance)
+sdk.pytorch.replace("_dynamo.eval_frame:DynamoStance", "stance", _thread_stance)
 
 
 def _map_arguments(function: Any, body: Any, xs: Any, extra: Any) -> tuple[Any, ...]:
@@ -55,30 +50,31 @@ _ENTRIES: Final[dict[str, tuple[str, Callable[..., tuple[Any, ...]]]]] = {
 }
 """The functions that PyTorch compiles in order to run an op, and how each calls its op."""
 
+_OptimizeContext: Final = sdk.pytorch.find_class("_dynamo.eval_frame:OptimizeContext")
 _OWNERS: Final = ("torch._higher_order_ops.", "torch.nn.attention.")
 
 
-@while_checking.wrap(eval_frame._TorchDynamoContext, "__call__")
-def _compile(original: Callable[..., Any], context: Any, function: Any) -> Any:
-    scope = current_scope()
+@sdk.pytorch.patch("_dynamo.eval_frame:_TorchDynamoContext", "__call__")
+def _compile(original: Original, context: Any, function: Any) -> Any:
+    scope = sdk.current_scope()
     if scope.session is None or not (
         inspect.isfunction(function) and str(function.__module__).startswith(_OWNERS)
     ):
         return original(context, function)
     compiled = original(context, function)
     name, arguments = _ENTRIES.get(function.__name__, ("", None))
-    if arguments is None or not isinstance(context, eval_frame.OptimizeContext):
+    if arguments is None or not isinstance(context, _OptimizeContext):
         return compiled
 
     def run(*args: Any) -> Any:
-        if scope.memo is None or not is_checking(scope) or not mode_is_live():
-            return run_unchecked(scope, lambda: compiled(*args))
+        if not sdk.is_typing(scope):
+            return run_outside_checking(scope, lambda: compiled(*args))
         return run_checked(scope, name, arguments(function, *args), lambda: compiled(*args))
 
     return run
 
 
-@handles(*filter(None, map(torch._ops._higher_order_ops.get, rules)))
+@sdk.pytorch.handles(*(f":ops.higher_order.{name}" for name in op_rules))
 def _called_directly(scope: Scope, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """As an exported graph does, in which captured tensors have become arguments."""
     return run_checked(scope, op.name(), args, lambda: op(*args, **kwargs))

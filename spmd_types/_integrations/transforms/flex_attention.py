@@ -9,24 +9,19 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..._checker.errors import refuse
-from ..._checker.mode import live_mode
-from ..._checker.operands import read
-from ..._checker.ops.plan import infer, infer_sharded, operands_of
-from ..._checker.session import session_of
 from ..._core.axis_types import R, V
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import Conflict
 from ..._core.rules.local import axes_in_play
 from ..._core.rules.sharding import DimMap, Stretch, Whole
 from ..._core.tensor_type import UNKNOWN, Spec, TensorType
-from ..._runtime.scope import Scope, current_scope, enter
 from ..._torch.arguments import tensors_in
 from ..._torch.functorch import requires_grad
 from ..._torch.private import DisableTorchFunction
+from .. import sdk
+from ..sdk import Scope
 from .higher_order import rule_for_op
-from .mapped_dims import seen_on_mesh
-from .trace_body import Effects, stand_in
+from .trace_body import BodyEffects, stand_in
 
 _NAME = "flex_attention"
 _POSITIONS = ("batch", "head", "query", "key")
@@ -57,7 +52,7 @@ class _Lookups(TorchFunctionMode):
         return row
 
     def _remaining_spec(self, table: Tensor, indices: Sequence[Any]) -> Spec:
-        typ = seen_on_mesh(self._scope, table) or UNKNOWN
+        typ = sdk.seen_on_mesh(self._scope, table) or UNKNOWN
         spec = self._rows[id(table)][1] if id(table) in self._rows else typ.spec
         if spec is None and (typ.open or typ.is_zero or V in typ.axes.values()):
             return ()
@@ -81,7 +76,7 @@ class _Lookups(TorchFunctionMode):
             why="the positions that a mod is given count from 0 on each rank",
             help="shard the two alike, or add this rank's offset to the position",
         )
-        refuse(self._scope, conflict, _NAME, [table])
+        sdk.refuse(self._scope, conflict, _NAME, [table])
 
 
 def _dims(query: Tensor, key: Tensor, value: Tensor) -> DimMap:
@@ -99,7 +94,7 @@ def _dims(query: Tensor, key: Tensor, value: Tensor) -> DimMap:
 
 @rule_for_op(_NAME)
 def _flex_attention(
-    effects: Effects,
+    effects: BodyEffects,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -110,31 +105,31 @@ def _flex_attention(
     score_buffers: Sequence[Any] = (),
     mask_buffers: Sequence[Any] = (),
 ) -> Any:
-    scope, tensors = current_scope(), [query, key, value]
+    scope, tensors = sdk.current_scope(), [query, key, value]
     differentiable, out, statistics = torch.is_grad_enabled(), UNKNOWN, UNKNOWN
     try:
-        operands = operands_of(scope, tensors, differentiable)
-        typ = infer(scope, operands, [frozenset({2})])
-        spec = infer_sharded(scope, typ, operands, _dims(*tensors)).spec or ((),) * 4
+        operands = sdk.operands_of(scope, tensors, differentiable)
+        typ = sdk.infer(scope, operands, [frozenset({2})])
+        spec = sdk.infer_sharded(scope, typ, operands, _dims(*tensors)).spec or ((),) * 4
         tracked = differentiable and (requires_grad(query) or requires_grad(key))
-        score = stand_in(query, infer(scope, operands[:2], ()), (), tracked=tracked)
+        score = stand_in(query, sdk.infer(scope, operands[:2], ()), (), tracked=tracked)
         same = TensorType.of(dict.fromkeys(axes_in_play(operands, scope.mesh_axes), R))
         positions = [stand_in(query.new_empty((), dtype=torch.int), same) for _ in _POSITIONS]
         lookups = _Lookups(scope, positions, (*spec[:3], ()))
-        with enter(scope.replace(local=True)), live_mode(), lookups:
+        with sdk.enter(scope.replace(local=True)), sdk.live_mode(), lookups:
             mods = [score_mod(score, *positions, *score_buffers)]
             mods.append(block_mask[-1](*positions, *mask_buffers))
         blocks = tensors_in(block_mask)
-        if not all(map(read, blocks)):
-            session_of(scope).unverified("a block mask was made while checking was off")
-        tensors += [*tensors_in(mods), *(x for x in blocks if (t := read(x)) and t.axes)]
-        operands = operands_of(scope, tensors, differentiable)
-        out = infer(scope, operands, [frozenset({2})]).replace(spec=spec if any(spec) else None)
-        statistics = infer(scope, [*operands[:2], *operands[3:]], ())
+        if not all(map(sdk.read, blocks)):
+            sdk.unverified("a block mask was made while checking was off")
+        tensors += [*tensors_in(mods), *(x for x in blocks if (t := sdk.read(x)) and t.axes)]
+        operands = sdk.operands_of(scope, tensors, differentiable)
+        out = sdk.infer(scope, operands, [frozenset({2})]).replace(spec=spec if any(spec) else None)
+        statistics = sdk.infer(scope, [*operands[:2], *operands[3:]], ())
         statistics = statistics.replace(spec=spec[:3] if any(spec[:3]) else None)
         _require_sharded(scope, typ, operands)
     except Conflict as conflict:
-        refuse(scope, conflict, _NAME, tensors)
+        sdk.refuse(scope, conflict, _NAME, tensors)
         out = statistics = UNKNOWN
     tracked, rows = differentiable and any(map(requires_grad, tensors)), query.shape[:3]
     return (

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 from torch import Tensor
 
-from ..._checker.errors import refuse
-from ..._checker.events import Observer
-from ..._checker.operands import on_mesh, read
-from ..._checker.session import session_of
 from ..._core.axis_types import I, P, R, V
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import Conflict
@@ -19,24 +16,18 @@ from ..._core.mesh_axis import MeshAxis, outermost_first
 from ..._core.rules.moves import Move
 from ..._core.rules.sharding import DimMap, Stretch, propagate
 from ..._core.tensor_type import UNKNOWN, TensorType
-from ..._runtime import memory
-from ..._runtime.scope import Scope, current_scope, enter
-from ..._runtime.tags import Transient, own_type
 from ..._torch.functorch import requires_grad
+from .. import sdk
+from ..sdk import Scope
 
 _SHARDED_ON: Final = "_spmd_sharded_on"
 
 
-class _Derived(Transient):
+class _Derived(sdk.Transient):
     """Marks a value computed from a shard, whose spec the local rules have dropped."""
 
     def __init__(self, axes: Sequence[MeshAxis]) -> None:
         self.axes = axes
-
-
-def observed_by(scope: Scope, observers: Sequence[Observer], **changes: Any) -> Scope:
-    """`scope` with other observers, and the same findings."""
-    return scope.replace(session=session_of(scope).with_observers(observers), **changes)
 
 
 def without_dim(typ: TensorType, dim: int) -> TensorType:
@@ -51,16 +42,7 @@ def with_dim(typ: TensorType, ndim: int, dim: int, entry: Sequence[MeshAxis] = (
     return typ.replace(spec=tuple(spec) if any(spec) else None)
 
 
-def seen_on_mesh(scope: Scope, tensor: Tensor) -> TensorType | None:
-    """The type of `tensor`, on the current mesh if it fits. If not, its first use will say so."""
-    typ = read(tensor)
-    try:
-        return typ and on_mesh(scope, typ)
-    except Conflict:
-        return typ
-
-
-class MappedDim(Observer):
+class MappedDim(sdk.Observer):
     """One run of a body over the items of its inputs.
 
     An axis that shards the mapped dim is local in the body, which sees each item whole. As it
@@ -69,7 +51,7 @@ class MappedDim(Observer):
 
     def __init__(self, scope: Scope, op: str, inputs: Sequence[tuple[Tensor, int]]) -> None:
         self.scope, self.op = scope, op
-        types = [seen_on_mesh(scope, tensor) for tensor, _ in inputs]
+        types = [sdk.seen_on_mesh(scope, tensor) for tensor, _ in inputs]
         self.item_types = [t and without_dim(t, d) for t, (_, d) in zip(types, inputs, strict=True)]
         self.entry = self._shared_entry(inputs, types)
         """The global axes that shard the mapped dim."""
@@ -98,24 +80,24 @@ class MappedDim(Observer):
         try:
             spec = propagate(DimMap(labels, [["item"]]), types, axes)[0].spec
         except Conflict as conflict:
-            refuse(self.scope, conflict, self.op, [tensor for tensor, _ in inputs])
+            sdk.refuse(self.scope, conflict, self.op, [tensor for tensor, _ in inputs])
             return axes
         return spec[0] if spec else ()
 
-    def body_scope(self) -> Scope:
-        scope, changes = self.scope, dict[str, Any]()
+    def in_body(self) -> contextlib.AbstractContextManager[None]:
+        scope = self.scope
         if not self.item_axes:
-            return scope
+            return sdk.enter(scope)
         if self.entry and scope.mesh is None:
-            changes["local"] = True
+            scope = scope.replace(local=True)
         elif self.entry and scope.mesh is not None:
             local_axes = outermost_first({*scope.mesh.local_axes, *self.entry})
-            changes["mesh"] = dataclasses.replace(scope.mesh, local_axes=local_axes)
-        return observed_by(scope, (*session_of(scope).observers, self), **changes)
+            scope = scope.replace(mesh=dataclasses.replace(scope.mesh, local_axes=local_axes))
+        return sdk.observing(scope, self)
 
     def stacked(self, item: Tensor, dim: int) -> TensorType | None:
         """The type of all the values that the body returns as `item`."""
-        typ = seen_on_mesh(self.scope, item)
+        typ = sdk.seen_on_mesh(self.scope, item)
         if typ is None:
             return None
         if axes := self._sharded_on(item):
@@ -129,12 +111,12 @@ class MappedDim(Observer):
         return typ.replace(open=True) if lost else typ
 
     def _sharded_on(self, value: Any) -> list[MeshAxis]:
-        typ, derived = read(value) or UNKNOWN, getattr(value, _SHARDED_ON, None)
+        typ, derived = sdk.read(value) or UNKNOWN, getattr(value, _SHARDED_ON, None)
         found = [*typ.sharded, *(derived.axes if isinstance(derived, _Derived) else ())]
         return [a for a in self.entry if a in found and typ.known(a) is V and not typ.is_zero]
 
     def _is_item(self, value: Any, axis: MeshAxis) -> bool:
-        typ = read(value) or UNKNOWN
+        typ = sdk.read(value) or UNKNOWN
         return typ.known(axis) is V and not typ.is_zero and axis not in self._sharded_on(value)
 
     def on_op(self, name: str, operands: Sequence[Any], outputs: Sequence[Tensor]) -> None:
@@ -158,7 +140,7 @@ class MappedDim(Observer):
                 why="it would combine unrelated items, one from each rank",
                 help=f"call it on the result of `{self.op}`",
             )
-            refuse(self.scope, conflict, move.op, [x])
+            sdk.refuse(self.scope, conflict, move.op, [x])
 
     def after_move(self, move: Move, x: Tensor, result: Tensor) -> None:
         if axes := self._sharded_on(x):
@@ -166,20 +148,18 @@ class MappedDim(Observer):
 
     def around_backward(self, roots: Sequence[Any], run: Callable[[], Any]) -> Any:
         """Each item has its own loss, and so its own gradient, which is not a share."""
-        scope = current_scope()
-        types = [own_type(root) or UNKNOWN for root in roots]
+        scope = sdk.current_scope()
+        types = [sdk.own_type(root) or UNKNOWN for root in roots]
         axes = {axis for axis in self.item_axes if all(typ.known(axis) is V for typ in types)}
         if not axes:
             return run()
-        scope = observed_by(scope, session_of(scope).observers)
-        session_of(scope).reduced_axes = session_of(scope).reduced_axes | axes
-        with enter(scope):
+        with sdk.enter(sdk.with_own_losses(scope, axes)):
             grads = run()
         for grad in grads or ():
-            if (typ := own_type(grad)) is not None:
+            if (typ := sdk.own_type(grad)) is not None:
                 typ = typ.with_axes({a: V for a in axes if typ.known(a) is P})
                 is_placed = not any(map(scope.is_global, axes))
-                memory.stamp(grad, typ if is_placed else typ.replace(spec=None, open=True))
+                sdk.stamp(grad, typ if is_placed else typ.replace(spec=None, open=True))
         return grads
 
     def _refuse(self, op: str, axis: MeshAxis, shard: Tensor) -> None:
@@ -192,7 +172,7 @@ class MappedDim(Observer):
             why="each item would meet only the piece of {0} that is on its own rank",
             help='gather it first: all_gather(x, "{axis}", src=S(dim), dst=R)',
         )
-        refuse(self.scope, conflict, op, [shard])
+        sdk.refuse(self.scope, conflict, op, [shard])
 
 
 def _label(tensor: Tensor, dim: int) -> Any:

@@ -18,25 +18,17 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..._checker.autograd.backward import BackwardPass
-from ..._checker.autograd.function_backward import CONTRACT
-from ..._checker.events import Collective, Observer
-from ..._checker.mode import live_mode
-from ..._checker.routes import route_for, routes
-from ..._checker.session import session_of
 from ..._core.diagnostics.locations import Site
 from ..._core.mesh_axis import MeshAxis
 from ..._core.rules.moves import Move
 from ..._core.rules.transitions import TRANSITIONS, letter
 from ..._core.tensor_type import TensorType
-from ..._ops import BoundCall
-from ..._runtime import memory
-from ..._runtime.mesh.axes import axis_of_group
-from ..._runtime.scope import Phase, Scope, current_scope, enter
 from ..._torch.arguments import tensors_in
 from ..._torch.functorch import requires_grad, unwrapped
 from ..._torch.private import FAKE_MODE, get_dispatch_mode, saved_tensors_hooks
-from .mapped_dims import MappedDim, observed_by
+from .. import sdk
+from ..sdk import Scope
+from .mapped_dims import MappedDim
 
 _LOCAL_MOVES = ("convert", "reinterpret")
 
@@ -49,7 +41,7 @@ class Exchange(NamedTuple):
     site: Site | None
 
 
-class Effects(Observer):
+class BodyEffects(sdk.Observer):
     """What a body does besides computing its results."""
 
     def __init__(self) -> None:
@@ -67,9 +59,9 @@ class Effects(Observer):
             if row is not None and row.backward not in _LOCAL_MOVES:
                 self._exchange(f"the `{row.backward}` in the backward of `{move.op}`", move.axis)
 
-    def before_collective(self, collective: Collective) -> None:
+    def before_collective(self, collective: sdk.Collective) -> None:
         if collective.kind not in ("send", "recv"):
-            self._exchange(f"`{collective.kind}`", axis_of_group(collective.group))
+            self._exchange(f"`{collective.kind}`", sdk.axis_of_group(collective.group))
 
     def _exchange(self, name: str, axis: MeshAxis) -> None:
         self.exchanges.append(Exchange(name, axis, Site.here()))
@@ -84,16 +76,12 @@ class Effects(Observer):
             self.nodes.append((nodes[0], outputs))
 
 
-class _Writes(TorchFunctionMode):
+class _RealWrites(TorchFunctionMode):
     """Sees writes to real tensors. It is below the checker's mode, which has checked them."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        invocation = (routes.get(func) or route_for(func)).invocation
-        targets = tensors_in((args[:1] if invocation.inplace else (), kwargs.get("out")))
-        if invocation.op.writes:
-            targets += BoundCall(invocation.op, args, kwargs).written()
-        for target in targets:
+        for target in sdk.written_by(func, args, kwargs):
             base = target if target._base is None else target._base
             if not isinstance(unwrapped(base), FakeTensor):
                 self._note(base, tensors_in((args, kwargs)))
@@ -101,29 +89,27 @@ class _Writes(TorchFunctionMode):
 
     def _note(self, target: Tensor, operands: Sequence[Tensor]) -> None:
         if torch.is_grad_enabled() and any(map(requires_grad, operands)):
-            raise RuntimeError("a rehearsal must not change the history of a real tensor")
-        for observer in session_of(current_scope()).observers:
-            if isinstance(observer, Effects):
-                observer.written[id(target)] = target
+            raise RuntimeError("tracing a body must not change the history of a real tensor")
+        for effects in sdk.observers_in(sdk.current_scope(), BodyEffects):
+            effects.written[id(target)] = target
 
 
-def is_rehearsing(scope: Scope) -> bool:
-    return any(isinstance(observer, Effects) for observer in session_of(scope).observers)
+def is_tracing_body(scope: Scope) -> bool:
+    return bool(sdk.observers_in(scope, BodyEffects))
 
 
 @contextlib.contextmanager
-def rehearsing(scope: Scope) -> Iterator[Effects]:
-    """Inside, the current scope is the rehearsal's, and the mode is as it was."""
-    effects = Effects()
-    # Other observers follow what really runs.
-    kept = [o for o in session_of(scope).observers if isinstance(o, (Effects, MappedDim))]
+def tracing_body(scope: Scope) -> Iterator[BodyEffects]:
+    """Inside, the current scope is the trace's, and the mode is as it was."""
+    effects = BodyEffects()
     with contextlib.ExitStack() as stack:
-        if not is_rehearsing(scope):
+        if not is_tracing_body(scope):
             stack.callback(random.setstate, random.getstate())
             stack.enter_context(_faking())
-        stack.enter_context(enter(observed_by(scope, (*kept, effects))))
+        # Other observers follow what really runs.
+        stack.enter_context(sdk.observing(scope, effects, keeping=(BodyEffects, MappedDim)))
         yield effects
-        rehearse_backward(effects)
+        check_backwards(effects)
 
 
 @contextlib.contextmanager
@@ -137,7 +123,7 @@ def _faking() -> Iterator[None]:
         # Autocast would keep the fake casts of real weights, and use them afterwards.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        stack.enter_context(_Writes())
+        stack.enter_context(_RealWrites())
         # Activation checkpointing counts the tensors that are saved.
         if saved_tensors_hooks(True) is not None:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
@@ -162,19 +148,11 @@ def stand_in(
     if tracked:
         tensor = tensor.clone()  # A leaf would be taken for a parameter.
     if typ is not None:
-        memory.stamp(tensor, typ)
+        sdk.stamp(tensor, typ)
     return tensor
 
 
-def rehearse_backward(effects: Effects) -> None:
+def check_backwards(effects: BodyEffects) -> None:
     """Check the `backward` of each Function, which the real run traces into a graph unseen."""
-    scope = current_scope()
-    if not session_of(scope).check_backward:
-        return
     while effects.nodes:
-        node, outputs = effects.nodes.pop()
-        if CONTRACT in vars(node):
-            grads = [torch.empty_like(x) if isinstance(x, Tensor) else None for x in outputs]
-            backward = scope.replace(phase=Phase.BACKWARD, call=None, backward=BackwardPass([]))
-            with torch.no_grad(), enter(backward), live_mode():
-                node.apply(*grads)
+        sdk.check_backward_now(*effects.nodes.pop())

@@ -278,4 +278,4 @@ def _backward(original: Callable[..., Any], ctx: Any, *grads: Any) -> Any:
 
 
 while_checking.wrap(BackwardCFunction, "apply")(_backward)
-while_checking.wrap(BackwardCFunction, "apply_boxed")(_backward)
+while_checking.wrap(BackwardCFunction, "apply_boxed", optional=True)(_backward)

@@ -160,8 +160,8 @@ def blame(conflict: Conflict, op: str, tensor: Any) -> SpmdTypeError:
 def _fail(error: SpmdTypeError, tensor: Any) -> None:
     scope = current_scope()
     # What a Function's body asserts of its inputs does not depend on our following the body.
-    if scope.phase is Phase.FORWARD and scope.call.has_input(tensor):
-        scope = scope.call.scope
+    if scope.phase is Phase.FORWARD and scope.function.has_input(tensor):
+        scope = scope.function.scope
     fail(scope, error)
 
 

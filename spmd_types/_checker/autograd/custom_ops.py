@@ -8,13 +8,7 @@ from typing import Any, Final
 
 from torch.autograd.function import BackwardCFunction
 
-from ..._checker.autograd.function_backward import CONTRACT, Contract
-from ..._checker.operands import read, stamp_results
-from ..._checker.ops.check import as_ordinary_op
-from ..._checker.routes import CUSTOM_OPS, handles, route_for, routes
-from ..._checker.session import session_of
 from ..._core.axis_types import P
-from ..._core.diagnostics.locations import Site
 from ..._core.tensor_type import UNKNOWN
 from ..._ops import BoundCall
 from ..._runtime import memory
@@ -23,6 +17,11 @@ from ..._runtime.scope import Phase, Scope, current_scope
 from ..._torch.arguments import tensors_in
 from ..._torch.functorch import is_wrapper, requires_grad
 from ..._torch.patching import while_checking
+from ..operands import read, stamp_results
+from ..ops.check import as_ordinary_op
+from ..routes import CUSTOM_OPS, handles, route_for, routes
+from ..session import session_of
+from .function_backward import contract_of, hold_backward
 
 _GENERATED: Final = "GeneratedBackwardFor_"
 _SAVED: Final = "_spmd_saved"
@@ -61,7 +60,7 @@ def _custom_op(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> An
     node: Any = next((x.grad_fn for x in outputs if _is_generated(x.grad_fn)), None)
     if node is None and any(is_wrapper(x) and requires_grad(x) for x in outputs):
         session_of(scope).unverified(f"the backward of `{invocation.name}` runs under a transform")
-    if node is None or CONTRACT in vars(node):
+    if node is None or contract_of(node):
         return result
     known = {id(x): typ for x, typ in zip(inputs, types, strict=True)}
     known |= {id(x): memory.type_of(x) for x in outputs}
@@ -72,12 +71,12 @@ def _custom_op(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> An
         return result
     schema = getattr(func, "default", func)._schema
     given = [*args, *(kwargs.get(argument.name) for argument in schema.arguments[len(args) :])]
-    vars(node)[CONTRACT] = Contract(
-        scope.replace(call=None, backward=None),
+    hold_backward(
+        node,
+        scope,
         [known[id(value)] if requires_grad(value) else None for value in given],
         [known.get(id(value)) for value in results],
         [(address, known.get(address)) for address in vars(node).pop(_SAVED, ())],
-        Site.here(),
         shown_as=_as_written(node._forward_cls, schema.name),
     )
     return result

@@ -13,21 +13,21 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..._checker.autograd.function_backward import CONTRACT, run_function_backward
-from ..._checker.autograd.function_rules import apply_function, is_checked
-from ..._checker.mode import live_mode, unchecked
-from ..._checker.operands import read
 from ..._core.tensor_type import TensorType
 from ..._runtime import memory
 from ..._runtime.scope import Phase, current_scope, enter
 from ..._runtime.tags import own_type
 from ..._torch.patching import while_checking
 from ..._torch.private import DisableTorchFunction
+from ..mode import live_mode, unchecked
+from ..operands import read
+from .function_backward import contract_of, run_function_backward
+from .function_rules import apply_function, is_checked
 
 _Types = Sequence[TensorType | None]
 
 
-class _Node:
+class _TransformedNode:
     """Stands for the nodes that PyTorch makes at each level, and holds their one contract."""
 
     next_functions = ()
@@ -38,10 +38,10 @@ class _Node:
         """Where each saved tensor is among the inputs and then the outputs."""
 
 
-class _Context:
+class _TypedCtx:
     """A `ctx` whose saved tensors keep their types."""
 
-    def __init__(self, ctx: Any, node: _Node, values: Sequence[Any] = ()) -> None:
+    def __init__(self, ctx: Any, node: _TransformedNode, values: Sequence[Any] = ()) -> None:
         vars(self).update(_ctx=ctx, _node=node, _values=values)
 
     def __getattr__(self, name: str) -> Any:
@@ -57,7 +57,8 @@ class _Context:
 
     @property
     def saved_tensors(self) -> Any:
-        tensors, contract = self._ctx.saved_tensors, vars(self._node)[CONTRACT]
+        tensors, contract = self._ctx.saved_tensors, contract_of(self._node)
+        assert contract is not None
         types = [*(typ for _, typ in contract.saved), *contract.outputs]
         _restore(tensors, [None if at is None else types[at] for at in self._node.saved])
         return tensors
@@ -75,10 +76,10 @@ def _types(values: Sequence[Any]) -> _Types:
 
 
 def _run_followed(run: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
-    scope, node = current_scope(), _Node(cls)
+    scope, node = current_scope(), _TransformedNode(cls)
     if scope.memo is None:
         return run(cls, *args, **kwargs)
-    scope.call.ctx, scope.call.saved = node, args
+    scope.function.ctx, scope.function.saved = node, args
     # Emptied afterwards, since the graph keeps the subclass and the scope holds tensors.
     running, input_types = [scope], _types(pytree.tree_leaves(args))
     output_types: list[TensorType | None] = []
@@ -92,14 +93,14 @@ def _run_followed(run: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) 
 
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         outputs = output if isinstance(output, tuple) else (output,)
-        cls.setup_context(_Context(ctx, node, (*inputs, *outputs)), inputs, output)
+        cls.setup_context(_TypedCtx(ctx, node, (*inputs, *outputs)), inputs, output)
 
     def backward(ctx: Any, *grads: Any) -> Any:
-        if current_scope().backward is None or CONTRACT not in vars(node):
+        if current_scope().backward is None or contract_of(node) is None:
             return cls.backward(ctx, *grads)
         with live_mode():
             return run_function_backward(
-                lambda _, *typed: cls.backward(_Context(ctx, node), *typed), node, *grads
+                lambda _, *typed: cls.backward(_TypedCtx(ctx, node), *typed), node, *grads
             )
 
     methods = {f.__name__: staticmethod(f) for f in (forward, setup_context, backward)}
