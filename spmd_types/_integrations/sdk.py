@@ -42,6 +42,7 @@ from .._core.axis_types import AxisType, V
 from .._core.diagnostics.errors import Conflict
 from .._core.mesh_axis import MeshAxis
 from .._core.tensor_type import EMPTY, UNKNOWN, TensorType
+from .._ops import BoundCall
 from .._runtime import memory
 from .._runtime.annotations.dtensor import dtensor_placement_to_spmd_type
 from .._runtime.annotations.modules import annotation_in
