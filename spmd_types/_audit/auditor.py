@@ -26,7 +26,7 @@ from .hangs import Failure
 from .heartbeat import Heartbeat
 from .intercept import Traffic
 from .matching import Channel
-from .sampling import Values
+from .sampling import ValueSampler
 from .settings import Audit
 from .store import AuditStore
 
@@ -46,7 +46,7 @@ class Auditor:
         self.traffic = Traffic(self.heartbeat, self._written, self._called, session.unverified)
         Lockstep.blocks += 1
         self._block, self._thread = Lockstep.blocks, threading.get_ident()
-        self._joined: tuple[Heartbeat, Values] | None = None
+        self._joined: tuple[Heartbeat, ValueSampler] | None = None
         self._leader: int | None = None
         self._followers: set[int] = set()
 
@@ -54,11 +54,11 @@ class Auditor:
         if self._joined is None and _has_other_ranks():
             audit_store = AuditStore(self._block, self.settings.timeout)
             in_flight, unverified = self.traffic.is_in_flight, self._session.unverified
-            values = Values(audit_store, self.settings, self._thread, in_flight, unverified)
+            values = ValueSampler(audit_store, self.settings, self._thread, in_flight, unverified)
             self._joined = Heartbeat(audit_store, self._thread), values
         return self._joined[0] if self._joined else None
 
-    def values(self) -> Values | None:
+    def values(self) -> ValueSampler | None:
         """Also the moment at which this rank raises another's failure."""
         if not self.traffic.is_the_jobs_thread() or not self.heartbeat() or not self._joined:
             return None

@@ -38,7 +38,7 @@ _THOROUGH: Final = ";\nAudit(thorough=True), or --thorough, finds the first op w
 _ROUNDING: Final = ";\nAudit(tolerance=X), or --tolerance X, allows for non-deterministic kernels"
 
 
-class Values:
+class ValueSampler:
     """Parameters and buffers are looked at as late as can be, when a step has used them.
 
     Until then they may yet be broadcast, loaded, or gathered from a sharded update.

@@ -28,7 +28,7 @@ from .._torch.private import in_backward
 from .assembly import RankValue
 
 
-class Kind(enum.Enum):
+class CaptureKind(enum.Enum):
     """What was recorded. The value words it."""
 
     PARAMETER = "the initial value of {}"
@@ -37,10 +37,10 @@ class Kind(enum.Enum):
     GRADIENT = "the gradient of {}"
 
 
-class Key(NamedTuple):
+class CaptureKey(NamedTuple):
     """Names a tensor in the same way on every rank and in the reference."""
 
-    kind: Kind
+    kind: CaptureKind
     name: str
     path: str = ""
     call: int = 1
@@ -53,7 +53,7 @@ class Key(NamedTuple):
         return f"{text} (call {self.call} of {self.calls})" if self.calls > 1 else text
 
 
-Record = dict[Key, RankValue]
+Record = dict[CaptureKey, RankValue]
 
 
 def record(
@@ -61,7 +61,7 @@ def record(
 ) -> Record:
     """Run `step`: unchecked if `local` is None, as a reference is."""
     seed_generators(0)
-    recorder = _Recorder(local)
+    recorder = _StepCapture(local)
     # Not an observer's events: a reference runs with no checker, and an output is wanted as
     # `forward` returned it, before the module's own hooks have made a DTensor local.
     with (
@@ -73,7 +73,7 @@ def record(
         return recorder.finish(step(mesh, *args))
 
 
-class _Recorder:
+class _StepCapture:
     def __init__(self, local: bool | None) -> None:
         self._local = local
         self._axes = current_mesh_names() or {}
@@ -130,7 +130,7 @@ class _Recorder:
         names = _module_names(list(self._started))
         kept: Record = {}
         for (module, name), piece in self._initial.items():
-            kept[Key(Kind.PARAMETER, _join(names[module], name))] = piece
+            kept[CaptureKey(CaptureKind.PARAMETER, _join(names[module], name))] = piece
         # A wrapper has the name of what it wraps, whose outputs stand for both.
         named = {name: module for module, name in names.items()}
         calls = collections.Counter(module for module, _ in self._outputs)
@@ -138,12 +138,16 @@ class _Recorder:
         for module, pieces in self._outputs:
             so_far[module] += 1
             for path, piece in pieces.items() if named.get(names[module]) is module else ():
-                kept[Key(Kind.OUTPUT, names[module], path, so_far[module], calls[module])] = piece
+                kept[
+                    CaptureKey(
+                        CaptureKind.OUTPUT, names[module], path, so_far[module], calls[module]
+                    )
+                ] = piece
         for path, leaf in _leaves(result):
             if isinstance(leaf, int | float):
                 leaf = torch.tensor(leaf, dtype=torch.float32 if isinstance(leaf, float) else None)
             if isinstance(leaf, torch.Tensor):
-                kept[Key(Kind.RESULT, f"result{path}")] = self._piece(leaf)
+                kept[CaptureKey(CaptureKind.RESULT, f"result{path}")] = self._piece(leaf)
             elif leaf is not None:
                 raise TypeError(
                     "a step returns tensors and numbers, in any containers; "
@@ -153,9 +157,9 @@ class _Recorder:
             for name, parameter in module.named_parameters(recurse=False):
                 self._keep_gradient(parameter)
                 if parameter in self._gradients:
-                    kept[Key(Kind.GRADIENT, _join(names[module], name))] = self._gradients[
-                        parameter
-                    ]
+                    kept[CaptureKey(CaptureKind.GRADIENT, _join(names[module], name))] = (
+                        self._gradients[parameter]
+                    )
         return kept
 
 

@@ -13,13 +13,13 @@ from typing_extensions import TypeVarTuple, Unpack
 
 from .._launch.pool import DEFAULT_TIMEOUT, run
 from .assembly import Contradiction, RankValue, Untold, assemble, widen
-from .capture import Key, Kind, Record, record
+from .capture import CaptureKey, CaptureKind, Record, record
 
 # Well above what a different order of summation does, and well below a wrong scale.
 _RTOL = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _MOST_LISTED = 8
 # Modules may rightly differ inside, by padding say, so the other kinds only locate a difference.
-_DECISIVE = (Kind.RESULT, Kind.GRADIENT)
+_DECISIVE = (CaptureKind.RESULT, CaptureKind.GRADIENT)
 _Args = TypeVarTuple("_Args")
 
 
@@ -93,9 +93,11 @@ def _compare(
         dtypes = {piece.value.dtype for kept in (expected, *ranks) for piece in kept.values()}
         rtol = max((_RTOL[dtype] for dtype in dtypes & _RTOL.keys()), default=_RTOL[torch.float32])
     # A gradient that is zero on paper is all rounding error, on the scale of the other gradients.
-    gradients = [_largest(p.value) for key, p in expected.items() if key.kind is Kind.GRADIENT]
-    differences: dict[Key, str] = {}
-    unverified: dict[Key, str] = {}
+    gradients = [
+        _largest(p.value) for key, p in expected.items() if key.kind is CaptureKind.GRADIENT
+    ]
+    differences: dict[CaptureKey, str] = {}
+    unverified: dict[CaptureKey, str] = {}
     last_agreed = None
     for key in keys:
         pieces = [kept.get(key) for kept in ranks]
@@ -104,7 +106,7 @@ def _compare(
                 side = "the reference" if key in expected else "the parallel step"
                 differences[key] = f"only {side} has it"
             continue
-        scale = max(gradients) if key.kind is Kind.GRADIENT else 1.0
+        scale = max(gradients) if key.kind is CaptureKind.GRADIENT else 1.0
         tolerance = _Tolerance(rtol, rtol * scale / 100 if atol is None else atol)
         try:
             difference = _difference(pieces, expected[key].value, mesh, tolerance)
@@ -113,7 +115,7 @@ def _compare(
             continue
         if difference:
             differences[key] = difference
-        elif not differences and key.kind is not Kind.PARAMETER:
+        elif not differences and key.kind is not CaptureKind.PARAMETER:
             last_agreed = key
     return _report(differences, unverified, last_agreed)
 
@@ -181,7 +183,9 @@ def _axis_factor(
 
 
 def _report(
-    differences: Mapping[Key, str], unverified: Mapping[Key, str], last_agreed: Key | None
+    differences: Mapping[CaptureKey, str],
+    unverified: Mapping[CaptureKey, str],
+    last_agreed: CaptureKey | None,
 ) -> str | None:
     wrong = [key for key in differences if key.kind in _DECISIVE]
     unknown = [key for key in unverified if key.kind in _DECISIVE]
@@ -201,7 +205,7 @@ def _report(
     return "\n".join(lines + _listing("not compared", unverified, unverified))
 
 
-def _listing(title: str, keys: Iterable[Key], texts: Mapping[Key, str]) -> list[str]:
+def _listing(title: str, keys: Iterable[CaptureKey], texts: Mapping[CaptureKey, str]) -> list[str]:
     rows = [f"  {key}: {texts[key]}" for key in keys]
     if len(rows) > _MOST_LISTED:
         rows[_MOST_LISTED:] = [f"  and {len(rows) - _MOST_LISTED} more"]

@@ -30,7 +30,7 @@ from .names import argument_names, map_tensors, pattern_of, qualified, unwrapped
 
 PROFILED: Final = "typed by the profile"
 
-_Kind = TypeVar("_Kind", bound="Watcher")
+_Kind = TypeVar("_Kind", bound="ProfileObserver")
 
 
 class Place(NamedTuple):
@@ -49,7 +49,7 @@ class _WatchedCalls(threading.local):
         self.calls: list[ModuleCall] = []
 
 
-class Watcher(Observer):
+class ProfileObserver(Observer):
     def __init__(self) -> None:
         self.groups = Groups()
         self._modules = ModuleTree()
@@ -80,7 +80,7 @@ class Watcher(Observer):
     def prepare_module(self, call: ModuleCall) -> None:
         scope, module = call.scope, call.module
         is_watched = is_checking(scope) and scope.phase is not Phase.DECLARATION
-        if not is_watched or watcher_in(scope, Watcher) is not self:
+        if not is_watched or observer_in(scope, ProfileObserver) is not self:
             return
         if unwrapped(module) is not module:
             return
@@ -142,7 +142,7 @@ def stated_axes(tensor: Tensor) -> frozenset[MeshAxis]:
     return frozenset(typ.certain().axes)
 
 
-def watcher_in(scope: Scope, kind: type[_Kind]) -> _Kind | None:
+def observer_in(scope: Scope, kind: type[_Kind]) -> _Kind | None:
     """The innermost block's."""
     observers = () if scope.session is None else session_of(scope).observers
     return next((each for each in reversed(observers) if isinstance(each, kind)), None)
@@ -152,14 +152,14 @@ def watcher_in(scope: Scope, kind: type[_Kind]) -> _Kind | None:
 def _add_parameters(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     scope = current_scope()
-    if is_checking(scope) and (watcher := watcher_in(scope, Watcher)):
+    if is_checking(scope) and (observer := observer_in(scope, ProfileObserver)):
         with unchecked(scope):
-            watcher.on_optimizer(scope)
+            observer.on_optimizer(scope)
 
 
 @while_checking.wrap(distributed_c10d, "_new_group_with_tag")
 def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     group = original(*args, **kwargs)
-    if watcher := watcher_in(current_scope(), Watcher):
-        watcher.groups.made(group, kwargs.get("group_desc"))
+    if observer := observer_in(current_scope(), ProfileObserver):
+        observer.groups.made(group, kwargs.get("group_desc"))
     return group

@@ -11,12 +11,12 @@ from .._core.diagnostics.errors import SpmdTypeError
 from .._core.diagnostics.locations import user_location
 from .._output.formats import Outcome
 from .hardware import Hardware
-from .recording.recorder import Recorder
+from .recording.recorder import ReportRecorder
 from .views import Job
 from .writing import prepare_folder, write_report
 
 
-class BlockReport(Recorder):
+class BlockReport(ReportRecorder):
     inherits = True
 
     def __init__(

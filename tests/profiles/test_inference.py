@@ -16,13 +16,13 @@ from spmd_types._profiles.as_annotations import as_source
 from spmd_types._profiles.files import dumps
 from spmd_types._profiles.profile import join
 from spmd_types._profiles.record.conclude import infer
-from spmd_types._profiles.record.recorder import Recorder
+from spmd_types._profiles.record.recorder import ProfileRecorder
 from spmd_types.testing import fake_mesh, run
 
 
 def record(program, *args, **mesh):
     def traced(mesh):
-        recorder = Recorder(exact=True)
+        recorder = ProfileRecorder(exact=True)
         checking = Checking("permissive", observers=lambda: [recorder])
         with spmd.set_current_mesh(mesh), checking:
             program(mesh, *args)

@@ -37,7 +37,7 @@ IMPLICIT: Final = "_spmd_implicit_seed"
 _WRAPPED: Final = "_spmd_wrapped"
 
 
-class Leaf:
+class LeafGradient:
     """Follows the gradient of one leaf through its hooks and into `.grad`."""
 
     def __init__(self, tensor: Tensor, expected: TensorType, origin: Origin) -> None:
@@ -66,7 +66,7 @@ class Leaf:
             gradients.pending[id(self.tensor)] = Pending(self.tensor, typ, self.origin)
 
 
-leaves: Final[dict[int, Leaf]] = {}
+leaves: Final[dict[int, LeafGradient]] = {}
 """The leaves of the passes that are running, by address. A nested pass shares its parent's."""
 
 
@@ -179,7 +179,9 @@ def _following_leaves(scope: Scope, backward: BackwardPass) -> Iterator[None]:
             tensor = node.variable
             if id(tensor) in leaves or own_type(tensor) is None:
                 continue
-            leaf = leaves[id(tensor)] = Leaf(tensor, gradient_type(scope, read(tensor)), origin)
+            leaf = leaves[id(tensor)] = LeafGradient(
+                tensor, gradient_type(scope, read(tensor)), origin
+            )
             # Hooks are wrapped now, and not when registered, which may have been before checking.
             hooks = tensor._backward_hooks or {}
             wrapped = {key: (hook, leaf.checked_hook(hook)) for key, hook in hooks.items()}

@@ -40,9 +40,9 @@ def main(options: argparse.Namespace) -> int:
         observers = profile.applying(options.profile)
         conclude = functools.partial(real_ranks.finish_ranks, options=options, report=report)
     else:
-        from ..._profiles.record.recorder import Recorder  # It loads torch.
+        from ..._profiles.record.recorder import ProfileRecorder  # It loads torch.
 
-        observers = {_TRACE: functools.partial(Recorder, exact=not audit.tolerance)}
+        observers = {_TRACE: functools.partial(ProfileRecorder, exact=not audit.tolerance)}
         conclude = functools.partial(_record, options=options, report=report, recorded=recorded)
     spec = dataclasses.replace(spec, observers={**observers, **report.observers})
     return real_ranks.launch(spec, audit, options.nproc, conclude)

@@ -148,7 +148,7 @@ def _bucket_of_running_hook() -> Any:
     return None
 
 
-class _Reduction(sdk.Observer):
+class _ReducerPass(sdk.Observer):
     """What one wrapper does to its gradients in one backward pass."""
 
     def __init__(self, ddp: Any) -> None:
@@ -189,7 +189,7 @@ class _Reduction(sdk.Observer):
 
 @contextlib.contextmanager
 def _reducing(scope: Scope) -> Iterator[None]:
-    reductions = [_Reduction(ddp) for ddp, run in list(_armed.items()) if run is not None]
+    reductions = [_ReducerPass(ddp) for ddp, run in list(_armed.items()) if run is not None]
     with contextlib.ExitStack() as stack:
         with sdk.unchecked(scope):
             for reduction in reductions:

@@ -33,7 +33,7 @@ from ..._torch.private import in_backward
 from ..files import ProfileError, from_json, load
 from ..groups import axis_or_none
 from ..names import call_of, calling_function, content_hash, named_arguments, qualified
-from ..observer import PROFILED, Place, Watcher, losses_among, stated_axes
+from ..observer import PROFILED, Place, ProfileObserver, losses_among, stated_axes
 from ..profile import EQUAL, WORLD, Profile, Tree, Words, joined, of_code, of_pattern, only
 from ..variables import parameters_in_variables
 from .functions import AppliedCall, kind_of
@@ -42,7 +42,7 @@ _RECORD_AGAIN: Final = "record again: spmd-types run --nproc N --record FILE SCR
 _MOST_NAMES: Final = 5
 
 
-class Applier(Watcher):
+class Applier(ProfileObserver):
     def __init__(self, profile: object) -> None:
         super().__init__()
         self._profile = _as_profile(profile)

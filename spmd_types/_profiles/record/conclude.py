@@ -11,7 +11,7 @@ from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.errors import diagnose
 from ..profile import EQUAL, IN_BACKWARD, IN_FORWARD, Path, Profile
 from .signatures import signatures, sums_equal_gradients
-from .traces import Comparison, Key, Seen, Trace, strongest
+from .traces import Comparison, SampleKey, Seen, Trace, strongest
 
 _MOST_NAMES: Final = 5
 
@@ -33,7 +33,7 @@ def infer(traces: Mapping[int, Trace], tolerance: float = 0.0) -> Inferred:
             inferred.diagnostics += [_idle(name)] * bool(ranks.keys)
             continue
         compared[name] = ranks
-        along = _Axis(name, ranks)
+        along = _AxisEvidence(name, ranks)
         entries += along.entries()
         inferred.diagnostics += along.drift()
         inferred.remarks += along.remarks()
@@ -44,7 +44,7 @@ def infer(traces: Mapping[int, Trace], tolerance: float = 0.0) -> Inferred:
     return inferred
 
 
-class _Axis:
+class _AxisEvidence:
     """Values tell V from the rest, and gradients tell R from I."""
 
     def __init__(self, name: str, ranks: Comparison) -> None:
@@ -72,7 +72,7 @@ class _Axis:
         )
         self._starts_whole = losses is not Seen.DIFFERENT and not self._counts_copies
 
-    def _section(self, name: str) -> list[Key]:
+    def _section(self, name: str) -> list[SampleKey]:
         return [key for key in self._tensors if key.section == name]
 
     def entries(self) -> Iterator[tuple[Path, list[str]]]:
@@ -82,13 +82,13 @@ class _Axis:
             elif key.section in ("parameters", "buffers", "variables", "inputs"):
                 yield (key.section, key.owner, key.name, self.name), self._tensor(key)
 
-    def _loss(self, key: Key) -> list[str]:
+    def _loss(self, key: SampleKey) -> list[str]:
         seen = self.ranks.seen(key)
         if seen is Seen.DIFFERENT:
             return ["P"]
         return ["R"] if self._counts_copies else ["I"] if seen is Seen.EQUAL else []
 
-    def _tensor(self, key: Key) -> list[str]:
+    def _tensor(self, key: SampleKey) -> list[str]:
         value, gradient = self.ranks.seen(key), self.ranks.seen(key.gradient)
         if value is not Seen.EQUAL:
             return ["V"] if value is Seen.DIFFERENT else []
@@ -104,7 +104,7 @@ class _Axis:
         is_whole = gradient is Seen.CONSTANT and self._starts_whole and None not in self._reduced
         return ["I" if is_whole else EQUAL]
 
-    def _parted(self, start: Iterable[Seen]) -> list[Key]:
+    def _parted(self, start: Iterable[Seen]) -> list[SampleKey]:
         """The parameters that began like that, ended different, and have no annotation."""
         found = []
         for key in self._section("parameters") + self._section("variables"):
@@ -139,7 +139,7 @@ class _Axis:
         return [remark] * bool(keys)
 
 
-def _listed(keys: Iterable[Key]) -> str:
+def _listed(keys: Iterable[SampleKey]) -> str:
     names = list(dict.fromkeys(f"`{key.name}`" for key in keys))
     more = len(names) - _MOST_NAMES
     return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")

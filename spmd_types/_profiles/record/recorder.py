@@ -34,10 +34,10 @@ from ..._torch.patching import while_checking
 from ..._torch.private import DisableTorchFunction, in_backward
 from ..groups import axis_or_none
 from ..names import call_of, calling_function, content_hash, named_arguments, qualified
-from ..observer import Place, Watcher, losses_among, stated_axes, watcher_in
+from ..observer import Place, ProfileObserver, losses_among, observer_in, stated_axes
 from ..profile import IN_BACKWARD, IN_FORWARD, RESULT
 from ..variables import parameters_in_variables
-from .traces import Callee, Key, Moment, Sample, Sent, Trace, summed_key
+from .traces import Callee, Moment, Sample, SampleKey, Sent, Trace, summed_key
 
 MOST_PASSES: Final = 16
 MOST_CALLS_IN_A_PASS: Final = 256
@@ -45,29 +45,29 @@ MOST_UPDATES: Final = 256
 _RECORD: Final = "_spmd_recorded_call"
 
 
-class _Call(NamedTuple):
+class _RecordedCall(NamedTuple):
     callee: Callee
     moment: Moment
-    inputs: Sequence[Key | None] = ()
+    inputs: Sequence[SampleKey | None] = ()
     """One for each argument that takes a gradient."""
-    outputs: Sequence[Key | None] = ()
+    outputs: Sequence[SampleKey | None] = ()
 
 
-class _Inside(threading.local):
-    call: tuple[str, _Call] | None = None
+class _InsideFunction(threading.local):
+    call: tuple[str, _RecordedCall] | None = None
 
 
-class Recorder(Watcher):
+class ProfileRecorder(ProfileObserver):
     def __init__(self, exact: bool) -> None:
         super().__init__()
         self._exact, self._trace = exact, Trace()
         self._passes = 0
         self._counts: collections.Counter[object] = collections.Counter()
-        self._state: dict[Key, Tensor] = {}
+        self._state: dict[SampleKey, Tensor] = {}
         self._updates = self._updates_seen = 0
         self._parameters: Any = WeakIdKeyDictionary()
         self._handles: list[RemovableHandle] = []
-        self._inside = _Inside()
+        self._inside = _InsideFunction()
 
     def result(self) -> Trace:
         return self._trace
@@ -80,7 +80,7 @@ class Recorder(Watcher):
         is_early = self._passes < MOST_PASSES and count <= MOST_CALLS_IN_A_PASS
         return (*moment, count) if is_early else None
 
-    def _take(self, key: Key | None, moment: Moment | None, *tensors: Any) -> None:
+    def _take(self, key: SampleKey | None, moment: Moment | None, *tensors: Any) -> None:
         if key is None or moment is None:
             return
         series = self._trace.samples.setdefault(key, {})
@@ -103,10 +103,10 @@ class Recorder(Watcher):
         if self._passes >= MOST_PASSES or in_backward():
             return
         for section, place, tensor in self.state_of(root):
-            key = Key(section, place.owner, place.pattern, (place.copy, place.name))
+            key = SampleKey(section, place.owner, place.pattern, (place.copy, place.name))
             self._follow(key, tensor)
 
-    def _follow(self, key: Key, tensor: Tensor) -> None:
+    def _follow(self, key: SampleKey, tensor: Tensor) -> None:
         self._state[key] = tensor
         if tensor.requires_grad and tensor.is_leaf and tensor not in self._parameters:
             self._parameters[tensor] = key
@@ -119,7 +119,9 @@ class Recorder(Watcher):
             self._trace.stated[key] = stated_axes(tensor)
             self._take(key, (self._passes,), tensor)
 
-    def _watch_gradient(self, tensor: Tensor, key: Key, moment: Moment | None) -> RemovableHandle:
+    def _watch_gradient(
+        self, tensor: Tensor, key: SampleKey, moment: Moment | None
+    ) -> RemovableHandle:
         def take(grad: Tensor | None) -> None:
             self._take(key.gradient, moment or self._moment(key.gradient), grad)
 
@@ -132,7 +134,7 @@ class Recorder(Watcher):
         return handle
 
     def on_input(self, scope: Scope, place: Place, tensor: Tensor) -> Tensor:
-        key = Key("inputs", place.owner, place.pattern, (place.copy, place.name))
+        key = SampleKey("inputs", place.owner, place.pattern, (place.copy, place.name))
         if moment := self._moment(key):
             self._take(key, moment, tensor)
             if tensor.requires_grad and torch.is_grad_enabled():
@@ -143,14 +145,14 @@ class Recorder(Watcher):
         scope = current_scope()
         self._note_axes(scope)
         for loss in losses_among(roots):
-            key = Key("losses", calling_function(), "")
+            key = SampleKey("losses", calling_function(), "")
             self._take(key, self._moment(key), loss)
             # What the loss is remains to be learnt.
             self.excuse_loss(scope, loss, list(self._trace.axes.values()))
         if self._passes < MOST_PASSES and not in_backward():
             for function, name, pattern, tensor in parameters_in_variables():
                 if tensor not in self._parameters:
-                    self._follow(Key("variables", function, pattern, (0, name)), tensor)
+                    self._follow(SampleKey("variables", function, pattern, (0, name)), tensor)
         is_news = self._updates_seen < self._updates <= MOST_UPDATES
         if (self._passes < MOST_PASSES or is_news) and not in_backward():
             self._take_state()
@@ -214,13 +216,13 @@ class Recorder(Watcher):
             return rule(function)
         inputs = []
         for at, (name, value) in enumerate(arguments):
-            key = Key("functions", callee, name, at) if isinstance(value, Tensor) else None
+            key = SampleKey("functions", callee, name, at) if isinstance(value, Tensor) else None
             self._take(key, moment, value)
             inputs.append(key if key and value.requires_grad else None)
-        result = self._run(IN_FORWARD, _Call(callee, moment), rule, function)
+        result = self._run(IN_FORWARD, _RecordedCall(callee, moment), rule, function)
         results = result if isinstance(result, tuple) else (result,)
         outputs = [
-            Key("functions", callee, RESULT, at if result is results else None)
+            SampleKey("functions", callee, RESULT, at if result is results else None)
             if isinstance(value, Tensor)
             else None
             for at, value in enumerate(results)
@@ -228,18 +230,18 @@ class Recorder(Watcher):
         for key, value in zip(outputs, results, strict=True):
             self._take(key, moment, value)
         if function.ctx is not None:
-            vars(function.ctx)[_RECORD] = _Call(callee, moment, inputs, outputs)
+            vars(function.ctx)[_RECORD] = _RecordedCall(callee, moment, inputs, outputs)
         return result
 
     def backward(self, run: Callable[..., Any], ctx: Any, grads: Sequence[Any]) -> Any:
-        call: _Call | None = vars(ctx).get(_RECORD)
+        call: _RecordedCall | None = vars(ctx).get(_RECORD)
         if call is None:
             callee = Callee(qualified(ctx._forward_cls))
             moment = self._moment(callee)
             # Reentrant checkpointing runs a whole pass inside its backward.
             if moment is None or "checkpoint" in callee.name.lower():
                 return run(ctx, *grads)
-            call = _Call(callee, moment)
+            call = _RecordedCall(callee, moment)
         received = grads[0] if len(grads) == 1 and isinstance(grads[0], list) else grads
         for at, key in enumerate(call.outputs):
             self._take(key and key.gradient, call.moment, received[at])
@@ -249,7 +251,7 @@ class Recorder(Watcher):
             self._take(key and key.gradient, call.moment, grad)
         return result
 
-    def _run(self, phase: str, call: _Call, run: Callable[..., Any], *args: Any) -> Any:
+    def _run(self, phase: str, call: _RecordedCall, run: Callable[..., Any], *args: Any) -> Any:
         self._trace.calls.setdefault(call.callee, {}).setdefault((phase, call.moment), set())
         outer, self._inside.call = self._inside.call, (phase, call)
         try:
@@ -271,7 +273,7 @@ def _is_gradient_of(x: Tensor, parameter: Tensor) -> bool:
 
 
 def _backward(original: Callable[..., Any], ctx: Any, *grads: Any) -> Any:
-    recorder = watcher_in(current_scope(), Recorder)
+    recorder = observer_in(current_scope(), ProfileRecorder)
     if recorder is None or issubclass(ctx._forward_cls, Step):
         return original(ctx, *grads)
     return recorder.backward(original, ctx, grads)

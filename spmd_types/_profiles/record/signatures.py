@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from ..._core.distributed_calls import REPLICATING
 from ..profile import EACH_RESULT, EQUAL, IN_BACKWARD, IN_FORWARD, NO_COLLECTIVE, RESULT, Path
-from .traces import Callee, Comparison, Key, Seen, Trace, summed_key
+from .traces import Callee, Comparison, SampleKey, Seen, Trace, summed_key
 
 
 def signatures(
@@ -32,7 +32,7 @@ def signatures(
 
 def sums_equal_gradients(ranks: Comparison, callee: Callee | None = None) -> bool:
     """Whether a backward adds up what is the same on every rank, and so takes it for a share."""
-    sums: dict[Callee, list[Key]] = {}
+    sums: dict[Callee, list[SampleKey]] = {}
     for key in ranks.keys:
         is_sum = key.section == "sums" and key.name == IN_BACKWARD and callee in (None, key.owner)
         if is_sum and ranks.is_crossed_by(key.instance.axis):
@@ -65,7 +65,7 @@ class _Signature:
         for phase in (IN_FORWARD, IN_BACKWARD):
             yield phase, self._collectives(phase)
 
-    def _input(self, key: Key) -> list[str]:
+    def _input(self, key: SampleKey) -> list[str]:
         value, gradient = self._ranks.seen(key), self._ranks.seen(key.gradient)
         if value is Seen.DIFFERENT:
             return ["P" if self._is_summed(key) else "V"]
@@ -73,7 +73,7 @@ class _Signature:
             return []
         return ["R" if gradient is Seen.DIFFERENT else "I" if gradient is Seen.EQUAL else EQUAL]
 
-    def _is_summed(self, key: Key) -> bool:
+    def _is_summed(self, key: SampleKey) -> bool:
         sums = [summed_key(self._callee, s) for s in self._sent if s.phase == IN_FORWARD and s.adds]
         return any(
             _numbers(trace, key) & _numbers(trace, each)
@@ -81,7 +81,7 @@ class _Signature:
             for each in sums
         )
 
-    def _output(self, key: Key) -> list[str]:
+    def _output(self, key: SampleKey) -> list[str]:
         value, gradient = self._ranks.seen(key), self._ranks.seen(key.gradient)
         if value is Seen.DIFFERENT:
             return ["V"]
@@ -105,6 +105,6 @@ class _Signature:
         }
 
 
-def _numbers(trace: Trace, key: Key) -> set[tuple[float, ...]]:
+def _numbers(trace: Trace, key: SampleKey) -> set[tuple[float, ...]]:
     samples = trace.samples.get(key, {}).values()
     return {tuple(sample.reading.numbers) for sample in samples if not sample.is_zero}

@@ -26,7 +26,7 @@ class Callee(NamedTuple):
     """The arguments that are process groups."""
 
 
-class Key(NamedTuple):
+class SampleKey(NamedTuple):
     """A tensor that is seen again and again."""
 
     section: str
@@ -38,7 +38,7 @@ class Key(NamedTuple):
     is_gradient: bool = False
 
     @property
-    def gradient(self) -> Key:
+    def gradient(self) -> SampleKey:
         return self._replace(is_gradient=True)
 
 
@@ -61,14 +61,14 @@ class Sent(NamedTuple):
 @dataclass
 class Trace:
     axes: dict[str, MeshAxis] = field(default_factory=dict)
-    samples: dict[Key, dict[Moment, Sample]] = field(default_factory=dict)
+    samples: dict[SampleKey, dict[Moment, Sample]] = field(default_factory=dict)
     calls: dict[Callee, dict[tuple[str, Moment], set[Sent]]] = field(default_factory=dict)
     """The collectives of each forward and backward that ran."""
-    reduced: set[tuple[Key | None, MeshAxis]] = field(default_factory=set)
+    reduced: set[tuple[SampleKey | None, MeshAxis]] = field(default_factory=set)
     """The parameters whose `.grad` was summed or averaged. None stands for any other buffer."""
     converted: set[MeshAxis] = field(default_factory=set)
     """The axes on which declared code moves values between types."""
-    stated: dict[Key, frozenset[MeshAxis]] = field(default_factory=dict)
+    stated: dict[SampleKey, frozenset[MeshAxis]] = field(default_factory=dict)
     update: Location | None = None
 
 
@@ -92,12 +92,12 @@ class Comparison:
             offset = sum(rank // stride % size * stride for size, stride in axis._factors)
             self._lines.setdefault(rank - offset, []).append(trace)
         self.keys = dict.fromkeys(key for each in self.traces for key in each.samples).keys()
-        self._histories: dict[Key, dict[Moment, Seen]] = {}
+        self._histories: dict[SampleKey, dict[Moment, Seen]] = {}
 
-    def seen(self, *keys: Key) -> Seen:
+    def seen(self, *keys: SampleKey) -> Seen:
         return strongest(seen for key in keys for seen in self.history(key).values())
 
-    def history(self, key: Key) -> dict[Moment, Seen]:
+    def history(self, key: SampleKey) -> dict[Moment, Seen]:
         if key not in self._histories:
             found: dict[Moment, Seen] = {}
             for line in self._lines.values():
@@ -146,6 +146,6 @@ def strongest(seen: Iterable[Seen]) -> Seen:
     return max(seen, default=Seen.NOTHING)
 
 
-def summed_key(callee: Callee, sent: Sent) -> Key:
+def summed_key(callee: Callee, sent: Sent) -> SampleKey:
     """For what a Function gives to a collective that adds."""
-    return Key("sums", callee, sent.phase, sent)
+    return SampleKey("sums", callee, sent.phase, sent)

@@ -8,4 +8,4 @@ from typing import Any
 
 def new_recorder() -> Any:
     """Pickling this function does not load torch."""
-    return importlib.import_module(f"{__name__}.recorder").Recorder()
+    return importlib.import_module(f"{__name__}.recorder").ReportRecorder()

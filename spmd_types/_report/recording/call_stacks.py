@@ -16,7 +16,7 @@ _COMMAND: Final = run_script.__code__
 _INTERCEPTORS: Final = ("__torch_function__", "__torch_dispatch__")
 
 
-class Calls:
+class CallStacks:
     def __init__(self) -> None:
         self._stacks: dict[tuple[int, ...], Stack] = {}
         self._codes: list[CodeType] = []

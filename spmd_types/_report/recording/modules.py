@@ -20,7 +20,7 @@ from ..._runtime.tags import is_dtensor
 from ..records import Module, Parameter, Use, Value
 from .allocations import Allocations
 from .costs import size_of
-from .tensors import Values, local_part
+from .tensors import TensorLabels, local_part
 
 _MOST_TENSORS: Final = 12
 _MOST_NESTING: Final = 4
@@ -32,7 +32,7 @@ class _RecordedCalls(threading.local):
 
 
 class Modules:
-    def __init__(self, values: Values, allocations: Allocations) -> None:
+    def __init__(self, values: TensorLabels, allocations: Allocations) -> None:
         self.all: list[Module] = []
         self._values, self._allocations = values, allocations
         self._known: Any = WeakIdKeyDictionary()

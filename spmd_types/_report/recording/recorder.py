@@ -24,24 +24,24 @@ from ..._torch.private import in_backward
 from ..records import MOST_EVENTS, MOST_STEPS, Call, Event, Phase, Recording, Use
 from . import costs
 from .allocations import Allocations
-from .call_stacks import Calls
+from .call_stacks import CallStacks
 from .collectives import Collectives, is_collective
 from .dispatch import Kernels
 from .modules import Modules
 from .progress import Progress
-from .tensors import Values
+from .tensors import TensorLabels
 from .waste import Waste
 
 _USES: Final = {Phase.FORWARD: Use.ACTIVATION, Phase.BACKWARD: Use.BACKWARD}
 
 
-class Recorder(Observer):
+class ReportRecorder(Observer):
     inherits = False
     """Whether the program may have made tensors before recording began."""
 
     def __init__(self) -> None:
         self._events: list[Event] = []
-        self._values, self._calls, self._progress = Values(), Calls(), Progress()
+        self._values, self._calls, self._progress = TensorLabels(), CallStacks(), Progress()
         self._allocations = Allocations(self._events)
         self._modules = Modules(self._values, self._allocations)
         self._collectives = Collectives()
@@ -234,11 +234,11 @@ def _synchronize(outputs: Sequence[Tensor]) -> None:
         torch.accelerator.current_stream(outputs[0].device).synchronize()
 
 
-def _recorders() -> list[Recorder]:
+def _recorders() -> list[ReportRecorder]:
     if torch.compiler.is_compiling() or (scope := current_scope()).session is None:
         return []
     observers = session_of(scope).observers
-    return [each for each in observers if isinstance(each, Recorder) and not each._is_cut]
+    return [each for each in observers if isinstance(each, ReportRecorder) and not each._is_cut]
 
 
 @while_checking.wrap(torch.UntypedStorage, "resize_")

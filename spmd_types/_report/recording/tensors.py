@@ -24,7 +24,7 @@ def local_part(tensor: Tensor) -> Tensor:
     return local_part(part) if isinstance(part, Tensor) else tensor
 
 
-class Values:
+class TensorLabels:
     """A model has few different ones, so each is worked out once."""
 
     def __init__(self) -> None:
