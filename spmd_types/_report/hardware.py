@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
-from .records import Event
+from .records import TimelineEvent
 
 _LEAST: Final = 1e-6
 _MOST: Final = 1e12
@@ -57,7 +57,7 @@ class Hardware:
         fields = dataclasses.fields(self)
         return [{"name": f.name, "value": getattr(self, f.name), **f.metadata} for f in fields]
 
-    def seconds(self, event: Event) -> float:
+    def seconds(self, event: TimelineEvent) -> float:
         group = event.group
         if group is None:
             rate = self.tflops if event.is_narrow else self.fp32_tflops
@@ -69,7 +69,7 @@ class Hardware:
         return rounds * self.latency_us * 1e-6 + _bytes_sent(event, group.size) / (bandwidth * 1e9)
 
 
-def _bytes_sent(event: Event, size: int) -> float:
+def _bytes_sent(event: TimelineEvent, size: int) -> float:
     """By one rank, on a ring."""
     if event.name in ("send", "recv", "broadcast", "reduce"):
         return event.nbytes

@@ -11,7 +11,7 @@ MOST_STEPS: Final = 5
 MOST_EVENTS: Final = 500_000
 
 
-class Phase(enum.Enum):
+class StepPhase(enum.Enum):
     SETUP = "setup"
     BETWEEN = "between steps"
     FORWARD = "forward"
@@ -105,11 +105,11 @@ class Group(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Event:
+class TimelineEvent:
     """A kernel, or a collective if it has a group. Times are in seconds."""
 
     name: str
-    phase: Phase
+    phase: StepPhase
     step: int
     """From 1. What comes before the first forward is step 0."""
     call: Call
@@ -141,7 +141,7 @@ class Change(NamedTuple):
 
 @dataclass
 class Recording:
-    events: list[Event]
+    events: list[TimelineEvent]
     changes: list[Change]
     """Those of the device that did the work, in order."""
     modules: list[Module]

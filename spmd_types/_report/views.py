@@ -11,7 +11,7 @@ from typing import Final, TypeVar
 
 from .._launch.failures import format_ranks
 from .hardware import Hardware
-from .records import Change, Event, Phase, Recording
+from .records import Change, Recording, StepPhase, TimelineEvent
 
 _T = TypeVar("_T")
 _MEMORY_ALIKE: Final = 0.01
@@ -97,7 +97,7 @@ class View:
         return range(bisect.bisect_left(steps, 1) if any(steps) else 0, len(steps))
 
     def spans(
-        self, indices: range, key: Callable[[Event], _T]
+        self, indices: range, key: Callable[[TimelineEvent], _T]
     ) -> Iterator[tuple[_T, float, float]]:
         """Each run of events with the same key, its start and its end."""
         for value, run in itertools.groupby(indices, lambda at: key(self.events[at])):
@@ -127,12 +127,12 @@ def signed_size(change: Change) -> int:
     return -change.allocation.nbytes if change.is_free else change.allocation.nbytes
 
 
-def lane_of(event: Event) -> str | None:
+def lane_of(event: TimelineEvent) -> str | None:
     """The axis of a collective; None for compute."""
     return None if event.group is None else event.group.axis
 
 
-def block_of(event: Event) -> tuple[str, Phase]:
+def block_of(event: TimelineEvent) -> tuple[str, StepPhase]:
     """The outermost numbered module that the event is in, such as `layers.3`."""
     if event.call.module is None:
         return "", event.phase

@@ -15,7 +15,7 @@ from ..._core.distributed_calls import Kind
 from ..._core.mesh_axis import axis_name
 from ..._runtime.scope import current_scope
 from ..._torch.c10d import parse_call, spelling_of
-from ..records import Allocation, Event, Group
+from ..records import Allocation, Group, TimelineEvent
 from .costs import size_of
 
 
@@ -36,10 +36,10 @@ class Collectives:
     def __init__(self) -> None:
         self._groups: weakref.WeakKeyDictionary[Any, dict[object, Group]]
         self._groups = weakref.WeakKeyDictionary()
-        self._running: dict[Event, list[Allocation]] = {}
-        self._filling: dict[Allocation, list[Event]] = {}
-        self._of_this_call: list[Event] = []
-        self._of_handles: dict[int, list[Event]] = {}
+        self._running: dict[TimelineEvent, list[Allocation]] = {}
+        self._filling: dict[Allocation, list[TimelineEvent]] = {}
+        self._of_this_call: list[TimelineEvent] = []
+        self._of_handles: dict[int, list[TimelineEvent]] = {}
 
     def read(self, func: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> Transfer | None:
         """None if nothing leaves this rank."""
@@ -61,7 +61,7 @@ class Collectives:
             known[mesh] = Group(axis_name(ranks) or unnamed, len(ranks), min(ranks), max(ranks))
         return known[mesh]
 
-    def issued(self, event: Event, buffers: Iterable[Allocation | None]) -> None:
+    def issued(self, event: TimelineEvent, buffers: Iterable[Allocation | None]) -> None:
         """It runs until the program has waited for it, or uses one of its buffers."""
         self._running[event] = [buffer for buffer in buffers if buffer]
         self._of_this_call.append(event)
@@ -85,7 +85,7 @@ class Collectives:
         for buffer in buffers:
             self._end(self._filling.pop(buffer, ()) if buffer else ())
 
-    def _end(self, events: Iterable[Event]) -> None:
+    def _end(self, events: Iterable[TimelineEvent]) -> None:
         for event in events:
             if self._running.pop(event, None) is not None:
                 event.end = time.perf_counter()

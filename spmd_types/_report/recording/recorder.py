@@ -21,7 +21,7 @@ from ..._runtime.scope import current_scope
 from ..._torch.arguments import tensors_in
 from ..._torch.patching import while_checking
 from ..._torch.private import in_backward
-from ..records import MOST_EVENTS, MOST_STEPS, Call, Event, Phase, Recording, Use
+from ..records import MOST_EVENTS, MOST_STEPS, Call, Recording, StepPhase, TimelineEvent, Use
 from . import costs
 from .allocations import Allocations
 from .call_stacks import CallStacks
@@ -32,7 +32,7 @@ from .progress import Progress
 from .tensors import TensorLabels
 from .waste import Waste
 
-_USES: Final = {Phase.FORWARD: Use.ACTIVATION, Phase.BACKWARD: Use.BACKWARD}
+_USES: Final = {StepPhase.FORWARD: Use.ACTIVATION, StepPhase.BACKWARD: Use.BACKWARD}
 
 
 class ReportRecorder(Observer):
@@ -40,7 +40,7 @@ class ReportRecorder(Observer):
     """Whether the program may have made tensors before recording began."""
 
     def __init__(self) -> None:
-        self._events: list[Event] = []
+        self._events: list[TimelineEvent] = []
         self._values, self._calls, self._progress = TensorLabels(), CallStacks(), Progress()
         self._allocations = Allocations(self._events)
         self._modules = Modules(self._values, self._allocations)
@@ -105,7 +105,9 @@ class ReportRecorder(Observer):
             self._collectives.used(map(self._allocations.of, inputs))
         if call is None or not is_work:
             return result
-        event = Event(traits.name, self._progress.phase, self._progress.step(), call, start, end)
+        event = TimelineEvent(
+            traits.name, self._progress.phase, self._progress.step(), call, start, end
+        )
         if communicates:
             self._add_collective(event, func, args, kwargs, outputs)
         else:
@@ -137,14 +139,18 @@ class ReportRecorder(Observer):
         use = _USES.get(self._progress.phase, Use.OTHER)
         self._allocations.add(storage, call or self._call(), use)
 
-    def _add_kernel(self, event: Event, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def _add_kernel(
+        self, event: TimelineEvent, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> None:
         event.is_narrow = bool(inputs) and inputs[0].itemsize <= 2
         if outputs:
             event.layout = self._values.layout(outputs[0])
             self._work[outputs[0].device.type] += event.nbytes if event.step else 0
         self._events.append(event)
 
-    def _add_collective(self, event: Event, func: Any, args: Any, kwargs: Any, out: Any) -> None:
+    def _add_collective(
+        self, event: TimelineEvent, func: Any, args: Any, kwargs: Any, out: Any
+    ) -> None:
         if transfer := self._collectives.read(func, args, kwargs, out):
             event.name, event.group, buffers = transfer
             event.nbytes = costs.size_of(buffers)

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 from ..._core.diagnostics.locations import short_path
-from ..records import Allocation, Event, Phase, Stack, Use
+from ..records import Allocation, Stack, StepPhase, TimelineEvent, Use
 from ..views import View, block_of, lane_of, signed_size
 
-_PHASES: Final = {phase: number for number, phase in enumerate(Phase)}
+_PHASES: Final = {phase: number for number, phase in enumerate(StepPhase)}
 _USES: Final = {use: number for number, use in enumerate(Use)}
 _MOST_SITES: Final = 8
 
@@ -38,7 +38,7 @@ def totals(view: View) -> dict[str, Any]:
 
 
 def collectives(view: View) -> list[dict[str, Any]]:
-    rows: dict[tuple[str, Phase, str], dict[str, Any]] = {}
+    rows: dict[tuple[str, StepPhase, str], dict[str, Any]] = {}
     for at in view.shown:
         event = view.events[at]
         if event.group is not None:
@@ -64,7 +64,7 @@ def timeline(view: View, most: int) -> dict[str, Any]:
     def micros(start: float, end: float) -> list[float]:
         return [round((start - origin) * 1e6, 1), round((end - start) * 1e6, 1)]
 
-    def numbers(event: Event) -> list[int]:
+    def numbers(event: TimelineEvent) -> list[int]:
         call = event.call
         words = event.name, event.layout, call.types, _place(call.stack)
         label = *words, event.nbytes, event.flops, lanes[lane_of(event)], _PHASES[event.phase]
@@ -133,5 +133,5 @@ def peak(view: View) -> dict[str, Any]:
         "uses": sizes,
         "sites": [[*site, size] for site, size in sites.most_common(_MOST_SITES)],
         "step": event.step if event else 0,
-        "phase": _PHASES[event.phase if event else Phase.SETUP],
+        "phase": _PHASES[event.phase if event else StepPhase.SETUP],
     }

@@ -15,7 +15,7 @@ from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.locations import Location
 from ..._output.escaping import printable
 from ..._output.formats import Outcome, tool_version
-from ..records import Phase, Use
+from ..records import StepPhase, Use
 from ..views import View
 from . import charts
 from .tree import module_tree
@@ -43,7 +43,7 @@ def as_page(title: str, outcome: Outcome, views: Sequence[View]) -> bytes:
             {"reason": each.reason, "count": each.count, **_source(each.location, 0)}
             for each in summary.unverified
         ],
-        "phases": [phase.value for phase in Phase],
+        "phases": [phase.value for phase in StepPhase],
         "uses": [use.value for use in Use],
         "views": [_view(view, len(views)) for view in views],
     }
