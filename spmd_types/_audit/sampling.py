@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType
@@ -17,9 +16,10 @@ from .._checker.modules import ModuleTree, running_module
 from .._compare.fingerprints import can_fingerprint, fingerprint
 from .._core.axis_types import I, R
 from .._core.diagnostics.locations import Location
-from .._core.mesh_axis import MeshAxis, axis_from_ranks, axis_label
+from .._core.mesh_axis import MeshAxis, axis_label
 from .._core.tensor_type import Content, TensorType
 from .._runtime.memory import is_parameter, parts_of, type_of
+from .._runtime.mesh.axes import ranks_along
 from .._runtime.tags import is_dtensor, origin_of
 from .._torch.private import DisableTorchFunction
 from .comparison import MOST_IN_A_BATCH, AxisComparison, TensorSample
@@ -233,7 +233,7 @@ class ValueSampler:
         if not is_dtensor(tensor):
             for axis, typ in _claimed_equal(tensor, excluding).items():
                 if axis not in self._comparison_of:
-                    ranks = _ranks_along(axis, self._audit_store.rank, self._audit_store.world_size)
+                    ranks = ranks_along(axis, self._audit_store.rank, self._audit_store.world_size)
                     self._comparison_of[axis] = self._comparison(ranks, axis_label(axis))
                 yield self._comparison_of[axis], typ
             return
@@ -297,21 +297,6 @@ def _equal_axes(typ: TensorType | None, excluding: MeshAxis | None = None) -> di
         and axis not in typ.literal | typ.loose
         and (excluding is None or axis.isorthogonal(excluding))
     }
-
-
-def _ranks_along(axis: MeshAxis, rank: int, world_size: int) -> list[int]:
-    """The ranks of a group with this pattern, or else those of a grid that starts at rank 0."""
-    for members in dist.distributed_c10d._world.pg_group_ranks.values():
-        try:
-            if len(members) == axis.size() and rank in members and axis_from_ranks(members) is axis:
-                return list(members)
-        except AssertionError:
-            continue
-    factors = axis._factors
-    first = rank - sum(rank // stride % size * stride for size, stride in factors)
-    offsets = itertools.product(*(range(0, math.prod(f), f[1]) for f in factors))
-    ranks = [first + sum(parts) for parts in offsets]
-    return ranks if min(ranks) >= 0 and max(ranks) < world_size else []
 
 
 def _state_of(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -81,6 +81,10 @@ class Observer:
     def after_collective(self, collective: Collective, result: Any) -> None:
         """It has been issued. If it is asynchronous, it may not have finished."""
 
+    def around_function(self, cls: type, args: Sequence[Any], run: Callable[[], Any]) -> Any:
+        """Apply an autograd Function by calling `run`. It is heard of while checking is paused too."""
+        return run()
+
     def on_function(self, cls: type, args: Sequence[Any], result: Any) -> None:
         """An autograd Function has been applied, and its outputs have their types."""
 

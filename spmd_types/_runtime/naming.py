@@ -29,8 +29,8 @@ def name_of(tensor: Any, *, search_heap: bool = False) -> str | None:
     with DisableTorchFunction():
         name = _name_in_modules(tensor, [*modules_on_stack(), *_known_roots])
         if name is None and (search_heap or is_parameter(tensor)):
-            name = _name_in_modules(tensor, _all_root_modules())
-        return name or _variable_name(tensor)
+            name = _name_in_modules(tensor, all_root_modules())
+        return name or variable_name(tensor)
 
 
 def module_name(module: torch.nn.Module | None = None) -> str | None:
@@ -87,7 +87,7 @@ def _is_module(value: object) -> bool:
     return issubclass(type(value), torch.nn.Module) and "_modules" in vars(value)
 
 
-def _all_root_modules() -> list[torch.nn.Module]:
+def all_root_modules() -> list[torch.nn.Module]:
     modules = [value for value in gc.get_objects() if _is_module(value)]
     children = {id(child) for module in modules for child in module._modules.values()}
     return [module for module in modules if id(module) not in children]
@@ -116,7 +116,7 @@ def _variable_holding(module: torch.nn.Module) -> str | None:
     return next((name for name, value in variables if value is module and name != "self"), None)
 
 
-def _variable_name(tensor: torch.Tensor) -> str | None:
+def variable_name(tensor: torch.Tensor) -> str | None:
     for everything in _user_variables():
         variables = [(n, v) for n, v in everything if issubclass(type(v), torch.Tensor)]
         for name, value in sorted(variables, key=lambda item: item[1] is not tensor):

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _push_mode
 
+from .arguments import tensors_in
 from .private import (
     FAKE_MODE,
     NO_DISPATCH,
     DisableTorchFunction,
+    DispatchKey,
     count_dispatch_modes,
     get_dispatch_mode,
+    has_kernel,
+    has_kernel_for,
     pop_dispatch_mode,
     push_dispatch_mode,
 )
@@ -67,3 +73,20 @@ class KernelMode(TorchDispatchMode):
         for mode in reversed([pop_dispatch_mode(None) for _ in range(count_dispatch_modes())]):
             if mode is not self:
                 _push_mode(mode)
+
+
+@functools.cache
+def _is_composite(func: Any) -> bool:
+    if not isinstance(func, torch._ops.OpOverload) or func.namespace != "aten":
+        return False
+    has = functools.partial(has_kernel_for, func.name())
+    own = (DispatchKey.CPU, DispatchKey.CUDA)
+    is_known = has_kernel(func.name())
+    return is_known and has(DispatchKey.CompositeImplicitAutograd) and not any(map(has, own))
+
+
+def composite_body(func: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
+    """Below autograd, as in inference mode, an op such as `linear` arrives in one piece."""
+    if _is_composite(func) and not any(each.is_nested for each in tensors_in(args)):
+        return functools.partial(func._op_dk, DispatchKey.CompositeImplicitAutograd)
+    return None

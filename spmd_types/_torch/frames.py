@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sys
+import sysconfig
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Final
 
 from torch.nn import Module
 
-from .._core.diagnostics.locations import is_library
+from .._core.diagnostics.locations import INTERCEPTORS, Location, Site, is_library
 
 frame_at: Final = sys._getframe
 
@@ -41,6 +43,27 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+_INSTALLED: Final = tuple(
+    os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib")
+)
+_locations: Final[dict[tuple[CodeType, int], Location]] = {}
+
+
+def own_code_location() -> Location | None:
+    """The innermost call in the user's own files, or else in a library other than PyTorch."""
+    chosen = None
+    for frame in stack():
+        if not is_library(frame) and frame.f_code.co_name not in INTERCEPTORS:
+            is_own = not frame.f_code.co_filename.startswith((*_INSTALLED, "<"))
+            chosen = frame if is_own else chosen or frame
+            if is_own:
+                break
+    if chosen is None:
+        return None
+    key = chosen.f_code, chosen.f_lasti
+    return _locations.get(key) or _locations.setdefault(key, Site(*key).location())
 
 
 def module_of(frame: FrameType) -> str:

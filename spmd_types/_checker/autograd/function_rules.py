@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Final, TypeAlias
 
@@ -57,6 +58,17 @@ def is_checked(scope: Scope, cls: Any) -> bool:
 def apply_function(cls: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
     """Stands for `Function.apply`."""
     scope = current_scope()
+    if scope.session is None or not (listeners := session_of(scope).listeners("around_function")):
+        return _apply(scope, cls, run, args, kwargs)
+    apply: Callable[[], Any] = functools.partial(_apply, scope, cls, run, args, kwargs)
+    for observer in listeners:
+        apply = functools.partial(observer.around_function, cls, (*args, *kwargs.values()), apply)
+    return apply()
+
+
+def _apply(
+    scope: Scope, cls: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Any
+) -> Any:
     if not is_checked(scope, cls):
         return run(*args, **kwargs)
     if scope.phase is not Phase.DECLARATION:

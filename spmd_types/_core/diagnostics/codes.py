@@ -94,6 +94,8 @@ class Code(enum.Enum):
     NOT_IN_PROFILE = 704, "a profile lacks a parameter, a Function or an axis", "warning"
     PROFILE_CONFLICT = 705, "a profile has conflicting observations", "warning"
 
+    # The verdict.
+    UNKNOWN_PARAMETERS = 706, "some trained parameters could not be verified", "warning"
     # Wasted communication.
     SUM_THEN_SHARD = 801, "an all-reduce is only sharded, where a reduce-scatter would do", "hint"
     NEEDLESS_GATHER = 802, "an all-gather brings what every rank has already", "hint"

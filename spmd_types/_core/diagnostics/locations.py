@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 _MOST_DECORATOR_LINES = 16
 _WRAPPERS = ("contextlib", "copy", "functools", "runpy", "typing_extensions", "warnings")
 _LIBRARIES = frozenset({"spmd_types", "torch", *_WRAPPERS})
-_INTERCEPTORS = frozenset({"__torch_function__", "__torch_dispatch__"})
+INTERCEPTORS = frozenset({"__torch_function__", "__torch_dispatch__"})
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def user_frame(skipped: int = 0) -> FrameType | None:
     """The innermost frame that is not this package's, PyTorch's, or a mode's passing a call on."""
     frame: FrameType | None = sys._getframe(1 + skipped)
     while frame is not None and (
-        _library_modules[frame.f_globals.get("__name__")] or frame.f_code.co_name in _INTERCEPTORS
+        _library_modules[frame.f_globals.get("__name__")] or frame.f_code.co_name in INTERCEPTORS
     ):
         frame = frame.f_back
     return frame

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import weakref
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -102,3 +104,18 @@ def normalize_mesh(axes: Iterable[DeviceMeshAxis]) -> frozenset[MeshAxis]:
 def format_axis(axis: DeviceMeshAxis) -> str:
     """The `repr` of a name, or of the `MeshAxis` of anything else."""
     return repr(axis if isinstance(axis, str) else normalize_axis(axis))
+
+
+def ranks_along(axis: MeshAxis, rank: int, world_size: int) -> list[int]:
+    """The ranks of a group with this pattern, or else those of a grid that starts at rank 0."""
+    for members in dist.distributed_c10d._world.pg_group_ranks.values():
+        try:
+            if len(members) == axis.size() and rank in members and axis_from_ranks(members) is axis:
+                return list(members)
+        except AssertionError:
+            continue
+    factors = axis._factors
+    first = rank - sum(rank // stride % size * stride for size, stride in factors)
+    offsets = itertools.product(*(range(0, math.prod(f), f[1]) for f in factors))
+    ranks = [first + sum(parts) for parts in offsets]
+    return ranks if min(ranks) >= 0 and max(ranks) < world_size else []
