@@ -82,7 +82,7 @@ class Observer:
         """It has been issued. If it is asynchronous, it may not have finished."""
 
     def around_function(self, cls: type, args: Sequence[Any], run: Callable[[], Any]) -> Any:
-        """Apply an autograd Function by calling `run`. It is heard of while checking is paused too."""
+        """Apply an autograd Function by calling `run`, even while checking is paused."""
         return run()
 
     def on_function(self, cls: type, args: Sequence[Any], result: Any) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from .._core.diagnostics.diagnostic import Diagnostic
+from .._core.diagnostics.verdict import Verdict
 from .._output.formats import FORMATS, Outcome, colourise
 from .config import FAIL_ON, Config, load_config
 from .files import Patterns
@@ -54,6 +55,7 @@ def finish(
     could_find: Judge = lambda code, lines: False,
     failed: bool = False,
     cut_short: bool = False,
+    verdict: Verdict | None = None,
     publish: Callable[[Outcome], None] = lambda outcome: None,
 ) -> int:
     """Write the report to standard output, and return the exit code.
@@ -61,16 +63,19 @@ def finish(
     The fields of `summary` go into JSON, and its `str` into text. A suppression in `files` is
     reported if it is malformed, or if it silenced nothing although `could_find` says that it had
     the chance. `failed` says that the command did not get to its end, and `cut_short` that a
-    rank did not, perhaps for a finding. `publish` is given what was printed.
+    rank did not, perhaps for a finding. The parameters that `verdict` leaves unknown add one
+    warning. `publish` is given what was printed.
     """
     is_ignored = _ignored_by(settings(options))
     suppressions = Suppressions()
     found = list(diagnostics)
+    if verdict is not None and (warning := verdict.warning()):
+        found.append(warning)
     kept = [each for each in found if not (suppressions.silences(each) or is_ignored(each))]
     suppressed = len(found) - len(kept)
     unused = list(suppressions.unused(files, could_find))
     kept += [each for each in unused if not (suppressions.silences(each) or is_ignored(each))]
-    outcome = Outcome(tuple(kept), summary, suppressed, failed)
+    outcome = Outcome(tuple(kept), summary, suppressed, failed, verdict)
     report = FORMATS[options.format](outcome)
     print(colourise(report) if options.format == "text" and _wants_colour() else report)
     publish(outcome)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Final
 
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.findings import Summary
+from .._core.diagnostics.verdict import Verdict
 from .._output.formats import counted
 from .._script.merge import all_finished, failures, merge_ranks
 from .._script.records import Results, ScriptSpec
@@ -113,8 +114,13 @@ def finish_ranks(
     *,
     also_found: Sequence[Diagnostic] = (),
     extend_summary: Callable[[AuditedSummary], Summary] = lambda summary: summary,
+    verdict: Verdict | None = None,
+    keep: Callable[[Diagnostic], bool] = lambda diagnostic: True,
 ) -> int:
-    """Print the ranks' failures and findings, and return the exit code."""
+    """Print the ranks' failures and findings, and return the exit code.
+
+    A `verdict` replaces the one from types, and `keep` chooses among the ranks' findings.
+    """
     failed = failures(results)
     print_failures(failed)
     diagnostics, summary = merge_ranks(results, spec.world_size)
@@ -127,11 +133,12 @@ def finish_ranks(
     )
     report.add(spec, results)
     status = finish(
-        [*diagnostics, *also_found],
+        [*filter(keep, diagnostics), *also_found],
         extend_summary(audited),
         options,
         failed=bool(failed),
         cut_short=not all_finished(results, spec.world_size),
+        verdict=verdict,
         publish=report.write,
     )
     sys.stdout.flush()  # A launcher may end this process as soon as the status is known.

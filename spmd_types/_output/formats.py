@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from urllib.parse import quote
 from .._core.diagnostics.codes import CODES
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.locations import Location
+from .._core.diagnostics.verdict import ParameterVerdict, Standing, Verdict
 from .escaping import annotation_message, annotation_property, printable, printable_lines
 
 if TYPE_CHECKING:
@@ -38,6 +40,14 @@ class Outcome:
     summary: DataclassInstance
     suppressed: int = 0
     failed: bool = False
+    verdict: Verdict | None = None
+    """A command that runs no script has none."""
+
+    @property
+    def leaves_doubt(self) -> bool:
+        """Whether some parameter is not verified, be its finding shown or suppressed."""
+        parameters = self.verdict.parameters if self.verdict else ()
+        return any(each.standing is not Standing.VERIFIED for each in parameters)
 
     def count(self, severity: str) -> int:
         return sum(found.severity == severity for found in self.diagnostics)
@@ -73,14 +83,21 @@ def _with_printable_path(found: Diagnostic) -> Diagnostic:
     return dataclasses.replace(found, location=where)
 
 
-def _closing(outcome: Outcome) -> str:
+def headline(outcome: Outcome) -> str:
     counts = [counted(n, kind) for kind in _SARIF_LEVELS if (n := outcome.count(kind))]
-    verdict = f"Found {', '.join(counts)}" if counts else "No findings"
+    text = f"Found {', '.join(counts)}" if counts else "No findings"
+    if not counts and outcome.leaves_doubt:
+        text = "Not every parameter was verified"
     if outcome.failed:
-        verdict += " before the run failed"
+        text += " before the run failed"
     if outcome.suppressed:
-        verdict += f" ({outcome.suppressed} suppressed)"
-    return f"{outcome.summary}\n{verdict}.".lstrip("\n")
+        text += f" ({outcome.suppressed} suppressed)"
+    return f"{text}."
+
+
+def _closing(outcome: Outcome) -> str:
+    lines = str(outcome.summary), headline(outcome), str(outcome.verdict or "")
+    return "\n".join(filter(None, lines))
 
 
 def _path(file: str) -> str:
@@ -98,7 +115,24 @@ def as_json(outcome: Outcome) -> str:
 def _summary(outcome: Outcome) -> dict[str, Any]:
     counts = {f"{severity}s": outcome.count(severity) for severity in _SARIF_LEVELS}
     ending = {"suppressed": outcome.suppressed, "failed": outcome.failed}
-    return {**counts, **ending, **_plain(outcome.summary)}
+    summary = {**counts, **ending, **_plain(outcome.summary)}
+    if outcome.verdict is not None:
+        summary["parameters"] = outcome.verdict.counts()
+        summary["trained_parameters"] = list(map(_parameter, outcome.verdict.parameters))
+    return summary
+
+
+def _parameter(each: ParameterVerdict) -> dict[str, Any]:
+    reason, remedy, location = each.doubt or (None, None, None)
+    return {
+        "name": each.name,
+        "standing": each.standing.name.lower(),
+        "code": each.code,
+        "distance": each.distance if math.isfinite(each.distance or 0) else None,
+        "reason": reason,
+        "remedy": remedy,
+        **_place(location),
+    }
 
 
 def _plain(value: Any) -> Any:
