@@ -9,6 +9,7 @@ if _typing.TYPE_CHECKING:
     from ._compare.reference import assert_matches_reference
     from ._launch.failures import RankDied, RankError, RankTimeout
     from ._launch.pool import RankPool, run
+    from ._verify.function import verify
 
 __all__ = [
     "RankDied",
@@ -18,6 +19,7 @@ __all__ = [
     "assert_matches_reference",
     "fake_mesh",
     "run",
+    "verify",
 ]
 
 # Loaded on first use, so that `fake_mesh` needs neither them nor cloudpickle.
@@ -26,6 +28,7 @@ _HOME_OF = {
     "RankError": "_launch.failures",
     "RankTimeout": "_launch.failures",
     "RankPool": "_launch.pool",
+    "verify": "_verify.function",
     "run": "_launch.pool",
     "assert_matches_reference": "_compare.reference",
 }

@@ -20,7 +20,7 @@ from .._output.escaping import printable
 from .._output.formats import tool_version
 from .usage import EXIT_FAILED, UsageError
 
-COMMANDS: Final[tuple[str, ...]] = ("lint", "check", "run", "profile", "explain")
+COMMANDS: Final[tuple[str, ...]] = ("lint", "check", "run", "verify", "profile", "explain")
 
 
 class _PrintVersion(argparse.Action):

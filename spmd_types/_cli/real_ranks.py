@@ -84,26 +84,37 @@ def launch(
     conclude: Callable[[ScriptSpec, Results], int],
 ) -> int:
     """Start the ranks, or be one of torchrun's. One process calls `conclude` for the exit code."""
-    from .._audit import AuditObserver
-    from .._launch.launcher import MOST_LOCAL_RANKS
     from .._script import job
 
-    observers: dict[str, Callable[[], object]]
-    observers = {_AUDIT: functools.partial(AuditObserver, audit), **spec.observers}
     launched = job.launched_world_size()
     if launched is not None and nproc is None:
-        spec = dataclasses.replace(spec, world_size=launched, observers=observers)
+        spec = _audited(spec, audit, launched)
         return job.run_as_rank(spec, functools.partial(conclude, spec))
     if launched is not None and "TORCHELASTIC_RUN_ID" in os.environ:
         raise UsageError(f"torchrun has started {launched} ranks already; leave out --nproc")
     if nproc is None:
         raise UsageError("give --nproc N, or start this command with torchrun")
+    return conclude(*run_here(spec, audit, nproc))
+
+
+def run_here(spec: ScriptSpec, audit: Audit, nproc: int) -> tuple[ScriptSpec, Results]:
+    """Start the ranks, and wait for them. The spec comes back as it was run."""
+    from .._launch.launcher import MOST_LOCAL_RANKS
+    from .._script import job
+
     if not 1 <= nproc <= MOST_LOCAL_RANKS:
         raise UsageError(f"--nproc must be from 1 to {MOST_LOCAL_RANKS}")
-    spec = dataclasses.replace(spec, world_size=nproc, observers=observers)
+    spec = _audited(spec, audit, nproc)
     with status_line() as show:
-        results = job.run_locally(spec, show)
-    return conclude(spec, results)
+        return spec, job.run_locally(spec, show)
+
+
+def _audited(spec: ScriptSpec, audit: Audit, world_size: int) -> ScriptSpec:
+    from .._audit import AuditObserver
+
+    observers: dict[str, Callable[[], object]]
+    observers = {_AUDIT: functools.partial(AuditObserver, audit), **spec.observers}
+    return dataclasses.replace(spec, world_size=world_size, observers=observers)
 
 
 def finish_ranks(

@@ -29,7 +29,7 @@ def add_script_arguments(parser: argparse.ArgumentParser, *, default: str | None
 
 
 @contextlib.contextmanager
-def status_line(title: str = "") -> Iterator[Callable[[int, str], None]]:
+def status_line(title: str = "") -> Iterator[Callable[[int | None, str], None]]:
     """A line of progress on a terminal. The cursor stays at its start, for the script's output."""
     is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     is_written = False
@@ -42,7 +42,9 @@ def status_line(title: str = "") -> Iterator[Callable[[int, str], None]]:
             print(f"\r\x1b[K{printable(text)[: width - 1]}", end="\r", file=sys.stderr, flush=True)
 
     try:
-        yield lambda rank, doing: write(f"{title}rank {rank}, {doing}")
+        yield lambda rank, doing: write(
+            title + (doing if rank is None else f"rank {rank}, {doing}")
+        )
     finally:
         if is_written:
             write("")

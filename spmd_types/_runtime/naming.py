@@ -100,7 +100,7 @@ def _name_in_modules(tensor: torch.Tensor, roots: Sequence[torch.nn.Module]) -> 
                 if type(root).__hash__ is not None:
                     _known_roots.add(root)
                 # A bare `weight` could be any layer's.
-                owner = None if "." in name else _variable_holding(root)
+                owner = None if "." in name else variable_holding(root)
                 return found if owner is None else f"{owner}.{found}"
     return None
 
@@ -111,7 +111,7 @@ def _user_variables() -> Iterator[list[tuple[str, Any]]]:
         yield list(frame.f_locals.items())
 
 
-def _variable_holding(module: torch.nn.Module) -> str | None:
+def variable_holding(module: torch.nn.Module) -> str | None:
     variables = itertools.chain.from_iterable(_user_variables())
     return next((name for name, value in variables if value is module and name != "self"), None)
 

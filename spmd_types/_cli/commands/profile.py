@@ -7,7 +7,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Final
 
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
@@ -16,7 +16,11 @@ from ..._output.formats import counted
 from ..._profiles import applier_for, files
 from ..._profiles.as_annotations import as_source
 from ..._profiles.profile import Profile, axis_of, join, subject
+from ..._script.merge import all_finished
+from ..._script.records import Results, ScriptSpec
 from ..usage import EXIT_CLEAN, EXIT_FINDINGS, UsageError
+
+_TRACE: Final = "trace"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +57,40 @@ def applying(file: str | None) -> Mapping[str, Callable[[], Any]]:
     """What makes each rank apply the profile in `file`."""
     with as_usage_errors():
         return {} if file is None else {"profile": functools.partial(applier_for, files.load(file))}
+
+
+class Recording:
+    """`--record FILE`. It loads nothing and does nothing, unless there is a file."""
+
+    def __init__(self, file: str | None, tolerance: float) -> None:
+        self.observers: dict[str, Callable[[], Any]] = {}
+        self._file, self._tolerance = file, tolerance
+        self._inferred: Any = None
+        if file is not None:
+            from ..._profiles.record.recorder import ProfileRecorder  # It loads torch.
+
+            with as_usage_errors():
+                self._recorded = files.load_to_extend(file)
+            self.observers[_TRACE] = functools.partial(ProfileRecorder, exact=not tolerance)
+
+    def conclude(self, spec: ScriptSpec, results: Results) -> list[Diagnostic]:
+        if self._file is None or not all_finished(results, spec.world_size):
+            return []
+        from ..._profiles.record.conclude import infer
+
+        traces = {rank: each.observed[_TRACE] for rank, each in results.items()}
+        inferred = self._inferred = infer(traces, self._tolerance)
+        return [*inferred.diagnostics, *conflicts(join([self._recorded, inferred.profile]))]
+
+    def save(self, *, has_passed: bool) -> None:
+        if self._file is None:
+            return
+        if self._inferred is None or not has_passed:
+            tell(f"nothing was added to {self._file}, since the run did not pass")
+            return
+        save(self._file, self._inferred.profile)
+        for remark in self._inferred.remarks:
+            tell(f"note: {remark}")
 
 
 def save(file: str, profile: Profile) -> Profile:

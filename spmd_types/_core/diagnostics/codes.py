@@ -85,6 +85,19 @@ class Code(enum.Enum):
     RANK_MISSING = 603, "a rank does not come to a collective"
     DEADLOCK = 604, "ranks wait for each other in different collectives"
 
+    # True gradients, and the ranks side by side.
+    WRONG_GRADIENT = 611, "an update receives a gradient that is not the true one"
+    COPIES_PART = 612, "the copies of a parameter are updated differently"
+    UNEQUAL_START = 613, "gradients are combined over ranks whose weights differ"
+    STATE_PARTS = 614, "the copies of a buffer that the loss reads drift apart", "warning"
+    SAME_BATCH = 615, "ranks that hold the same weights read the same data", "warning"
+    SAME_NOISE = 616, "ranks draw the same random numbers for different data", "warning"
+    SAME_MASKS = 617, "ranks draw the same dropout masks for different data", "hint"
+    EQUAL_START = 618, "shards or pipeline stages start with equal weights", "warning"
+    UNEQUAL_DIVISORS = 619, "each rank divides its loss by a count of its own", "warning"
+    OWN_GRADIENT = 620, "a gradient is changed in a way that is taken as meant", "hint"
+    DIFFERS_FROM_REFERENCE = 621, "a job trains differently from the same script on one rank"
+    NOT_COMPARED = 622, "a job cannot be compared with the same script on one rank", "hint"
     # Commands.
     NOTHING_CHECKED = 701, "a run checked nothing that has a type"
 

@@ -1,0 +1,1 @@
+"""From the tapes and their true gradients to findings and a verdict."""

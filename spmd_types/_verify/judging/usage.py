@@ -1,0 +1,196 @@
+"""How a rank's forward uses each weight, which tells a shard from a copy where values do not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..._core.distributed_calls import POINT_TO_POINT, Kind
+from ..tape import (
+    BackwardEntry,
+    CollectiveEntry,
+    CopyEntry,
+    Entry,
+    FunctionEnd,
+    OpEntry,
+    Source,
+    UpdateEntry,
+    Weight,
+    WeightRead,
+)
+from ..values import Stored
+
+
+class Onward(NamedTuple):
+    """The ways from a value to the loss."""
+
+    matrices: float
+    """The most that one of them passes before a collective. Infinite if one meets none."""
+    exits: frozenset[CollectiveEntry]
+
+    def joined(self, other: Onward | None) -> Onward:
+        return self if other is None else Onward(max(self[0], other[0]), self[1] | other[1])
+
+
+@dataclass
+class Usage:
+    onward: Onward | None = None
+    inputs: list[Stored] = field(default_factory=list)
+    """What it is last applied to before the first update."""
+    input_was_exchanged: bool = False
+    neighbour: int | None = None
+    """The matrix whose outputs a vector spans, as a bias does."""
+    neighbour_is_certain: bool = False
+    gathered_over: tuple[int, ...] | None = None
+
+
+class _Forward:
+    def __init__(self, tape: Sequence[Entry]) -> None:
+        parameters = {
+            each.number for each in tape if isinstance(each, Weight) and each.is_parameter
+        }
+        reads = (
+            each for each in tape if isinstance(each, WeightRead) and each.weight in parameters
+        )
+        self.by_route = {each.route: each.weight for each in reads}
+        self.shapes = {e.weight: e.region.shape for e in tape if isinstance(e, WeightRead)}
+        self.stands_for: dict[int, int] = {}
+        """Storages that hold a weight in another form, such as a cast."""
+        self.made_by: dict[int, int] = {}
+        """The last matrix behind each storage, if no collective has come since."""
+        self.exchanged: set[int] = set()
+        self.has_updated = False
+        self.usages: dict[int, Usage] = {}
+
+    def weight_of(self, source: Source | None) -> int | None:
+        if source is None or source.route is None:
+            return None
+        return self.by_route.get(source.route) or self.stands_for.get(source.region.storage)
+
+    def is_matrix(self, weight: int) -> bool:
+        return sum(size > 1 for size in self.shapes[weight]) > 1
+
+    def follow(self, entry: Entry) -> None:
+        if isinstance(entry, UpdateEntry):
+            self.has_updated = True
+        elif isinstance(entry, FunctionEnd):
+            for route in entry.aliases.values():
+                if route in self.by_route and len(entry.aliases) == 1:
+                    self.by_route[entry.route] = self.by_route[route]
+        elif isinstance(entry, CopyEntry):
+            for source, target in entry.pairs:
+                if source.route is not None:
+                    self._pass_on([source], [target.storage], self.weight_of(source))
+        elif isinstance(entry, CollectiveEntry) and len(entry.ranks) > 1:
+            weight = next(map(self.weight_of, entry.inputs), None)
+            if weight is not None and entry.kind is Kind.ALL_GATHER:
+                self.usages.setdefault(weight, Usage()).gathered_over = entry.ranks
+            self._pass_on([], [each.storage for each in entry.outputs], weight)
+            if entry.kind in (Kind.ALL_TO_ALL, Kind.ALL_GATHER):
+                self.exchanged.update(each.storage for each in entry.outputs)
+        elif isinstance(entry, OpEntry):
+            self._follow_op(entry)
+
+    def _follow_op(self, op: OpEntry) -> None:
+        roles = [(each, self.weight_of(each.source)) for each in op.operands]
+        weights = [weight for _, weight in roles if weight is not None]
+        data = [each for each, weight in roles if weight is None]
+        sources = [each.source for each in data if each.source]
+        outputs = [each for each in op.outputs if each]
+        sizes = {math.prod(self.shapes[each]) for each in weights}
+        is_alone = len(weights) == 1 and not sources and all(x.value.numel <= 1 for x in data)
+        if is_alone and outputs[0].numel in sizes:
+            self._pass_on([], [each.storage for each in outputs], weights[0])
+            return
+        matrix = next(filter(self.is_matrix, weights), None)
+        behind = next(filter(None, (self.made_by.get(x.region.storage) for x in sources)), None)
+        for weight in weights:
+            usage = self.usages.setdefault(weight, Usage())
+            # A pipeline first runs on values that mean nothing, to find shapes.
+            if usage.inputs and self.has_updated:
+                continue
+            usage.inputs = [each.value for each in data]
+            usage.input_was_exchanged = self._all_exchanged(sources)
+            if not self.is_matrix(weight) and (matrix or behind):
+                self._place(usage, weight, matrix, behind, outputs[0].shape)
+        self._pass_on(sources, [each.storage for each in outputs], None)
+        if matrix is not None:
+            self.made_by.update(dict.fromkeys((each.storage for each in outputs), matrix))
+
+    def _place(
+        self,
+        usage: Usage,
+        weight: int,
+        matrix: int | None,
+        behind: int | None,
+        result: Sequence[int],
+    ) -> None:
+        neighbour = matrix or behind
+        assert neighbour is not None
+        shape, size = self.shapes[weight], math.prod(self.shapes[weight])
+        spans = size > 1 and (matrix is not None or size in self.shapes[neighbour])
+        # One number for each head spans the heads. A norm within each head does not.
+        is_per_head = size > 1 and not (len(shape) == 1 and result[-1:] == shape)
+        if spans or is_per_head:
+            usage.neighbour, usage.neighbour_is_certain = neighbour, matrix is not None
+
+    def _all_exchanged(self, sources: Sequence[Source]) -> bool:
+        return bool(sources) and all(each.region.storage in self.exchanged for each in sources)
+
+    def _pass_on(
+        self, sources: Sequence[Source], storages: Iterable[int], weight: int | None
+    ) -> None:
+        behind = next(filter(None, (self.made_by.get(x.region.storage) for x in sources)), None)
+        is_exchanged = self._all_exchanged(sources)
+        for storage in storages:
+            for table, value in ((self.stands_for, weight), (self.made_by, behind)):
+                if value is None:
+                    table.pop(storage, None)
+                else:
+                    table[storage] = value
+            (self.exchanged.add if is_exchanged else self.exchanged.discard)(storage)
+
+
+def usages_in(tape: Sequence[Entry]) -> Mapping[int, Usage]:
+    forward = _Forward(tape)
+    weights_of: dict[Entry, list[int | None]] = {}
+    for entry in tape:
+        if isinstance(entry, OpEntry):
+            weights_of[entry] = [forward.weight_of(each.source) for each in entry.operands]
+        forward.follow(entry)
+
+    onward: dict[int, Onward] = {}
+
+    def reach(source: Source, ways: Onward) -> None:
+        onward[source.region.storage] = ways.joined(onward.get(source.region.storage))
+
+    for entry in reversed(tape):
+        if isinstance(entry, BackwardEntry):
+            for root in entry.roots:
+                reach(root.source, Onward(math.inf, frozenset()))
+        elif isinstance(entry, CopyEntry):
+            for source, target in entry.pairs:
+                if source.route is not None and target.storage in onward:
+                    reach(source, onward[target.storage])
+        elif isinstance(entry, CollectiveEntry):
+            found = [ways for each in entry.outputs if (ways := onward.pop(each.storage, None))]
+            # Summing a loss joins nothing.
+            joins = len(entry.ranks) > 1 and entry.kind not in POINT_TO_POINT
+            for source in entry.inputs if found else ():
+                is_exit = joins and source.region.numel > 1
+                reach(source, Onward(0, frozenset({entry})) if is_exit else found[0])
+        elif isinstance(entry, OpEntry):
+            ways = None
+            for region in filter(None, entry.outputs):
+                ways = onward[region.storage].joined(ways) if region.storage in onward else ways
+            weights = weights_of[entry]
+            passed = any(each is not None and forward.is_matrix(each) for each in weights)
+            for operand, weight in zip(entry.operands, weights, strict=True) if ways else ():
+                assert ways is not None
+                if weight in forward.usages:
+                    forward.usages[weight].onward = ways.joined(forward.usages[weight].onward)
+                elif operand.source is not None:
+                    reach(operand.source, ways._replace(matrices=ways.matrices + passed))
+    return forward.usages

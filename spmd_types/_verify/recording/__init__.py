@@ -1,0 +1,1 @@
+"""On each rank: writing down what the script computes, sends and updates."""

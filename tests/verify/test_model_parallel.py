@@ -1,0 +1,254 @@
+"""Tensor, expert and pipeline parallelism, by hand and by PyTorch."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed import pipelining
+from torch.distributed.tensor import Partial, Replicate, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from tests.verify.steps import (
+    TP,
+    Block,
+    average,
+    batches,
+    blocks,
+    ddp,
+    finds,
+    loss_of,
+    mlp,
+    named,
+    passes,
+    train,
+    whole_batches,
+)
+
+
+def tensor_parallel(mesh, fault=None):
+    train(blocks(mesh.get_group("tp"), fault), data=whole_batches())
+
+
+def test_tensor_parallelism():
+    assert len(passes(tensor_parallel, mesh=TP).parameters.parameters) == 16
+
+
+@pytest.mark.parametrize(
+    ("fault", "says", "at", "last_wrong"),
+    [
+        ("no sum", "all-reduce the gradient in `Enter.backward`", "def backward", "2.norm.weight"),
+        ("extra sum", "`Leave.backward`\nmust not sum", "def backward", "2.down"),
+        ("no Function", "shards of `2.up` to one input", "F.linear(hidden, self.up", "2.norm.bias"),
+    ],
+)
+def test_the_cause_of_many_wrong_gradients_is_one_finding(fault, says, at, last_wrong):
+    result = finds(611, tensor_parallel, fault, mesh=TP, says=says, at=at)
+    assert {last_wrong, "1.up", "0.weight"} <= named(result, "WRONG")
+    assert {"3.weight", "2.down_bias"} <= named(result, "VERIFIED")
+
+
+def test_shards_that_start_equal():
+    finds(618, tensor_parallel, "equal shards", mesh=TP, says="`2.up` and `2.down`", wrong="")
+
+
+@pytest.mark.parametrize("summed", ["up", "up_bias"])
+def test_the_gradients_of_shards_are_added_together(summed):
+    def step(mesh):
+        model = blocks(mesh.get_group())
+        train(model, lambda: dist.all_reduce(getattr(model[1], summed).grad), data=whole_batches())
+
+    finds(611, step, mesh=TP, says="different shards", wrong=f"1.{summed}")
+
+
+def test_tensor_by_data_parallelism():
+    def step(mesh, reduces):
+        model, group = blocks(mesh.get_group("tp")), mesh.get_group("dp")
+        chosen = [p for name, p in model.named_parameters() if reduces or "up_bias" not in name]
+        train(model, lambda: average(chosen, group), data=batches(part=(group.rank(), 2)))
+
+    mesh = {"dp": 2, "tp": 2}
+    passes(step, True, mesh=mesh)
+    finds(611, step, False, mesh=mesh, says="ranks 0, 2", wrong="1.up_bias 2.up_bias")
+
+
+def test_generators_that_are_out_of_step():
+    def step(mesh, offset):
+        model = blocks(mesh.get_group()).insert(3, nn.Dropout(0.3))
+        torch.manual_seed(offset * dist.get_rank())
+        train(model, data=whole_batches())
+
+    passes(step, 0, mesh=TP)
+    finds(611, step, 1, mesh=TP, says="draw different masks")
+
+
+def test_a_norm_within_each_head_is_a_copy():
+    def step(mesh, sums):
+        norm = nn.RMSNorm(2)
+        torch.manual_seed(0)
+        block = Block(mesh.get_group(), activation=lambda x: norm(x.view(8, 2, 2)).flatten(1))
+        model = nn.ModuleDict({"block": block, "norm": norm})
+        finish = lambda: sums and dist.all_reduce(norm.weight.grad)  # noqa: E731
+        train(model, finish, loss=lambda x: loss_of(block(x)), data=whole_batches())
+
+    passes(step, True, mesh=TP)
+    assert finds(611, step, False, mesh=TP).parameters.counts()["wrong"] == 1
+
+
+def test_a_vocabulary_parallel_loss_by_raw_collectives():
+    def step(mesh):
+        torch.manual_seed(0)
+        head = nn.Parameter(torch.randn(8, 6).chunk(2)[dist.get_rank()].clone())
+
+        def loss(x):
+            logits = x @ head.T
+            largest = logits.amax(1, keepdim=True).clone()
+            dist.all_reduce(largest, dist.ReduceOp.MAX)
+            total = (logits - largest.detach()).exp().sum(1)
+            dist.all_reduce(total)
+            return total.log().mean()
+
+        train(None, loss=loss, optimizer=torch.optim.SGD([head]), data=whole_batches())
+
+    passes(step, mesh=TP)
+
+
+@pytest.mark.parametrize("form", ["differentiable", "own put back", "raw"])
+def test_a_contrastive_loss(form):
+    def step(mesh):
+        model = ddp(mlp())
+
+        def loss(x):
+            mine = model(x)
+            if form == "differentiable":
+                return (mine @ torch.cat(differentiable.all_gather(mine)).T).logsumexp(1).mean()
+            parts = [torch.empty_like(mine) for _ in range(2)]
+            dist.all_gather(parts, mine)
+            if form == "own put back":
+                parts[dist.get_rank()] = mine
+                mine = torch.cat(parts)
+            return (mine @ torch.cat(parts).T).logsumexp(1).mean()
+
+        train(model, loss=loss)
+
+    if form == "raw":
+        finds(611, step, says="autograd does not see", at="dist.all_gather")
+    else:
+        assert passes(step).multiple.startswith("0.5 times" if form == "own put back" else "the")
+
+
+def test_experts():
+    def step(mesh, fault):
+        rank = dist.get_rank()
+        model = nn.ModuleDict({"router": mlp(6, 8, 6), "expert": mlp(6, 8, 6, seed=1 + rank)})
+        sent, received = [[1, 3], [2, 2]][rank], [[1, 2], [3, 2]][rank]
+
+        def exchange(x, sent, received):
+            return differentiable.all_to_all_single(
+                torch.empty(sum(received), 6), x, received, sent
+            )
+
+        def loss(x):
+            routed = exchange(model.router(x), sent, received)
+            return loss_of(x + exchange(model.expert(routed), received, sent))
+
+        def finish():
+            average((model if fault == "averaged" else model.router).parameters())
+            for p in model.expert.parameters() if fault is None else ():
+                p.grad /= 2
+
+        train(model, finish, loss=loss)
+
+    passes(step, None)
+    for fault, says in (("unscaled", "gets 2 times"), ("averaged", "different shards")):
+        result = finds(611, step, fault, says=says)
+        assert result.parameters.counts() == {"trained": 8, "verified": 4, "wrong": 4, "unknown": 0}
+
+
+def test_dtensors():
+    def step(mesh, placements):
+        model = parallelize_module(mlp(), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        model.gain = nn.Parameter(distribute_tensor(torch.ones(()), mesh, [Replicate()]))
+        scale = lambda module, args, out: out * model.gain.to_local(grad_placements=placements)  # noqa: E731
+        model[1].register_forward_hook(scale)
+        train(model, data=whole_batches())
+
+    passes(step, [Partial()], mesh=TP)
+    finds(611, step, None, mesh=TP, says="grad_placements=[Partial()]", wrong="gain")
+
+
+@pytest.mark.parametrize("schedule", ["ScheduleGPipe", "Schedule1F1B"])
+def test_a_pipeline_with_tensor_parallelism(schedule):
+    def step(mesh, fault):
+        index = mesh.get_local_rank("pp")
+        torch.manual_seed(index)
+        model = nn.Sequential(
+            nn.Linear(6, 6), Block(mesh.get_group("tp"), fault if index else None)
+        )
+        stage = pipelining.PipelineStage(model, index, 2, "cpu", group=mesh.get_group("pp"))
+        runner = getattr(pipelining, schedule)(stage, 2, loss_fn=F.mse_loss)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for x in whole_batches():
+            runner.step(target=x.cos()) if index else runner.step(x)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    mesh = {"pp": 2, "tp": 2}
+    result = passes(step, None, mesh=mesh)
+    assert len(result.parameters.parameters) == 16 and "microbatches" in result.multiple
+    result = finds(611, step, "no sum", mesh=mesh, says="`Enter.backward`")
+    assert "1.up of stage 0" in named(result, "WRONG")
+    assert "1.up of stage 1" in named(result, "VERIFIED")
+
+
+def test_a_schedule_that_splits_backward():
+    def step(mesh):
+        rank = dist.get_rank()
+        models = [mlp(6, 8, 6, seed=index) for index in (rank, rank + 2)]
+        stages = [pipelining.PipelineStage(m, rank + 2 * i, 4, "cpu") for i, m in enumerate(models)]
+        runner = pipelining.ScheduleInterleavedZeroBubble(stages, 4, loss_fn=F.mse_loss)
+        optimizer = torch.optim.SGD(nn.ModuleList(models).parameters())
+        for x in whole_batches():
+            runner.step(target=x.cos()) if rank else runner.step(x)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert len(passes(step, mesh={"pp": 2}).parameters.parameters) == 16
+
+
+def by_hand(mesh, tie, sums, scale=1.0):
+    first = dist.get_rank() == 0
+    model = mlp(6, 6, 6, seed=0 if tie == "seed" else dist.get_rank())
+    if tie == "broadcast":
+        dist.broadcast(model[0].weight.data, 0)
+    optimizer = torch.optim.SGD(model.parameters())
+    for x in whole_batches():
+        buffer = torch.empty(8, 6)
+        if first:
+            hidden = model(x)
+            dist.send(hidden.detach(), 1)
+            dist.recv(buffer, 1)
+            hidden.backward(buffer * scale)
+        else:
+            dist.recv(buffer, 0)
+            loss_of(model(buffer.requires_grad_())).backward()
+            dist.send(buffer.grad, 0)
+        if sums:
+            dist.all_reduce(model[0].weight.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_weights_that_stages_share():
+    passes(by_hand, None, False)
+    passes(by_hand, "broadcast", True)
+    assert finds(611, by_hand, "broadcast", False, says="tied").parameters.counts()["wrong"] == 2
+
+
+def test_stages_that_are_seeded_alike_get_both_readings():
+    finds(618, by_hand, "seed", False, says=("if they are tied", "seed each stage"), wrong="")
+
+
+def test_a_stage_that_scales_what_it_receives():
+    assert finds(611, by_hand, None, False, 0.5, says="0.5 times").parameters.counts()["wrong"] == 4
