@@ -19,6 +19,7 @@ from .._launch.polling import poll
 from .._launch.watchdog import ECHO
 from .._launch.worker import Lockstep
 from .._runtime.scope import current_scope
+from .._torch.meshes import ranks_of_groups
 from .._torch.patching import Patches
 from . import hangs
 from .comparison import AxisComparison
@@ -104,6 +105,8 @@ class Auditor:
 
         @patches.wrap(dist.distributed_c10d, "_update_default_pg")
         def update_and_join(update: Callable[..., None], pg: dist.ProcessGroup | None) -> None:
+            if pg is None and self._joined:
+                self._joined[1].destroyed_groups += ranks_of_groups()
             update(pg)
             self.heartbeat()
 

@@ -9,7 +9,6 @@ from types import FrameType
 from typing import Any, Final
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from .._checker.modules import ModuleTree, running_module
@@ -21,6 +20,7 @@ from .._core.tensor_type import Content, TensorType
 from .._runtime.memory import is_parameter, parts_of, type_of
 from .._runtime.mesh.axes import ranks_along
 from .._runtime.tags import is_dtensor, origin_of
+from .._torch.meshes import ranks_on_dim
 from .._torch.private import DisableTorchFunction
 from .comparison import MOST_IN_A_BATCH, AxisComparison, TensorSample
 from .settings import Audit
@@ -54,10 +54,13 @@ class ValueSampler:
     ) -> None:
         self.comparisons: dict[tuple[int, ...], AxisComparison] = {}
         self.steps = 0
+        self.destroyed_groups: list[list[int]] = []
+        """The block's last values are taken when it ends, which may be after the teardown."""
         self._audit_store, self._settings, self._thread = audit_store, settings, thread
         self._is_in_flight, self._unverified = is_in_flight, unverified
         self._clock = itertools.count()
         self._comparison_of: dict[MeshAxis, AxisComparison | None] = {}
+        self._comparison_on: dict[tuple[Any, int], AxisComparison | None] = {}
         self._due: dict[int, tuple[torch.Tensor, TensorSample]] = {}
         self._update: tuple[int, Location | None] | None = None
         """The last update, if its results have not been looked at."""
@@ -230,19 +233,22 @@ class ValueSampler:
     def _claims(
         self, tensor: Any, excluding: MeshAxis | None
     ) -> Iterator[tuple[AxisComparison | None, str]]:
+        rank, world_size = self._audit_store.rank, self._audit_store.world_size
         if not is_dtensor(tensor):
             for axis, typ in _claimed_equal(tensor, excluding).items():
                 if axis not in self._comparison_of:
-                    ranks = ranks_along(axis, self._audit_store.rank, self._audit_store.world_size)
+                    ranks = ranks_along(axis, rank, world_size, self.destroyed_groups)
                     self._comparison_of[axis] = self._comparison(ranks, axis_label(axis))
                 yield self._comparison_of[axis], typ
             return
         mesh = tensor.device_mesh
         for dim, placement in enumerate(tensor.placements):
             if placement.is_replicate() and mesh.size(dim) > 1 and mesh.get_coordinate():
-                ranks = dist.get_process_group_ranks(mesh.get_group(dim))
-                name = mesh.mesh_dim_names[dim] if mesh.mesh_dim_names else f"mesh dim {dim}"
-                yield self._comparison(ranks, name), "replicated"
+                if (mesh, dim) not in self._comparison_on:
+                    name = mesh.mesh_dim_names[dim] if mesh.mesh_dim_names else f"mesh dim {dim}"
+                    ranks = ranks_on_dim(mesh, dim, rank)
+                    self._comparison_on[mesh, dim] = self._comparison(ranks, name)
+                yield self._comparison_on[mesh, dim], "replicated"
 
     def _comparison(self, ranks: Collection[int], axis: str) -> AxisComparison | None:
         if not ranks:

@@ -193,3 +193,22 @@ def test_two_nodes_catch_a_planted_fault_in_one_report(script):
     assert places(json.loads(first[1])) == [
         ("SPMD601", 'spmd.assert_type(model.weight, {"dp": spmd.R})')
     ]
+
+
+TEARDOWN = """
+import torch, torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate
+
+mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("pp", "dp"))["dp"]
+weight = torch.nn.Parameter(DTensor.from_local(torch.ones(4), mesh, [Replicate()]))
+weight.sum().backward()
+torch.optim.SGD([weight], lr=0.1 + dist.get_rank()).step()
+dist.destroy_process_group()
+"""
+
+
+def test_the_last_update_is_compared_after_the_groups_are_destroyed(run):
+    Path("teardown.py").write_text(TEARDOWN)
+    status, report, _ = run(target=["teardown.py"])
+    assert (status, [each["code"] for each in report["diagnostics"]][:1]) == (1, ["SPMD601"])

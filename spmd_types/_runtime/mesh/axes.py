@@ -16,6 +16,7 @@ from ..._core.diagnostics.errors import refusal
 from ..._core.layout import Factors
 from ..._core.mesh import require_orthogonal
 from ..._core.mesh_axis import Host, MeshAxis, axis_from_factors, axis_from_ranks, claim_name
+from ..._torch.meshes import ranks_of_groups
 from ..dynamo_constants import foldable
 from ..scope import current_scope
 
@@ -106,9 +107,11 @@ def format_axis(axis: DeviceMeshAxis) -> str:
     return repr(axis if isinstance(axis, str) else normalize_axis(axis))
 
 
-def ranks_along(axis: MeshAxis, rank: int, world_size: int) -> list[int]:
+def ranks_along(
+    axis: MeshAxis, rank: int, world_size: int, destroyed: Iterable[list[int]] = ()
+) -> list[int]:
     """The ranks of a group with this pattern, or else those of a grid that starts at rank 0."""
-    for members in dist.distributed_c10d._world.pg_group_ranks.values():
+    for members in (*ranks_of_groups(), *destroyed):
         try:
             if len(members) == axis.size() and rank in members and axis_from_ranks(members) is axis:
                 return list(members)
