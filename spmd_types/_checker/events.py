@@ -45,6 +45,9 @@ class ModuleCall:
 class Observer:
     """Override what you need. Methods run with checking paused, and in the program's scope."""
 
+    show: Callable[[str], None] = staticmethod(lambda doing: None)
+    """Tells the user what this rank is doing, if a command runs it."""
+
     def wants(self, event: str) -> bool:
         """Whether to call the method of this name. The answer must not change."""
         return getattr(type(self), event) is not getattr(Observer, event)

@@ -28,13 +28,16 @@ from .steps import Steps, StopScript
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _INTERCEPTORS = tuple(
-    os.path.join(_PACKAGE, name, "") for name in ("_checker", "_dryrun", "_script", "_torch")
+    os.path.join(_PACKAGE, name, "")
+    for name in ("_checker", "_dryrun", "_script", "_torch", "_verify")
 )
 
 
 def run_script(spec: ScriptSpec, show: Callable[[str], None] = lambda doing: None) -> RankResult:
     """Run the script as `__main__`, collecting its type errors. `show` is told of its steps."""
     named = {name: make() for name, make in spec.observers.items()}
+    for observer in named.values():
+        observer.show = show
     if spec.steps is None:
         result = _run_checked(spec, [*named.values()])
     else:

@@ -24,7 +24,9 @@ def tape_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="spmd-types-")
 
 
-def examine(folder: Path, world_size: int, show: Callable[[str], None]) -> Examined:
+def examine(
+    folder: Path, world_size: int, show: Callable[[str], None] = lambda doing: None
+) -> Examined:
     job = TapedJob(folder, world_size)
     return Examined(job, Concluder(job, show).conclude())
 
@@ -55,9 +57,10 @@ def with_reference(parallel: Examined, alone: Examined) -> Conclusion:
         return not_compared(conclusion, *why.args)
     if found is None:
         return dataclasses.replace(conclusion, matches_reference=True)
-    wrong = {"standing": Standing.WRONG, "code": found.diagnostic.code, "doubt": None}
     parameters = tuple(
-        dataclasses.replace(each, **wrong) if each.name in found.names else each  # type: ignore[arg-type]
+        dataclasses.replace(each, standing=Standing.WRONG, code=found.diagnostic.code, doubt=None)
+        if each.name in found.names
+        else each
         for each in conclusion.verdict.parameters
     )
     # Unequal divisors make another loss. That is the cause, and this its effect.

@@ -69,13 +69,15 @@ def verify(
     def taped(sizes: Mapping[str, int], taping: Taping) -> tuple[Examined, list[Diagnostic]]:
         taping.folder.mkdir()
         try:
-            found = run(_tape, step, args, taping, mesh=sizes, backend=backend, timeout=timeout)
+            found = run(
+                taped_step, step, args, taping, mesh=sizes, backend=backend, timeout=timeout
+            )
         except Exception:
             if not was_widened(taping.folder, world_size_of(sizes)):
                 raise
             folder = taping.folder / "as written"
             return taped(sizes, dataclasses.replace(taping, folder=folder, widens=False))
-        examined = examination.examine(taping.folder, len(found), lambda doing: None)
+        examined = examination.examine(taping.folder, len(found))
         return examined, list({(x.code, x.location): x for own in found for x in own}.values())
 
     with examination.tape_folder() as folder:
@@ -108,7 +110,7 @@ def verify(
     return result
 
 
-def _tape(
+def taped_step(
     mesh: DeviceMesh, step: Callable[..., Any], args: Any, taping: Taping
 ) -> list[Diagnostic]:
     checking = Checking(

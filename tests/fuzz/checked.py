@@ -74,13 +74,13 @@ class CheckedRun:
     def program(self):
         return self.header._replace(lines=tuple(self.lines))
 
-    def drive(self, write):
+    def drive(self, write, on_error="raise"):
         """Call `write(self)`, which emits the statements."""
         # A diagnostic searches the heap for a parameter's name, so keep older objects out of it.
         gc.collect()
         gc.freeze()
         strict_mode = "strict" if self.header.strict else "permissive"
-        checking = spmd.typecheck(strict_mode, self.header.local, on_error="raise")
+        checking = spmd.typecheck(strict_mode, self.header.local, on_error=on_error)
         with spmd.set_current_mesh(self.mesh), checking as self.findings:
             try:
                 write(self)

@@ -18,6 +18,11 @@ _JOINS = re.compile(r"torch\.(cat|stack)\(")
 _GLOBALS = {"torch": torch, "F": torch.nn.functional, "f64": torch.float64}
 
 
+def _with_detach(line):
+    """In place of `.data`, so that autograd notices if a value that it saved is overwritten."""
+    return parse(re.sub(r"\.data\b(?! =)", ".detach()", line))
+
+
 class Oracle:
     def __init__(self, program):
         self.mesh, self.local = program.mesh, program.local
@@ -31,21 +36,28 @@ class Oracle:
 
     def run(self, line, claims):
         """Run one statement. `claims` are those that it made or may have changed."""
-        # With `detach`, autograd notices if a value that it saved is overwritten.
-        statement = parse(re.sub(r"\.data\b(?! =)", ".detach()", line))
+        statement = parse(line)
         is_joint = not FUNCTIONS.isdisjoint(statement.calls)
-        expected = self._meant(line, statement, is_joint, claims)
-        if is_joint:
-            self._run_together(statement)
-        else:
-            for names in self.ranks:
-                exec(statement.code, names)
-        self.claims.update(claims)
+        expected = self._meant(line, _with_detach(line), is_joint, claims)
+        self.execute(line)
+        self.note(claims)
         for name, claim in claims.items():
-            self.first_claims.setdefault(name, claim)
             self._require_equal(name, claim)
         if expected is not None and not close(self._whole(statement.target), expected):
             raise Counterexample(f"`{statement.target}` does not stand for the whole result")
+
+    def execute(self, line):
+        statement = _with_detach(line)
+        if FUNCTIONS.isdisjoint(statement.calls):
+            for names in self.ranks:
+                exec(statement.code, names)
+        else:
+            self._run_together(statement)
+
+    def note(self, claims):
+        self.claims.update(claims)
+        for name, claim in claims.items():
+            self.first_claims.setdefault(name, claim)
 
     def _run_together(self, statement):
         names = self.together

@@ -201,8 +201,7 @@ class World:
     def _accumulate(self, parameter, written, true):
         # The copies of a parameter are one variable, whose derivative is the sum of theirs.
         true = torch.stack(self._sum(true, parameter.kinds, ("R", "I")))
-        if not close(torch.stack(self._sum(written, parameter.kinds, ("R",))), true):
-            raise Counterexample("backward gives a wrong gradient")
+        self._require_right_backward(torch.stack(self._sum(written, parameter.kinds, ("R",))), true)
         parameter.truth = true if parameter.truth is None else parameter.truth + true
         for groups, function in parameter.hooks:
             written = across(groups, function, written)
@@ -210,6 +209,10 @@ class World:
             leaf.grad = grad.contiguous().clone() if leaf.grad is None else leaf.grad.add_(grad)
         for groups, function in parameter.late_hooks:
             self._overwrite([leaf.grad for leaf in parameter.values], groups, function)
+
+    def _require_right_backward(self, written, true):
+        if not close(written, true):
+            raise Counterexample("backward gives a wrong gradient")
 
     def clear(self, w, in_place):
         self._parameters[id(w[0])].truth = None

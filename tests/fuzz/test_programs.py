@@ -65,7 +65,7 @@ def test_a_broken_rule_is_found(name):
     assert try_seed(seed).outcome not in FAULTS
 
 
-@pytest.mark.parametrize("module", ["oracle", "simulation", "arithmetic", "program"])
+@pytest.mark.parametrize("module", ["oracle", "simulation", "arithmetic", "program", "truth"])
 def test_the_oracle_shares_no_code_with_the_checker(module):
     nodes = list(ast.walk(ast.parse(Path(__file__).with_name(f"{module}.py").read_text())))
     imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
@@ -73,5 +73,5 @@ def test_the_oracle_shares_no_code_with_the_checker(module):
     ours = {name for name in imported if name.startswith(("tests", "spmd_types"))}
     assert ours <= {
         "tests.fuzz",
-        *(f"tests.fuzz.{m}" for m in ("simulation", "arithmetic", "program")),
+        *(f"tests.fuzz.{m}" for m in ("oracle", "simulation", "arithmetic", "program")),
     }

@@ -15,7 +15,7 @@ raw_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_te
 raw_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def _declare(tensor, kinds):
+def declare(tensor, kinds):
     types = {AXES[a].lower(): kind for a, kind in enumerate(kinds) if not isinstance(kind, S)}
     if len(types) == len(kinds):
         return spmd.assert_type(tensor, types)
@@ -27,11 +27,11 @@ def _declare(tensor, kinds):
 
 
 def data(shape, *kinds):
-    return _declare(torch.rand(shape, dtype=torch.float64), kinds)
+    return declare(torch.rand(shape, dtype=torch.float64), kinds)
 
 
 def param(shape, *kinds):
-    return _declare(torch.nn.Parameter(torch.rand(shape, dtype=torch.float64)), kinds)
+    return declare(torch.nn.Parameter(torch.rand(shape, dtype=torch.float64)), kinds)
 
 
 def raw_all_reduce(x, group, op):
@@ -192,7 +192,7 @@ NAMES = {
     "declare_share": lambda x, group: spmd.assert_type(x, {group: P}),
     "product": lambda a, b, sums=None: Product.apply(a, b, sums),
     "backward": lambda root, seed=None: root.backward(None if seed is None else seed.clone()),
-    "raw_broadcast": lambda x, group: dist.broadcast(x, 0, group),
+    "raw_broadcast": lambda x, group: dist.broadcast(x, group=group, group_src=0),
     "raw_all_gather": lambda out, x, group: raw_gather(out, x, group),
     "raw_reduce_scatter": lambda out, x, group: raw_scatter(out, x, group=group),
     "raw_all_to_all": lambda out, x, group: dist.all_to_all_single(out, x, group=group),

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Final, NamedTuple
 
@@ -148,6 +149,7 @@ def _run(spec: ScriptSpec, audit: Audit, nproc: int, taping: Taping) -> _Run:
     from ..._verify.tape import was_widened
 
     taping.folder.mkdir()
+    observers: dict[str, Callable[[], object]]
     observers = {**spec.observers, _TAPE: functools.partial(Taper, taping)}
     ran, results = real_ranks.run_here(dataclasses.replace(spec, observers=observers), audit, nproc)
     results = _without_those_left_waiting(results)

@@ -15,6 +15,7 @@ from ..._launch.failures import format_ranks
 from ..rewinding.rewind import Truth
 from ..tape import CollectiveEntry, CopyEntry, DrawEntry, OpEntry, Operand, Site
 from ..values import Stored
+from .copies import Copies, Role
 from .job import TapedJob
 from .messages import finding, numbers
 
@@ -142,14 +143,14 @@ def _count(op: OpEntry) -> float | None:
 
 def replica_pairs(job: TapedJob) -> list[tuple[int, int]]:
     """Ranks that hold copies of the same weights, and of no others."""
-    held: dict[int, set[object]] = defaultdict(set)
+    roles: dict[int, dict[Role, Copies]] = defaultdict(dict)
     for weight in job.copies.read:
         if job.weights[weight].is_parameter:
-            held[weight.rank].add(job.copies.of[weight])
-    roles = {rank: {job.copies.role_of[c.members[0]]: c for c in own} for rank, own in held.items()}  # type: ignore[attr-defined]
+            copies = job.copies.of[weight]
+            roles[weight.rank][job.copies.role_of[copies.members[0]]] = copies
     return [
         (a, b)
-        for a, b in itertools.combinations(sorted(held), 2)
+        for a, b in itertools.combinations(sorted(roles), 2)
         if job.copies.stages.get(a, 0) == job.copies.stages.get(b, 0)
         and (common := roles[a].keys() & roles[b].keys())
         and all(roles[a][role] is roles[b][role] for role in common)

@@ -148,7 +148,9 @@ class CopyFinder:
         if known is not None:
             theirs = self._usages[known]
             role = self.role_of.get(WeightId(known.rank, theirs.neighbour or 0))
-            beside = next((x for x in self.with_role.get(role, ()) if x.rank == rank), None)  # type: ignore[arg-type]
+            beside = (
+                next((x for x in self.with_role[role] if x.rank == rank), None) if role else None
+            )
             if beside in self.of:
                 follows = self.of[beside] if is_constant else self._positions[beside]
                 return follows, theirs.neighbour_is_certain and not self.of[beside].twins
@@ -216,9 +218,8 @@ def _stages(schedule: Schedule, weights: Mapping[WeightId, Weight]) -> Mapping[i
     for rank, entry, _ in schedule.moments:
         if isinstance(entry, CollectiveEntry) and entry.kind is Kind.RECV:
             received.update({(rank, each.storage): entry.ranks[0] for each in entry.outputs})
-        elif (
-            isinstance(entry, WeightRead) and not weights[WeightId(rank, entry.weight)].is_parameter
-        ):
-            if (sender := received.get((rank, entry.region.storage))) is not None:
+        elif isinstance(entry, WeightRead):
+            sender = received.get((rank, entry.region.storage))
+            if sender is not None and not weights[WeightId(rank, entry.weight)].is_parameter:
                 stages.setdefault(rank, stages.setdefault(sender, 0) + 1)
     return stages

@@ -336,15 +336,15 @@ def _other_gradients(
     ]
     if ours and theirs:
         notes.append(
-            f"the ranks' losses are {numbers(x for _, x, _ in ours)}; on one rank, "
-            f"{numbers(x for _, x, _ in theirs)}"
+            f"the ranks' losses are {numbers(each.value for each in ours)}; on one rank, "
+            f"{numbers(each.value for each in theirs)}"
         )
     notes += _where_forward_parts(job, alone.job)
     return Accusation(
         finding(
             Code.DIFFERS_FROM_REFERENCE,
             "the ranks compute another loss than one rank does from the same data",
-            ours[0][2] if ours else site,
+            ours[0].site if ours else site,
             notes,
             "from there to the loss, check the order of what is gathered, the offsets of "
             "labels and\n"

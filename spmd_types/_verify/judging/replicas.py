@@ -145,12 +145,9 @@ def unequal_settings(job: TapedJob) -> Iterator[Accusation]:
                 continue
             names = [job.name_of_piece(own[0]) for own in unequal]
             by_rank = {each.rank: each.held.settings.get(setting) for each in unequal[0]}
-            values = list(by_rank.values())
-            shown = (
-                numbers(values)
-                if all(isinstance(x, float) for x in values)
-                else ", ".join(map(str, values))
-            )  # type: ignore[arg-type]
+            values = [each for each in by_rank.values() if isinstance(each, float)]
+            are_numbers = len(values) == len(by_rank)
+            shown = numbers(values) if are_numbers else ", ".join(map(str, by_rank.values()))
             diagnostic = finding(
                 Code.COPIES_PART,
                 f"the ranks update {listed(names)} with different values of `{setting}`",

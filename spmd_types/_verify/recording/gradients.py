@@ -66,7 +66,7 @@ class GradientWatch:
             if not is_after_backward:
                 continue
             if not self._is_linear(traits, item):
-                self._before_nonlinear(traits, target, [*others, *filter(self._trace, [target])])
+                self._before_nonlinear(traits, target, tensors_in([others, target]))
             elif traits.writes and target is not None and self._trace(target):
                 self._note_scaling(traits, item, target)
 

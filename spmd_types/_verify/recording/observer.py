@@ -52,7 +52,6 @@ class Taping:
 
 class Taper(Observer):
     def __init__(self, taping: Taping) -> None:
-        self.show: Callable[[str], None] = lambda doing: None
         self._taping, self._tree = taping, ModuleTree()
         writer = self._writer = TapeWriter(taping.folder, int(os.environ["RANK"]), taping.limit)
         weights = self._weights = Weights(writer, self._tree)
@@ -62,7 +61,7 @@ class Taper(Observer):
         self._mode = TapingMode(writer, routes, gradients, origins, self._widening)
         self._functions = Functions(writer, routes, gradients)
         self._updates = Updates(
-            writer, weights, routes, gradients, origins, taping.steps, lambda text: self.show(text)
+            writer, weights, routes, gradients, origins, taping.steps, lambda x: self.show(x)
         )
         self._installed = contextlib.ExitStack()
         self._moves: list[Any] = []

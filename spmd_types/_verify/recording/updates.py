@@ -72,7 +72,8 @@ class Updates:
         self._returned: dict[int, Tensor] = {}
         """What `autograd.grad` last gave for each weight."""
         self._by_hand: dict[int, tuple[Tensor, Held]] = {}
-        gradients.has_optimizers, gradients.on_update = self._numbers.__len__, self._update_by_hand  # type: ignore[assignment]
+        gradients.has_optimizers = lambda: bool(self._numbers)
+        gradients.on_update = self._update_by_hand
 
     def patch(self, patches: Patches) -> None:
         @patches.wrap(Optimizer, "__init__")

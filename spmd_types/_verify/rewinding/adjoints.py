@@ -21,7 +21,7 @@ def _total(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _cut(calls: _Calls, whole: Tensor) -> Sequence[Tensor]:
-    return whole.split([sum(each.region.numel for each in call.inputs) for call in calls])
+    return torch.split(whole, [sum(each.region.numel for each in call.inputs) for call in calls])
 
 
 def _exchanged(calls: _Calls, outputs: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -192,8 +192,9 @@ class RewindWithFunctions(Rewind):
         # Ranks that hold the same values may split their gradient in any way.
         twins = [self._taken[each] for each in self.schedule.members[end] if each in self._taken]
         if factor is None and all(each[0].shape == true.shape for each in twins):
-            totals = (torch.stack([each[at] for each in twins]).sum(0) for at in (0, 1))  # type: ignore[misc]
-            factor = _factor(*totals, observed.tolerance)  # type: ignore[call-arg, arg-type]
+            all_true, all_given, _ = zip(*twins, strict=True)
+            totals = torch.stack(all_true).sum(0), torch.stack(all_given).sum(0)
+            factor = _factor(*totals, observed.tolerance)
         marks = self._due[rank, end.route][2]
         if factor is None:
             reason = f"`{end.name}` defines its own gradient, and was given one that is not true"
