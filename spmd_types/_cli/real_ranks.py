@@ -42,9 +42,16 @@ class AuditedSummary(Summary):
         )
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, default_device: str | None = None) -> None:
     add = parser.add_argument
     add("--nproc", type=int, metavar="N", help="how many local ranks to start; not under torchrun")
+    default = f" (default: {default_device})" if default_device else ""
+    add(
+        "--device",
+        choices=("cpu", "cuda"),
+        default=default_device,
+        help=f"cpu stands in for CUDA and NCCL; cuda needs real GPUs{default}",
+    )
     add_checking_arguments(parser)
     add("--thorough", action="store_true", help="compare the output of every op across ranks")
     add("--tolerance", type=float, metavar="X", help="how far replicas may differ (default: 0)")
@@ -57,6 +64,8 @@ def script_spec(options: argparse.Namespace) -> ScriptSpec:
     settings(options)
     if not options.is_module and not os.path.isfile(options.script):
         raise UsageError(f"there is no script {options.script}")
+    if options.device == "cuda":
+        _require_gpus()
     return ScriptSpec(
         options.script,
         tuple(options.args),
@@ -64,7 +73,15 @@ def script_spec(options: argparse.Namespace) -> ScriptSpec:
         local=not options.global_,
         strict=options.strict,
         keeps_stdout=options.format == "text",
+        device=options.device,
     )
+
+
+def _require_gpus() -> None:
+    import torch  # The other commands and `--help` do without it.
+
+    if not torch.cuda.device_count():
+        raise UsageError("--device cuda: PyTorch finds no GPU; --device cpu stands in for them")
 
 
 def audit_settings(options: argparse.Namespace) -> Audit:

@@ -20,7 +20,7 @@ from . import dataless
 from .collectives import Network
 from .kernels import NoDevices
 from .records import Replay, ReplayRequest
-from .stubs import checkpoints, cuda, devices, process_groups
+from .stubs import checkpoints, devices, process_groups
 
 load_integrations()  # Once, in the server that forks the ranks.
 
@@ -38,13 +38,12 @@ def replay(request: ReplayRequest, show: Callable[[str], None]) -> Replay:
     network = Network(request.rank, request.known)
     process_groups.install(request.rank, spec.world_size, reads_rank.set)
     network.install()
-    cuda.install(process_groups.ranks_per_node(spec.world_size))
     checkpoints.install(request.scratch_folder)
     dataless.install()
-    torch.compiler.set_stance("force_eager")
     _seed()
     gc.freeze()  # Collections would otherwise walk, and so copy, all that the server imported.
-    devices.install(NoDevices(network.communicate, spec.real))
+    gpus = process_groups.ranks_per_node(spec.world_size)
+    devices.install(NoDevices(network.communicate, spec.real), gpus)
     lines = executed_lines.watch_lines(None if spec.is_module else spec.target)
     result = run_script(spec, show)
     sys.settrace(None)

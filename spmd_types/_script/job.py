@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import math
 import os
 import pickle
@@ -29,6 +30,8 @@ from .run import run_script
 _GRACE_SECONDS = 15.0
 # A TCPStore refuses one of over 8 MiB, and recordings can be larger.
 _LARGEST_MESSAGE = 4 << 20
+# It imports much of PyTorch, so only a job that needs it does.
+_STAND_INS = f"{__package__}.stubs.real.rank"
 
 
 def _stuck(error: BaseException) -> RankResult:
@@ -42,12 +45,19 @@ def serve(channel: SocketChannel) -> None:
     if not spec.keeps_stdout:
         os.dup2(2, 1)
     last_words.append(lambda error: channel.send(_stuck(error)))
-    channel.send(run_script(spec, channel.send))
+    channel.send(_run_on_device(spec, channel.send))
+
+
+def _run_on_device(spec: ScriptSpec, show: Callable[[str], None] = lambda _: None) -> RankResult:
+    if spec.device == "cpu":
+        importlib.import_module(_STAND_INS).install()
+    return run_script(spec, show)
 
 
 def run_locally(spec: ScriptSpec, show: ShowProgress) -> Results:
     # Every optimizer imports Dynamo, which is better done once.
-    with contextlib.closing(LocalJob(serve, spec.world_size, ["torch._dynamo"])) as job:
+    preload = ["torch._dynamo", *[_STAND_INS] * (spec.device == "cpu")]
+    with contextlib.closing(LocalJob(serve, spec.world_size, preload)) as job:
         job.start()
         for rank in job.ranks:
             with contextlib.suppress(OSError):  # It has died, which is reported below.
@@ -104,7 +114,7 @@ def run_as_rank(spec: ScriptSpec, report: Callable[[Results], int]) -> int:
     if not spec.keeps_stdout:
         os.dup2(2, 1)
     last_words.append(lambda error: os._exit(conclude(_stuck(error))))
-    return conclude(run_script(spec))
+    return conclude(_run_on_device(spec))
 
 
 def _conclude(

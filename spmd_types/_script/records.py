@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.findings import Summary
@@ -26,6 +26,8 @@ class ScriptSpec:
     """If not, the script's output goes to standard error."""
     observers: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
     """Each makes an `Observer` on the rank. What its `result()` gives comes back by that name."""
+    device: Literal["cpu", "cuda"] | None = None
+    """With "cpu", a real rank stands in for CUDA and NCCL. Otherwise nothing is changed."""
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Stand-ins for the devices, process groups and files that a script asks for."""
+"""What `check` adds to the stand-ins, for tensors without data and ranks without peers."""

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import os
-import types
 from collections.abc import Callable
 from typing import Any, Final
 
 import torch
 import torch.distributed as dist
-from torch.distributed import device_mesh, distributed_c10d
+from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..._launch.torchrun import rank_variables
+from ..._script.stubs import nccl
+from ..._script.stubs.answers import tell_program
 from ..._torch.frames import called_by_program
 from ..._torch.patching import for_good
 from ..._torch.private import HashStore
-from .answers import tell_program
-from .devices import on_cpu
 
 _RANK_VARIABLES: Final = ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK")
 _MOST_RANKS_PER_NODE: Final = 8
-_IMPORTERS: Final = (dist, device_mesh)
 
 
 def ranks_per_node(world_size: int) -> int:
@@ -44,7 +42,7 @@ def install(rank: int, world_size: int, on_rank_read: Callable[[], None]) -> Non
 def _fake_groups(own_rank: int, size: int) -> None:
     asked = "nccl"
 
-    @for_good.wrap(distributed_c10d, "init_process_group", also=_IMPORTERS)
+    @for_good.wrap(distributed_c10d, "init_process_group", also=nccl.IMPORTERS)
     def init_process_group(
         original: Any,
         backend: str | None = None,
@@ -69,38 +67,13 @@ def _fake_groups(own_rank: int, size: int) -> None:
         kept = ("pg_tag", "use_local_synchronization", "group_desc", "sort_ranks")
         return original(ranks, **{name: named[name] for name in kept if name in named})
 
-    @for_good.wrap(distributed_c10d, "split_group", also=_IMPORTERS)
-    def split_group(
-        original: Any, parent_pg: Any = None, split_ranks: Any = (), *_: Any, **named: Any
-    ) -> Any:
-        parent = dist.get_process_group_ranks(parent_pg or dist.group.WORLD)
-        parts = ([parent[index] for index in part] for part in split_ranks)
-        own = next((part for part in parts if own_rank in part), None)
-        return own and dist.new_group(own, group_desc=named.get("group_desc"))
-
     @for_good.wrap(distributed_c10d, "monitored_barrier", also=[dist])
     def monitored_barrier(original: Any, group: Any = None, *_: Any, **__: Any) -> None:
         dist.barrier(group)
 
-    @for_good.wrap(DeviceMesh, "__init__")
-    def make_mesh(original: Any, self: Any, device_type: str, *rest: Any, **named: Any) -> None:
-        original(self, on_cpu(device_type), *rest, **named)
-
-    tell_program(dist, "get_backend", lambda group=None: asked)
-    tell_program(dist, "is_nccl_available", lambda: True)
+    nccl.install(lambda group: asked, dist.new_group)
     # A real one would listen on a port, and wait for the other ranks.
     tell_program(dist, "TCPStore", lambda *args, **kwargs: HashStore())
-    if not hasattr(dist, "ProcessGroupNCCL"):
-        stand_in = type("ProcessGroupNCCL", (), {"Options": _Options})
-        for_good.define_once(dist, "ProcessGroupNCCL", stand_in)
-
-
-class _Options:
-    _timeout = None
-
-    def __init__(self, is_high_priority_stream: bool = False) -> None:
-        self.is_high_priority_stream = is_high_priority_stream
-        self.config = types.SimpleNamespace()
 
 
 def _watch_rank(on_rank_read: Callable[[], None]) -> None:

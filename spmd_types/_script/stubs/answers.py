@@ -2,10 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ..._torch.frames import called_by_program
 from ..._torch.patching import Original, for_good
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def always(answer: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: answer
+
+
+def tell_all(owner: Any, name: str, answer: Original) -> None:
+    """Dynamo wants a function of its own behind each name."""
+    for_good.wrap(owner, name)(lambda original, *args, **kwargs: answer(*args, **kwargs))
 
 
 def tell_program(owner: Any, name: str, answer: Original, *, optional: bool = False) -> None:
