@@ -67,7 +67,7 @@ class _Run(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    real_ranks.add_arguments(parser)  # DEVICE
+    real_ranks.add_arguments(parser, default_device="cpu")
     add = parser.add_argument
     add("--steps", type=int, metavar="K", help=f"judge K steps (default: {DEFAULT_STEPS})")
     add("--reference", action="store_true", help="also compare with the script on one rank")
