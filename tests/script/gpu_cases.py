@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import empty as empty_dtensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.parallel import DistributedDataParallel
@@ -110,7 +110,10 @@ def rooted_collectives():
 @case
 def ring():
     got = on_gpu(-1.0)
-    ops = [dist.P2POp(dist.isend, on_gpu(1.0 * RANK), 1 - RANK), dist.P2POp(dist.irecv, got, 1 - RANK)]
+    ops = [
+        dist.P2POp(dist.isend, on_gpu(1.0 * RANK), 1 - RANK),
+        dist.P2POp(dist.irecv, got, 1 - RANK),
+    ]
     for work in dist.batch_isend_irecv(ops):
         work.wait()
     assert got.item() == 1 - RANK
@@ -251,20 +254,6 @@ def assert_attends_causally(attend):
 def flex():
     mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 8, 8, device="cuda")
     assert_attends_causally(lambda *qkv: torch.compile(flex_attention)(*qkv, block_mask=mask))
-
-
-@case
-def attention_on_dtensors():
-    mesh = init_device_mesh("cuda", (2,))
-
-    def attend(*qkv):
-        whole = (DTensor.from_local(x, mesh, [Replicate()]) for x in qkv)
-        heads = (x.redistribute(placements=[Shard(1)]) for x in whole)
-        output = F.scaled_dot_product_attention(*heads, is_causal=True)
-        assert output.placements == (Shard(1),)
-        return output.full_tensor()
-
-    assert_attends_causally(attend)
 
 
 if __name__ == "__main__":

@@ -74,12 +74,16 @@ _SPECIAL: Final[dict[Any, Any]] = {
 }
 
 
+def _random_state(*args: Any, **kwargs: Any) -> Tensor:
+    return torch.get_rng_state()
+
+
 def install(kernels: NoDevices, gpus: int) -> None:
     cuda.install(
         gpus,
         {
             **dict.fromkeys(_SEEDING.split(), nothing),
-            "get_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
+            "get_rng_state": _random_state,
             "get_rng_state_all": lambda: [torch.get_rng_state() for _ in range(gpus)],
         },
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from ..._core.distributed_calls import REPLICATING, Kind
+from ..._script.stubs.real.generators import state_to_repeat
 from ..._torch.arguments import tensors_in
 from ..._torch.c10d import ParsedCall, parse_call, spelling_of
 from ..._torch.dispatch import KernelMode, composite_body
@@ -177,7 +178,8 @@ class TapingMode(KernelMode):
         )
         if traits.is_random:
             generator = kwargs.get("generator") or _default_generator(first.device)
-            entry.generator = writer.values.keep(generator.get_state())
+            state = state_to_repeat(args, kwargs)
+            entry.generator = writer.values.keep(generator.get_state() if state is None else state)
         return entry
 
     def _finish_op(

@@ -14,6 +14,7 @@ import secrets
 import struct
 import threading
 import types
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
@@ -35,6 +36,10 @@ _ELEMENTS_A_ROUND: Final = 1 << 20
 _MOST_GPUS: Final = 128
 
 
+# A kernel is handed another Python object for the same generator.
+_by_address: Final[weakref.WeakValueDictionary[int, CudaGenerator]] = weakref.WeakValueDictionary()
+
+
 @contextlib.contextmanager
 def _unseen() -> Iterator[None]:
     """On CUDA, reading or writing a state runs no op."""
@@ -42,12 +47,13 @@ def _unseen() -> Iterator[None]:
         yield
 
 
-class CudaGenerator(Generator):  # type: ignore[misc, valid-type]
+class CudaGenerator(Generator):  # type: ignore[misc]
     def __new__(cls, index: int) -> Any:
         return super().__new__(cls)
 
     def __init__(self, index: int) -> None:
         self._index = index
+        _by_address[self._cdata] = self
         # A list, because a graph-safe state is shared by the generators that are given it.
         self._state = [int(super().initial_seed()), 0]
 
@@ -110,19 +116,38 @@ def _default(device: Any = "cuda") -> CudaGenerator:
     return _defaults[CurrentGpu.index if index is None else index]
 
 
+def _given(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return next((each for each in (*args, *kwargs.values()) if isinstance(each, Generator)), None)
+
+
+def _source(given: Any, index: int | None) -> CudaGenerator | None:
+    if given is not None:
+        return _by_address.get(given._cdata)
+    return None if index is None else _defaults[index]
+
+
+def _cpu_seed(source: CudaGenerator) -> int:
+    return int.from_bytes(hashlib.sha256(_STATE.pack(*source._state)).digest()[:8], "little")
+
+
+def state_to_repeat(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """If an op is about to draw on a stand-in, the CPU's state that gives the same draw."""
+    source = _source(_given(args, kwargs), first_gpu(args))
+    return source and Generator().manual_seed(_cpu_seed(source)).get_state()
+
+
 def draw(func: Any, args: Sequence[Any], kwargs: dict[str, Any], index: int | None) -> Any:
     """Run a random op, whose operands are on that GPU or on none."""
-    given = next((each for each in (*args, *kwargs.values()) if isinstance(each, Generator)), None)
-    source = _defaults[index] if given is None and index is not None else given
+    given = _given(args, kwargs)
+    source = _source(given, index)
     # Some ops take no generator, so the CPU's own is borrowed. No other thread may use it then.
     with _drawing:
-        if not isinstance(source, CudaGenerator):
+        if source is None:
             return func(*args, **kwargs)
         cpu = torch.default_generator if given is None else given
         with _unseen():
             before = Generator.get_state(cpu)
-            digest = hashlib.sha256(_STATE.pack(*source._state)).digest()
-            Generator.manual_seed(cpu, int.from_bytes(digest[:8], "little"))
+            Generator.manual_seed(cpu, _cpu_seed(source))
             seeded = Generator.get_state(cpu)
         try:
             result = func(*args, **kwargs)

@@ -65,7 +65,7 @@ def install() -> None:
     def new_part(ranks: list[int], group_desc: str | None) -> Any:
         splits[tuple(ranks)] += 1
         next_name.append(f"split_{splits[tuple(ranks)]}_of_{'_'.join(map(str, ranks))}")
-        in_order = {} if ranks == sorted(ranks) else {"sort_ranks": False}
+        in_order: dict[str, Any] = {} if ranks == sorted(ranks) else {"sort_ranks": False}
         return dist.new_group(
             ranks, use_local_synchronization=True, group_desc=group_desc, **in_order
         )

@@ -31,7 +31,8 @@ def _sync_batch_norm(original: Any, norm: Any, input: Tensor) -> Any:
         norm.num_batches_tracked.add_(1)
         if norm.momentum is None:
             momentum = 1 / norm.num_batches_tracked.item()
-    running = (norm.running_mean, norm.running_var) if norm.track_running_stats else (None, None)
+    running: tuple[Any, Any] = norm.running_mean, norm.running_var
+    running = running if norm.track_running_stats else (None, None)
     group = norm.process_group or dist.group.WORLD
     if dist.get_world_size(group) == 1:
         return batch_norm(input, *running, norm.weight, norm.bias, True, momentum, norm.eps)

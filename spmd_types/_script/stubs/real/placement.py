@@ -228,9 +228,10 @@ def _make_device(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-def _beside_tensor(func: Any, tensor: Tensor, *args: Any) -> Any:
+def _beside_tensor(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """For a result that no kernel of ours has seen being made."""
-    result, index = func(tensor, *args), gpu_of(tensor)
+    result, device = func(tensor, *args, **kwargs), kwargs.get("device")
+    index = gpu_of(tensor) if device is None else gpu_index(device)
     if index is not None:
         mark(result, index)
     return result

@@ -110,7 +110,8 @@ def install() -> None:
 
     @for_good.wrap(dist.Work, "wait")
     def wait(original: Any, work: Any, timeout: datetime.timedelta | None = None) -> Any:
-        if type(work) is not dist.Work or work._get_op_type() != ours:
+        is_plain = type(work) is dist.Work
+        if not is_plain or work._get_op_type() != ours:
             return original(work) if timeout is None else original(work, timeout)
         task = _running.get(id(work))
         if task and not task.done.wait(timeout.total_seconds() if timeout else None):
