@@ -104,7 +104,8 @@ class CopyEntry(Entry):
     """Values that are copied or cast, each source into a target of the same number of elements."""
 
     pairs: Sequence[tuple[Source, Region]]
-    is_fresh: bool
+    cuts: bool = False
+    """Whether the targets took a gradient until now, which then ends here."""
     is_scaled: bool = False
     """Whether they were multiplied on the way. Only gradients are followed through that."""
 

@@ -20,9 +20,17 @@ class _Tally(World):
     def __init__(self, mesh):
         super().__init__(mesh)
         self.distances, self.is_informative = [], False
+        self.is_moot = False
 
     def _require_right_backward(self, written, true):
         """A later step may make up for it."""
+
+    def backward(self, root, seed=None, *, copies):
+        # A write may have made unequal what was declared equal.
+        for each in self._parameters.values():
+            for first, *others in self._along(each.kinds, ("R", "I")):
+                self.is_moot |= any(not each.values[first].equal(each.values[x]) for x in others)
+        super().backward(root, seed, copies=copies)
 
     def update(self, *weights, how, averaged):
         weights = [w for w in weights if w[0].grad is not None]
@@ -60,7 +68,15 @@ def _tally(program, claims, counts_copies_once):
     for line, claimed in zip(program.lines, claims, strict=True):
         oracle.execute(line)
         oracle.note(claimed)
+    oracle.world.is_moot |= _has_two_histories(oracle.ranks[0].values())
     return oracle.world
+
+
+def _has_two_histories(values):
+    """After a write to a detached alias, autograd's own answer is no derivative."""
+    tensors = [x for x in values if isinstance(x, torch.Tensor) and x.requires_grad]
+    bases = {x if x._base is None else x._base for x in tensors}
+    return len({x.untyped_storage().data_ptr() for x in bases}) < len(bases)
 
 
 def truth_of(program, claims):
@@ -70,6 +86,7 @@ def truth_of(program, claims):
     """
     tallies = [_tally(program, claims, once) for once in (True, False)]
     worst = min(max(each.distances, default=0.0) for each in tallies)
-    if not tallies[0].is_informative or math.isnan(worst) or 0 < worst < _CLEARLY_WRONG:
+    is_moot = tallies[0].is_moot or not tallies[0].is_informative
+    if is_moot or math.isnan(worst) or 0 < worst < _CLEARLY_WRONG:
         return None
     return not worst

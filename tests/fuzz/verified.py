@@ -7,6 +7,7 @@ import argparse
 import collections
 import random
 import sys
+import traceback
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -84,7 +85,7 @@ def _tape_all(mesh, cases, folder):
                 mesh, _execute, (case, groups), Taping(folder / str(case.seed), 1 << 30, None)
             )
         except Exception as error:
-            failures[case.seed] = repr(error)
+            failures[case.seed] = "".join(traceback.format_exception(error, limit=-8))
     return failures
 
 

@@ -6,6 +6,7 @@ from typing import Any, Final
 
 from torch import Tensor
 
+from ..._torch.private import DisableDispatch
 from ..._runtime.tags import own_type
 from ..._torch.private import DisableTorchFunction
 
@@ -46,5 +47,8 @@ def _multiplies_by_zero(node: Any) -> bool:
     except RuntimeError:  # A backward has freed it.
         return False
     if isinstance(factor, Tensor):
-        return own_type(factor) is None and factor.ndim == 0 and factor.is_cpu and not factor.item()
+        # A dispatch mode would be handed the Python number that such a tensor wraps.
+    with DisableDispatch():
+        is_number = own_type(factor) is None and factor.ndim == 0 and factor.is_cpu
+        return is_number and not factor.item()
     return isinstance(factor, (int, float)) and not factor

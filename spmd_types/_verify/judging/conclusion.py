@@ -178,7 +178,7 @@ class Concluder:
 
 def _losses_in(truth: Truth) -> Iterator[Loss]:
     for backward, root in reversed(truth.losses):
-        if root.value:
+        if root.value and root.value.numel == 1:
             yield Loss(root.value.load().item().real, backward.site)
 
 

@@ -143,7 +143,8 @@ class CopyFinder:
         usage = self._usages.get(weight, Usage())
         declared = [*entry.sharded_over, *filter(None, [usage.gathered_over])]
         if declared or entry.copied_over:
-            return tuple(group.index(rank) for group in declared if rank in group), True
+            position = tuple(group.index(rank) for group in declared if rank in group)
+            return position, bool(entry.sharded_over or entry.copied_over)
         known = next((m for m in (weight, *members) if self._has_neighbour([m])), None)
         if known is not None:
             theirs = self._usages[known]

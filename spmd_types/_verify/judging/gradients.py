@@ -283,6 +283,9 @@ class _Judge:
     def _outcome(self, comparison: Comparison) -> Outcome:
         fit, piece, truth = comparison.fit, comparison.piece, self._truth
         members = comparison.copies.members
+        if self._is_right(comparison, comparison.merged_fit) and not fit.tt and fit.gg:
+            comparison.is_merged = True
+            return Outcome.RIGHT
         if not math.isfinite(fit.tt):
             marks = (mark for each in members for mark in truth.marks.get(each, ()))
             is_gap = any(isinstance(each, Gap) for each in marks)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -10,8 +11,8 @@ from typing import NamedTuple, TypeAlias
 from ..rewinding.schedule import Schedule
 from ..tape import BackwardEntry, CollectiveEntry, Entry, UpdateEntry
 
-Passes: TypeAlias = dict[BackwardEntry, bool]
-"""Whether each backward's losses count. One that does not may still carry on another."""
+Passes: TypeAlias = dict[BackwardEntry, float]
+"""How much each backward's losses count. One that does not may still carry on another."""
 
 
 @dataclass
@@ -132,10 +133,10 @@ class Rounds:
             restricted = [each for each in functional if each in meant]
             for extra in ([], functional) if has_loss else (restricted, functional):
                 counted = {*usual, *extra}
-                passes = {each: each in counted for each in whole}
+                passes = {each: float(each in counted) for each in whole}
                 if counted and passes not in readings:
                     readings.append(passes)
-        return readings or [{}]
+        return [*readings, *filter(None, map(_equal_losses_once, readings))] or [{}]
 
     def _since_last_update(
         self, rank: int, number: int, optimizer: int | None, held: set[int]
@@ -176,3 +177,16 @@ def _once_each(passes: Sequence[BackwardEntry], schedule: Schedule) -> list[Back
         (schedule.rank_of[each], *(root.source for root in each.roots)): each for each in passes
     }
     return list(by_roots.values())
+
+
+def _equal_losses_once(passes: Passes) -> Passes | None:
+    """One loss may be held whole by several ranks, and another in shares. None if all are alike."""
+    keys = {
+        each: (each.number, *((root.value, root.seed) for root in each.roots))
+        for each, counts in passes.items()
+        if counts
+    }
+    holders = Counter(keys.values())
+    if len(set(holders.values())) < 2:
+        return None
+    return {each: 1 / holders[keys[each]] if each in keys else 0.0 for each in passes}

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..._core.distributed_calls import POINT_TO_POINT, Kind
+from ..._core.distributed_calls import POINT_TO_POINT, REDUCING, Kind
 from ..tape import (
     BackwardEntry,
     CollectiveEntry,
@@ -85,7 +85,8 @@ class _Forward:
                     self._pass_on([source], [target.storage], self.weight_of(source))
         elif isinstance(entry, CollectiveEntry) and len(entry.ranks) > 1:
             weight = next(map(self.weight_of, entry.inputs), None)
-            if weight is not None and entry.kind is Kind.ALL_GATHER:
+            is_whole = weight and entry.inputs[0].region.numel == math.prod(self.shapes[weight])
+            if weight is not None and is_whole and entry.kind is Kind.ALL_GATHER:
                 self.usages.setdefault(weight, Usage()).gathered_over = entry.ranks
             self._pass_on([], [each.storage for each in entry.outputs], weight)
             if entry.kind in (Kind.ALL_TO_ALL, Kind.ALL_GATHER):
@@ -153,6 +154,11 @@ class _Forward:
             (self.exchanged.add if is_exchanged else self.exchanged.discard)(storage)
 
 
+def _is_beside_autograd(call: CollectiveEntry) -> bool:
+    """As a reduction of a detached value for the log is."""
+    return call.kind in REDUCING and all(each.route is None for each in call.inputs)
+
+
 def usages_in(tape: Sequence[Entry]) -> Mapping[int, Usage]:
     forward = _Forward(tape)
     weights_of: dict[Entry, list[int | None]] = {}
@@ -174,7 +180,7 @@ def usages_in(tape: Sequence[Entry]) -> Mapping[int, Usage]:
             for source, target in entry.pairs:
                 if source.route is not None and target.storage in onward:
                     reach(source, onward[target.storage])
-        elif isinstance(entry, CollectiveEntry):
+        elif isinstance(entry, CollectiveEntry) and not _is_beside_autograd(entry):
             found = [ways for each in entry.outputs if (ways := onward.pop(each.storage, None))]
             # Summing a loss joins nothing.
             joins = len(entry.ranks) > 1 and entry.kind not in POINT_TO_POINT

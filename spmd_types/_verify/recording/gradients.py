@@ -176,7 +176,7 @@ class GradientWatch:
             if is_plain and source.shape == output.shape and _is_number(factor) and float(factor):
                 region = self._writer.region
                 pair = Source(region(source), None), region(output)
-                self._writer.add(CopyEntry([pair], is_fresh=True, is_scaled=True))
+                self._writer.add(CopyEntry([pair], is_scaled=True))
                 number = 1 / float(factor) if traits.family == "div" else float(factor)
                 return trace._replace(factor=trace.factor * number)
         return trace

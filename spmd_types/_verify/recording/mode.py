@@ -200,7 +200,7 @@ class TapingMode(KernelMode):
         real = [each for each in outputs if is_real_valued(each)]
         flows = any(route is not None for route in routes.values())
         if is_copy and real:
-            self._add_copies(traits, named, result, routes, is_fresh=not written)
+            self._add_copies(traits, named, result, routes)
         elif isinstance(entry, OpEntry) and real:
             entry.outputs = [writer.region(x) if is_real_valued(x) else None for x in outputs]
             entry.written = len(written)
@@ -237,8 +237,6 @@ class TapingMode(KernelMode):
         named: dict[str, Any],
         result: Any,
         routes: dict[int, int | None],
-        *,
-        is_fresh: bool,
     ) -> None:
         writer, pairs = self._writer, []
         by_storage = {
@@ -256,7 +254,8 @@ class TapingMode(KernelMode):
             new.was_received, new.made_at = old.was_received, new.made_at or old.made_at
             from_weight = traits.name == "copy_" and isinstance(named["src"], torch.nn.Parameter)
             new.tied_over = () if from_weight else old.tied_over
-        writer.add(CopyEntry(pairs, is_fresh))
+        cuts = any(routes.get(id(each)) is not None for each in traits.written(named))
+        writer.add(CopyEntry(pairs, cuts))
 
     def _start_collective(self, call: ParsedCall) -> Any:
         routes = {id(each): self._routes.route_of(each) for each in call.inputs}
@@ -267,6 +266,10 @@ class TapingMode(KernelMode):
             for x in call.inputs
             if reduction in _EXTREMES and routes[id(x)] is not None
         }
+        for each in call.inputs:
+            notes = self._writer.notes(each)
+            if notes.is_derived and each.numel() == 1 and routes[id(each)] is None:
+                notes.own_value = notes.own_value or keep(each)
         return functools.partial(self._finish_collective, call, routes, values)
 
     def _finish_collective(

@@ -116,7 +116,7 @@ class Routes:
         body = self.thread.body
         for output in outputs:
             notes = self._writer.notes(output)
-            notes.is_derived = True
+            notes.is_derived, notes.own_value = True, None
             notes.version += 1
             if body is not None:
                 body.written.add(notes.number)

@@ -130,8 +130,9 @@ class Updates:
                 continue
             local, source = local_part(root), self._routes.source(root)
             self._gradients.note_use([local_part(seed)])
-            is_loss = local.numel() == 1 and has_values(local)
-            value = writer.values.keep(local) if is_loss else None
+            is_large = local.numel() != 1
+            value = writer.values.keep(local, digest_only=is_large) if has_values(local) else None
+            value = value if is_large else writer.notes(local).own_value or value
             kept = None if IMPLICIT in seed.__dict__ else writer.values.keep(local_part(seed))
             roots.append(Root(source, kept, value, writer.notes(local_part(seed)).was_received))
         inputs = [each for each in given.get("inputs") or () if isinstance(each, Tensor)]

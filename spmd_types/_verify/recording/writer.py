@@ -19,7 +19,7 @@ from ..._runtime.tags import Transient
 from ..._torch.frames import own_code_location
 from ..._torch.private import DisableDispatch, DisableFuncTorch, DisableTorchFunction
 from ..tape import BackwardEntry, Entry, Interruption, Region, Site, tape_path
-from ..values import TapeFull, ValueFile
+from ..values import Stored, TapeFull, ValueFile
 
 _NOTES: Final = "_spmd_tape_notes"
 
@@ -45,6 +45,8 @@ class StorageNotes(Transient):
     live_in: int = -1
     """The round in which it came to depend on weights without autograd's knowledge."""
     was_received: bool = False
+    own_value: Stored | None = None
+    """Of a loss, before a reduction for the log overwrote it."""
     tied_over: tuple[int, ...] | None = None
     gradient: GradientTrace | None = None
     returned_by: BackwardEntry | None = None

@@ -134,7 +134,7 @@ class RewindWithFunctions(Rewind):
             tuple[int, int], tuple[FunctionEnd, Sequence[Tensor | None], set[Mark]]
         ] = {}
 
-    def run(self, passes: Mapping[BackwardEntry, bool]) -> Truth:
+    def run(self, passes: Mapping[BackwardEntry, float]) -> Truth:
         rank_of = self.schedule.rank_of
         for rank in range(len(self.schedule.tapes)):
             own = (

@@ -13,6 +13,7 @@ from typing import Final, NamedTuple, TypeAlias, cast
 import torch
 from torch import Tensor
 
+from ..._core.distributed_calls import Kind
 from ..tape import (
     DETACHED,
     DIRECT,
@@ -91,12 +92,12 @@ class Rewind:
         self._arrived: dict[Entry, list[dict[int, Tensor]]] = {}
         self._shares: dict[Entry, dict[int, list[Tensor]]] = {}
         self._marks_after: dict[Entry, frozenset[Mark]] = {}
-        self._passes: Mapping[BackwardEntry, bool] = {}
+        self._passes: Mapping[BackwardEntry, float] = {}
         self._seeded: dict[tuple[int, int], list[tuple[BackwardEntry, Root]]] = defaultdict(list)
         self._position = 0
 
-    def run(self, passes: Mapping[BackwardEntry, bool]) -> Truth:
-        """`passes` says of each backward whether its losses count, or it only carries on."""
+    def run(self, passes: Mapping[BackwardEntry, float]) -> Truth:
+        """`passes` says how much each backward's losses count. One with 0 only carries on."""
         self._passes = passes
         positions = [self.schedule.position[each] for each in passes]
         earliest = min(positions, default=0)
@@ -196,7 +197,7 @@ class Rewind:
                 if counts:
                     self._seeded[rank, region.storage].append((backward, root))
             elif counts:
-                self.give(rank, root.source, torch.ones(region.shape))
+                self.give(rank, root.source, torch.full(region.shape, counts, dtype=self.dtype))
                 self.truth.losses.append((backward, root))
 
     def _undo_op(self, rank: int, op: OpEntry) -> None:
@@ -242,26 +243,32 @@ class Rewind:
         for source, target in entry.pairs:
             if target not in buffers or entry.is_scaled:
                 continue
-            if source.route is None:  # Autograd is not told, and goes on as before.
-                found = buffers.take(target, lambda route: route < DIRECT)
-            else:
-                found = self._resolved(rank, target, buffers.take(target))
+            found = self._overwritten(rank, target, entry.cuts or source.route is not None)
+            if source.route is None:
+                found.pop(DIRECT, None)
             moved.append((source, found, self.marks_on(rank, [target])))
         for source, found, marks in moved:
             self._pass_on(rank, source, found, marks)
 
+    def _overwritten(self, rank: int, region: Region, flows: bool) -> dict[int, Tensor]:
+        """Of a write through a detached alias, autograd is not told, and goes on as before."""
+        if flows:
+            return self._resolved(rank, region, self.buffers[rank].take(region))
+        return self.buffers[rank].take(region, lambda route: route < DIRECT)
+
     def _pass_on(
         self, rank: int, source: Source, found: Mapping[int, Tensor], marks: frozenset[Mark]
     ) -> None:
+        own = Source(source.region, DETACHED) if source.route is None else source
         for route, share in found.items():
-            self.give(
-                rank, source if route == DIRECT else Source(source.region, route), share, marks
-            )
+            self.give(rank, own if route == DIRECT else Source(source.region, route), share, marks)
 
     def _undo_landing(self, rank: int, call: CollectiveEntry) -> None:
-        buffers = self.buffers[rank]
-        if any(region in buffers for region in call.outputs):
-            self._arrived[call] = [self._resolved(rank, r, buffers.take(r)) for r in call.outputs]
+        if any(region in self.buffers[rank] for region in call.outputs):
+            members = cast("Sequence[CollectiveEntry]", self.schedule.members.get(call, ()))
+            inputs = [source for each in members for source in each.inputs]
+            flows = call.kind is Kind.RECV or any(each.route is not None for each in inputs)
+            self._arrived[call] = [self._overwritten(rank, r, flows) for r in call.outputs]
             self._marks_after[call] = self.marks_on(rank, call.outputs)
 
     def _undo_issue(self, rank: int, call: CollectiveEntry) -> None:
