@@ -6,9 +6,8 @@ from typing import Any, Final
 
 from torch import Tensor
 
-from ..._torch.private import DisableDispatch
 from ..._runtime.tags import own_type
-from ..._torch.private import DisableTorchFunction
+from ..._torch.private import DisableDispatch, DisableTorchFunction
 
 _KEEP_ZERO: Final = ("SumBackward0", "MeanBackward0", "ToCopyBackward0")
 
@@ -48,7 +47,7 @@ def _multiplies_by_zero(node: Any) -> bool:
         return False
     if isinstance(factor, Tensor):
         # A dispatch mode would be handed the Python number that such a tensor wraps.
-    with DisableDispatch():
-        is_number = own_type(factor) is None and factor.ndim == 0 and factor.is_cpu
-        return is_number and not factor.item()
+        with DisableDispatch():
+            is_number = own_type(factor) is None and factor.ndim == 0 and factor.is_cpu
+            return is_number and not factor.item()
     return isinstance(factor, (int, float)) and not factor
