@@ -9,6 +9,7 @@ import math
 import torch
 
 from tests.fuzz.oracle import Oracle
+from tests.fuzz.program import parse
 from tests.fuzz.simulation import World, close
 
 _CLEARLY_WRONG = 1e-2
@@ -68,15 +69,12 @@ def _tally(program, claims, counts_copies_once):
     for line, claimed in zip(program.lines, claims, strict=True):
         oracle.execute(line)
         oracle.note(claimed)
-    oracle.world.is_moot |= _has_two_histories(oracle.ranks[0].values())
+    # After a write to a detached alias, autograd's own answer is no derivative.
+    aliases = (
+        parse(line).target for line in program.lines if line.endswith((".data", ".detach()"))
+    )
+    oracle.world.is_moot |= any(oracle.ranks[0][name].requires_grad for name in aliases)
     return oracle.world
-
-
-def _has_two_histories(values):
-    """After a write to a detached alias, autograd's own answer is no derivative."""
-    tensors = [x for x in values if isinstance(x, torch.Tensor) and x.requires_grad]
-    bases = {x if x._base is None else x._base for x in tensors}
-    return len({x.untyped_storage().data_ptr() for x in bases}) < len(bases)
 
 
 def truth_of(program, claims):

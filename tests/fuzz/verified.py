@@ -28,7 +28,7 @@ from tests.fuzz.training import TrainingWriter, draw_header
 from tests.fuzz.truth import truth_of
 
 DISAGREEMENTS = ("false alarm", "missed")
-_MISTAKE_RATES = (0, 0.05, 0.15, 0.3)
+_MISTAKE_RATES = (0, 0.1, 0.2, 0.3, 0.4)
 _BATCH = 25
 
 

@@ -61,6 +61,7 @@ class _Forward:
         self.made_by: dict[int, int] = {}
         """The last matrix behind each storage, if no collective has come since."""
         self.exchanged: set[int] = set()
+        self.gathered: dict[CollectiveEntry, int] = {}
         self.has_updated = False
         self.usages: dict[int, Usage] = {}
 
@@ -87,7 +88,7 @@ class _Forward:
             weight = next(map(self.weight_of, entry.inputs), None)
             is_whole = weight and entry.inputs[0].region.numel == math.prod(self.shapes[weight])
             if weight is not None and is_whole and entry.kind is Kind.ALL_GATHER:
-                self.usages.setdefault(weight, Usage()).gathered_over = entry.ranks
+                self.gathered[entry] = weight
             self._pass_on([], [each.storage for each in entry.outputs], weight)
             if entry.kind in (Kind.ALL_TO_ALL, Kind.ALL_GATHER):
                 self.exchanged.update(each.storage for each in entry.outputs)
@@ -182,6 +183,9 @@ def usages_in(tape: Sequence[Entry]) -> Mapping[int, Usage]:
                     reach(source, onward[target.storage])
         elif isinstance(entry, CollectiveEntry) and not _is_beside_autograd(entry):
             found = [ways for each in entry.outputs if (ways := onward.pop(each.storage, None))]
+            if found and entry in forward.gathered:
+                usage = forward.usages.setdefault(forward.gathered[entry], Usage())
+                usage.gathered_over = entry.ranks
             # Summing a loss joins nothing.
             joins = len(entry.ranks) > 1 and entry.kind not in POINT_TO_POINT
             for source in entry.inputs if found else ():
