@@ -13,6 +13,7 @@ from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.mesh import Mesh
 from .._core.rules.moves import Move
 from .._core.tensor_type import TensorType
+from .._ops import BoundCall
 from .._runtime.scope import Scope
 
 
@@ -64,6 +65,9 @@ class Observer:
 
     def on_op(self, name: str, operands: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         """An ordinary op has run, and its outputs have their types. It slows every op."""
+
+    def on_op_call(self, call: BoundCall) -> None:
+        """`on_op`, with the op's row and all its arguments."""
 
     def prepare_module(self, call: ModuleCall) -> None:
         """The moment to type a module's state and inputs. The arguments may be replaced."""

@@ -63,7 +63,7 @@ class CheckingSession(Session):
         """A copy that has these in place of `self.observers`, and the same findings."""
         session = copy.copy(self)
         session._own = Listeners(observers)
-        session.watches_ops = bool(session.listeners("on_op"))
+        session.watches_ops = bool(session.listeners("on_op") or session.listeners("on_op_call"))
         session.watches_collectives = any(map(session.listeners, _OF_COLLECTIVES))
         return session
 

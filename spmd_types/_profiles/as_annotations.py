@@ -19,8 +19,12 @@ from .profile import (
     Tree,
     Words,
     anywhere,
+    are_rivals,
     joined,
+    local,
     only,
+    shard,
+    sharded_dims,
 )
 
 _CLASS_OF_LAYER: Final = re.compile(r"(?<=[\d*]):[^.]*")
@@ -34,29 +38,33 @@ def as_source(profile: Profile) -> Iterator[str]:
     yield "import torch.distributed as dist"
     yield ""
     yield "import spmd_types as spmd"
-    yield "from spmd_types import I, P, R, V"
+    yield "from spmd_types import I, P, R, " + ("S, V" if profile.has_shards() else "V")
     if profile.axes - {WORLD}:
         yield ""
         yield "# Axis names need `with spmd.set_current_mesh(device_mesh):`, with checking off too."
         yield "# Without a DeviceMesh, write the process groups in their place."
     if any(map(_UNNAMED_GROUP.fullmatch, profile.axes)):
         yield "# `group_1` is made by the first line that calls new_group, `group_2` by the second."
-    buffers = profile.section("buffers")
-    state = joined([profile.section("parameters"), buffers])
-    for owner, patterns in sorted(state.items()):
-        yield from _block(
-            f"{_name(owner)}, once it is built", _annotate(patterns, buffers.get(owner, ()))
-        )
-    for function, patterns in sorted(profile.section("variables").items()):
-        yield from _block(f"{_name(function)}, once they are made", _variables(patterns))
-    for owner, arguments in sorted(profile.section("inputs").items()):
-        yield from _block(f"{_name(owner)}, at the start of forward", _inputs(arguments))
+    for stage, tree in profile.trees():
+        where = "" if stage is None else f"Stage {stage} on {_name(stage.axis)}: "
+        yield from _tensors(tree, where)
     for function, axes in sorted(profile.section("losses").items()):
         yield from _block(f"{_name(function)}, before backward", _loss(axes))
     for name, versions in sorted(profile.section("functions").items()):
         for version, calls in sorted(versions.items()):
             title = _name(name) + f", as it was at {_name(version)}" * (len(versions) > 1)
             yield from _block(title, _function(name.rpartition(".")[2], calls))
+
+
+def _tensors(tree: Tree, where: str) -> Iterator[str]:
+    buffers = tree.get("buffers", {})
+    for owner, patterns in sorted(joined([tree.get("parameters", {}), buffers]).items()):
+        lines = _annotate(patterns, buffers.get(owner, ()))
+        yield from _block(f"{where}{_name(owner)}, once it is built", lines)
+    for function, patterns in sorted(tree.get("variables", {}).items()):
+        yield from _block(f"{where}{_name(function)}, once they are made", _variables(patterns))
+    for owner, arguments in sorted(tree.get("inputs", {}).items()):
+        yield from _block(f"{where}{_name(owner)}, at the start of forward", _inputs(arguments))
 
 
 def _block(title: str, lines: Iterable[str]) -> list[str]:
@@ -82,14 +90,19 @@ def _letter(words: Words | None) -> str | None:
 
 
 def _types(axes: Mapping[str, Words], spell: Mapping[str, str] = {}) -> str:
-    known = [(axis, _letter(words)) for axis, words in sorted(axes.items()) if _letter(words)]
+    known = sorted(_letters(axes).items())
     return "{" + ", ".join(f"{spell.get(a) or _axis(a)}: {letter}" for a, letter in known) + "}"
+
+
+def _letters(axes: Mapping[str, Words]) -> dict[str, str]:
+    letters = {axis: letter for axis, words in axes.items() if (letter := _letter(words))}
+    return letters | {axis: shard(dim) for axis, dim in sharded_dims(axes).items()}
 
 
 def _doubts(axes: Mapping[str, Words], has_gradient: bool = False) -> str:
     doubts = []
     for axis, words in sorted(axes.items()):
-        if len(words) > 1:
+        if are_rivals(words):
             doubts.append(f"CONFLICT on {_name(axis)}: {' and '.join(sorted(words))}")
         elif not words:
             doubts.append(f"not yet known on {_name(axis)}")
@@ -129,7 +142,7 @@ def _inputs(arguments: Tree) -> Iterator[str]:
         argument = _ITEM.fullmatch(key[1:-1]) if key.startswith("(") else None
         if argument and (_is_identifier(argument[1]) or argument[1].isdecimal()):
             name = f"args[{int(argument[1])}]" if argument[1].isdecimal() else argument[1]
-            types = {a: frozenset("V") if w == {EQUAL, "V"} else w for a, w in axes.items()}
+            types = {a: frozenset("V") if local(w) == {EQUAL, "V"} else w for a, w in axes.items()}
             yield f"spmd.assert_type({name}{argument[2]}, {_types(types)}){_doubts(types)}"
 
 
@@ -165,7 +178,7 @@ def _function(name: str, calls: Tree) -> Iterator[str]:
         yield from ("@spmd.register_local_autograd_function", f"{header} ...")
     elif len(slots) == len(inputs) == 1 and names == {*inputs, RESULT} and "*" not in inputs[0]:
         ((axis, types),) = slots.items()
-        src, dst = _letter(types[inputs[0]]), _letter(types[RESULT])
+        src, dst = (_letters({axis: types[slot]})[axis] for slot in (inputs[0], RESULT))
         yield f"@spmd.typed_collective({_axis(axis)}, src={src}, dst={dst})"
         yield f"{header} ..."
     else:
@@ -208,6 +221,6 @@ def _described(calls: Tree) -> Iterator[str]:
 
 
 def _words(slot: str, words: Words) -> str:
-    if len(words) > 1 and slot not in (IN_FORWARD, IN_BACKWARD):
+    if are_rivals(words) and slot not in (IN_FORWARD, IN_BACKWARD):
         return f"CONFLICT of {' and '.join(sorted(words))}"
     return " or ".join(sorted(words)) or "not yet known"

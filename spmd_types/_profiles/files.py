@@ -12,11 +12,27 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final
 
-from .profile import IN_BACKWARD, IN_FORWARD, LEVELS, TYPES, Path, Profile, Words, join
+from .profile import (
+    IN_BACKWARD,
+    IN_FORWARD,
+    LEVELS,
+    OF_STAGES,
+    TYPES,
+    Entry,
+    Path,
+    Profile,
+    Stage,
+    Words,
+    is_shard,
+    join,
+)
 
-VERSION: Final = 1
+VERSION: Final = 2
+"""It added `S(d)` and stages."""
 LARGEST_FILE: Final = 16 << 20
 _VERSION_KEY: Final = "spmd-types-profile"
+_STAGES: Final = "stages"
+_STAGE: Final = re.compile(r"(0|[1-9][0-9]{0,5}) of ([1-9][0-9]{0,5})")
 _UNKNOWN: Final = "unknown"
 _LOCK_SECONDS: Final = 120
 _CONFLICT_MARKER: Final = re.compile(rb"^<{7} ", re.MULTILINE)
@@ -82,8 +98,13 @@ def _replace(target: str, draft: str, data: bytes) -> None:
 
 
 def dumps(profile: Profile) -> str:
-    lines = [f'"{_VERSION_KEY}": {VERSION}', f'"axes": {json.dumps(sorted(profile.axes))}']
-    lines += [f'"{name}": {_text(node, "  ")}' for name, node in sorted(profile.tree.items())]
+    """In the lowest version that holds it, so that older releases read all that they can."""
+    version = 2 if profile.stages or profile.has_shards() else 1
+    tree = dict(profile.tree)
+    for stage, sections in profile.stages.items():
+        tree.setdefault(_STAGES, {}).setdefault(stage.axis, {})[str(stage)] = sections
+    lines = [f'"{_VERSION_KEY}": {version}', f'"axes": {json.dumps(sorted(profile.axes))}']
+    lines += [f'"{name}": {_text(node, "  ")}' for name, node in sorted(tree.items())]
     return "{\n  " + ",\n  ".join(lines) + "\n}\n"
 
 
@@ -131,42 +152,71 @@ def from_json(document: Any) -> Profile:
     if not isinstance(document, Mapping) or _VERSION_KEY not in document:
         raise ValueError(f'it is not a profile: it has no "{_VERSION_KEY}" version')
     version, axes = document[_VERSION_KEY], document.get("axes")
-    if type(version) is bool or not (version == VERSION or (type(version) is int and version > 0)):
-        raise ValueError(f'"{_VERSION_KEY}" must be the number {VERSION}, not {version!r:.40}')
+    if type(version) is bool or not (version in (1, 2) or (type(version) is int and version > 0)):
+        raise ValueError(f'"{_VERSION_KEY}" must be the number 1 or 2, not {version!r:.40}')
     if version > VERSION:
         raise ValueError(
-            f"it has version {version!r:.20}, and this spmd-types reads version {VERSION}; "
+            f"it has version {version!r:.20}, and this spmd-types reads up to version {VERSION}; "
             "upgrade spmd-types"
         )
-    for key in document:
-        if key not in (_VERSION_KEY, "axes", *LEVELS):
-            close = difflib.get_close_matches(str(key)[:80], ["axes", *LEVELS], n=1)
-            hint = f"; did you mean {close[0]!r}?" if close else ""
-            raise ValueError(f"it has the unknown key {key!r:.80}{hint}")
+    _require_keys(document, [_VERSION_KEY, "axes", _STAGES, *LEVELS], "it")
     if not isinstance(axes, list) or not all(isinstance(axis, str) for axis in axes):
         raise ValueError(f'"axes" must be a list of names, not {axes!r:.80}')
     known = frozenset(axes)
-    sections = [name for name in LEVELS if document.get(name, {}) != {}]
-    return Profile.of(
-        known, (e for name in sections for e in _read(document[name], (name,), known))
-    )
+    stages = dict(_read_stages(document.get(_STAGES, {}), known))
+    return Profile.of(known, _read_sections(document, known), stages)
 
 
-def _read(node: Any, path: Path, axes: frozenset[str]) -> Iterator[tuple[Path, Words | None]]:
+def _require_keys(node: Mapping[str, Any], allowed: Sequence[str], subject: str) -> None:
+    for key in node:
+        if key not in allowed:
+            close = difflib.get_close_matches(str(key)[:80], allowed, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise ValueError(f"{subject} has the unknown key {key!r:.80}{hint}")
+
+
+def _object(node: Any, path: Path, level: str) -> Mapping[str, Any]:
+    if not isinstance(node, Mapping) or not all(isinstance(name, str) for name in node):
+        raise ValueError(f"{_place(path)} must be an object keyed by {level}, not {node!r:.80}")
+    return node
+
+
+def _require_axis(name: str, axes: frozenset[str], path: Path) -> None:
+    if name not in axes:
+        raise ValueError(f'{_place(path)} has the axis {name!r:.80}, which "axes" does not list')
+
+
+def _read_stages(node: Any, axes: frozenset[str]) -> Iterator[tuple[Stage, list[Entry]]]:
+    for axis, stages in _object(node, (_STAGES,), "axis").items():
+        _require_axis(axis, axes, (_STAGES,))
+        for name, sections in _object(stages, (_STAGES, axis), "stage").items():
+            path, numbers = (_STAGES, axis, name), _STAGE.fullmatch(name)
+            if numbers is None or int(numbers[1]) >= int(numbers[2]):
+                raise ValueError(f"{_place(path)} must name a stage, from '0 of N' to 'N-1 of N'")
+            _require_keys(_object(sections, path, "section"), OF_STAGES, _place(path))
+            try:
+                found = _read_sections(sections, axes)
+            except ValueError as error:
+                raise ValueError(f"{_place(path)} > {error}") from None
+            yield Stage(axis, int(numbers[1]), int(numbers[2])), found
+
+
+def _read_sections(node: Mapping[str, Any], axes: frozenset[str]) -> list[Entry]:
+    sections = [name for name in LEVELS if node.get(name, {}) != {}]
+    return [entry for name in sections for entry in _read(node[name], (name,), axes)]
+
+
+def _read(node: Any, path: Path, axes: frozenset[str]) -> Iterator[Entry]:
     levels = LEVELS[path[0]]
     if len(path) > len(levels):
         yield path, _words(node, path)
         return
     level = levels[len(path) - 1]
-    if not isinstance(node, Mapping) or not all(isinstance(name, str) for name in node):
-        raise ValueError(f"{_place(path)} must be an object keyed by {level}, not {node!r:.80}")
     yield path, None
-    for name, child in node.items():
+    for name, child in _object(node, path, level).items():
         is_argument = path[0] == "functions" and name.startswith("(") and name.endswith(")")
-        if level == "axis" and name not in axes and not is_argument:
-            raise ValueError(
-                f'{_place(path)} has the axis {name!r:.80}, which "axes" does not list'
-            )
+        if level == "axis" and not is_argument:
+            _require_axis(name, axes, path)
         yield from _read(child, (*path, name), axes)
 
 
@@ -176,8 +226,9 @@ def _words(node: Any, path: Path) -> Words:
     for word in words:
         if lists_collectives and not (isinstance(word, str) and _COLLECTIVES.fullmatch(word)):
             raise ValueError(f"{_place(path)} must name collectives, not {word!r:.80}")
-        if not lists_collectives and word not in (*TYPES, _UNKNOWN):
-            choices = ", ".join((*TYPES, _UNKNOWN))
+        is_type = word in (*TYPES, _UNKNOWN) or (isinstance(word, str) and is_shard(word))
+        if not (lists_collectives or is_type):
+            choices = ", ".join((*TYPES, "S(0) to S(99)", _UNKNOWN))
             raise ValueError(f"{_place(path)} must be one of {choices}, not {word!r:.80}")
     return frozenset(words) - {_UNKNOWN}
 

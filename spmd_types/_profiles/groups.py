@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch.distributed as dist
 
@@ -12,7 +12,7 @@ from .._core.diagnostics.locations import is_library
 from .._core.mesh_axis import MeshAxis, axis_from_factors, flatten_axes
 from .._runtime.mesh.axes import axis_of_group
 from .._runtime.scope import Scope
-from .._torch.frames import stack
+from .._torch.frames import module_of, stack
 from .profile import WORLD
 
 _REST: Final = "rest"
@@ -63,6 +63,31 @@ def axis_or_none(group: Any) -> MeshAxis | None:
     except AssertionError:
         return None
     return axis if axis.size() > 1 else None
+
+
+def coordinate(rank: int, axis: MeshAxis) -> int:
+    """The place of `rank` among its peers on `axis`."""
+    place = 0
+    for size, stride in axis._factors:
+        place = place * size + rank // stride % size
+    return place
+
+
+class RunningStage(NamedTuple):
+    axis: MeshAxis | None
+    number: int
+    total: int
+
+
+def running_stage() -> RunningStage | None:
+    """The stage of `torch.distributed.pipelining` that makes the current call."""
+    for frame in stack():
+        if module_of(frame) == "torch.distributed.pipelining.stage":
+            stage: Any = frame.f_locals.get("self")
+            if hasattr(stage, "stage_index") and stage.num_stages > 1:
+                axis = axis_or_none(stage.group or dist.group.WORLD)
+                return RunningStage(axis, stage.stage_index, stage.num_stages)
+    return None
 
 
 def _remainder(axes: Iterable[MeshAxis], world_size: int) -> MeshAxis | None:

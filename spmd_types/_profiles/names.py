@@ -12,13 +12,9 @@ from typing import Any, Final
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .._checker.modules import WRAPPED_NAMES
 from .._core.diagnostics.locations import user_frame
 from .._runtime.functions.typecheck_method import forward_signature
 
-# The profiles that users have stored spell out FSDP1's wrapper, and a DDP inside a model.
-_AROUND_MODELS: Final = WRAPPED_NAMES - {"_fsdp_wrapped_module"}
-_AROUND_PARTS: Final = _AROUND_MODELS - {"module"}
 _LONGEST_FLAG: Final = 32
 _NOT_BEHAVIOUR: Final = ("annotation", "returns", "type_comment", "kind", "ctx")
 
@@ -30,31 +26,6 @@ def qualified(cls: type) -> str:
 def calling_function() -> str:
     frame = user_frame()
     return "" if frame is None else f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    """The model inside DDP, or inside what `torch.compile` returns."""
-    while type(module).__module__.startswith("torch.") and len(module._modules) == 1:
-        name, child = next(iter(module._modules.items()))
-        if child is None or name not in _AROUND_MODELS:
-            break
-        module = child
-    return module
-
-
-def pattern_of(root: nn.Module, name: str) -> str:
-    """A numbered block is `*`. A numbered layer, such as `2:Linear`, keeps its place and class."""
-    parts, module = [], root
-    for part in name.split(".") if name else ():
-        child = module._modules.get(part)
-        if not part.isdecimal():
-            parts += [part] * (part not in _AROUND_PARTS)
-        elif child is not None and child._modules:
-            parts.append("*")
-        else:
-            parts.append(f"{part}:{'Parameter' if child is None else type(child).__name__}")
-        module = module if child is None else child
-    return ".".join(parts)
 
 
 def argument_names(module: nn.Module, count: int) -> list[str]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import collections
+import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Final, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import distributed_c10d
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._checker.events import ModuleCall, Observer
@@ -23,10 +25,12 @@ from .._runtime import memory
 from .._runtime.control import is_checking
 from .._runtime.scope import Phase, Scope, current_scope
 from .._runtime.tags import TYPE, is_dtensor, is_stated, own_type
+from .._torch.fsdp import is_fsdp_unit
 from .._torch.patching import while_checking
 from .._torch.private import in_backward
-from .groups import Groups
-from .names import argument_names, map_tensors, pattern_of, qualified, unwrapped
+from .groups import Groups, RunningStage, running_stage
+from .names import argument_names, map_tensors
+from .wrappers import NAMING, Naming, has_own_parameters, unit_parameters
 
 PROFILED: Final = "typed by the profile"
 
@@ -42,11 +46,16 @@ class Place(NamedTuple):
     """Which of the class's instances it is."""
     name: str
     pattern: str
+    stage: RunningStage | None = None
+
+
+State: TypeAlias = tuple[str, Place, Tensor]
+"""A parameter or a buffer, with its section of the profile."""
 
 
 class _WatchedCalls(threading.local):
     def __init__(self) -> None:
-        self.calls: list[ModuleCall] = []
+        self.calls: list[tuple[ModuleCall, RemovableHandle | None]] = []
 
 
 class ProfileObserver(Observer):
@@ -54,12 +63,21 @@ class ProfileObserver(Observer):
         self.groups = Groups()
         self._modules = ModuleTree()
         self._places: Any = WeakIdKeyDictionary()
+        self._namings: Any = WeakIdKeyDictionary()
+        self._units: Any = WeakIdKeyDictionary()
+        """The modules whose parameters FSDP gathers for their forward."""
         self._copies: collections.Counter[str] = collections.Counter()
         self._running = _WatchedCalls()
         self._excused: list[tuple[Tensor, TensorType]] = []
 
     def on_model(self, scope: Scope, root: nn.Module) -> None:
         """The program is about to call `root`, or a part of it."""
+
+    def on_gathered(self, scope: Scope, state: Iterable[State]) -> None:
+        """FSDP has made these parameters whole, for the forward that is about to start."""
+
+    def naming_for(self, model: nn.Module) -> Naming:
+        return NAMING
 
     def on_optimizer(self, scope: Scope) -> None:
         """The program has given parameters to an optimizer."""
@@ -68,52 +86,83 @@ class ProfileObserver(Observer):
         """Returns what the module is given instead."""
         return tensor
 
-    def state_of(self, root: nn.Module) -> Iterator[tuple[str, Place, Tensor]]:
-        """Each parameter and buffer, with its section of the profile."""
-        place: Place = self._places[root]
-        sections = {"parameters": root.named_parameters(), "buffers": root.named_buffers()}
-        for section, tensors in sections.items():
-            for name, tensor in tensors:
-                if not (is_dtensor(tensor) or nn.parameter.is_lazy(tensor)):
-                    yield section, place._replace(name=name, pattern=pattern_of(root, name)), tensor
+    def state_of(self, root: nn.Module) -> Iterator[State]:
+        """All but the parameters that FSDP holds in pieces, which have no names as such."""
+        parameters: Iterable[tuple[str, Tensor]] = root.named_parameters()
+        if self._namings[root] is NAMING:
+            parameters = () if root in self._units else unit_parameters(root)
+        yield from self._placed("parameters", root, parameters)
+        yield from self._placed("buffers", root, root.named_buffers())
+
+    def _placed(
+        self, section: str, root: nn.Module, tensors: Iterable[tuple[str, Tensor]]
+    ) -> Iterator[State]:
+        place, naming, seen = self._places[root], self._namings[root], set()
+        for name, tensor in tensors:
+            if not (id(tensor) in seen or nn.parameter.is_lazy(tensor)):
+                seen.add(id(tensor))
+                yield section, place._replace(name=name, pattern=naming.pattern(root, name)), tensor
+
+    def _gathered(self, scope: Scope, unit: nn.Module, args: Any) -> None:
+        name, root = self._places[unit].name, self._modules.root_of(unit)
+        with unchecked(scope):
+            parameters = unit_parameters(unit, f"{name}." if name else "")
+            self.on_gathered(scope, self._placed("parameters", root, parameters))
 
     def prepare_module(self, call: ModuleCall) -> None:
         scope, module = call.scope, call.module
         is_watched = is_checking(scope) and scope.phase is not Phase.DECLARATION
         if not is_watched or observer_in(scope, ProfileObserver) is not self:
             return
-        if unwrapped(module) is not module:
-            return
         is_outermost = not self._running.calls or module not in self._places
         if module not in self._modules:
-            self._add_model(model_around(module, unwrapped))
+            self._add_model(module)
+        if module not in self._modules:
+            return
+        root = self._modules.root_of(module)
+        if self._namings[root].inside(module) is not None:
+            return
         place: Place = self._places[module]
         if is_outermost:
-            self.on_model(scope, self._modules.root_of(module))
+            self.on_model(scope, root)
 
         def given(name: str, tensor: Tensor) -> Tensor:
             at = place._replace(pattern=f"{place.pattern}({name})")
             return tensor if is_dtensor(tensor) else self.on_input(scope, at, tensor)
 
         # Inner modules without parameters, such as activations, are used with any type.
-        if is_outermost or any(each is not None for each in module._parameters.values()):
+        if (is_outermost and not in_backward()) or has_own_parameters(module):
             positional = zip(argument_names(module, len(call.args)), call.args, strict=True)
             call.args = [map_tensors(x, name, given) for name, x in positional]
             call.kwargs = {name: map_tensors(x, name, given) for name, x in call.kwargs.items()}
-        self._running.calls.append(call)
+        hook = None
+        if module in self._units and self._namings[root] is NAMING:
+            # It comes after the hook with which FSDP2 gathers.
+            hook = module.register_forward_pre_hook(functools.partial(self._gathered, scope))
+        self._running.calls.append((call, hook))
 
     def after_module(self, call: ModuleCall) -> None:
-        if self._running.calls[-1:] == [call]:
-            self._running.calls.pop()
+        calls = self._running.calls
+        if calls and calls[-1][0] is call and (hook := calls.pop()[1]):
+            hook.remove()
 
-    def _add_model(self, root: nn.Module) -> None:
-        known, owner = self._places.get(root), qualified(type(root))
+    def _add_model(self, module: nn.Module) -> None:
+        """Place the model that `module` is part of, unless `module` only wraps that model."""
+        wrapped = model_around(module)
+        naming = self.naming_for(wrapped)
+        root = naming.unwrapped(wrapped)
+        if not any(part is module for part in root.modules()):
+            return
+        known, owner = self._places.get(root), naming.owner(root)
         if known is None:
             self._copies[owner] += 1
-        copy = self._copies[owner] if known is None else known.copy
+        copy, stage = self._copies[owner] if known is None else known.copy, running_stage()
         self._modules.add(root)
+        self._namings[root] = naming
         for name, part in root.named_modules():
-            self._places[part] = Place(owner, copy, name, pattern_of(root, name))
+            self._places[part] = Place(owner, copy, name, naming.pattern(root, name), stage)
+        for unit in filter(is_fsdp_unit, wrapped.modules()):
+            self._units[NAMING.unwrapped(unit)] = True
 
     def excuse_loss(self, scope: Scope, loss: Tensor, axes: Sequence[MeshAxis]) -> None:
         """Let each rank of `axes` start backward from its own loss, even if they are all equal."""

@@ -10,15 +10,17 @@ import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 
 Words: TypeAlias = frozenset[str]
 Tree: TypeAlias = Mapping[str, Any]
 Path: TypeAlias = tuple[str, ...]
+_Axis = TypeVar("_Axis")
 
 EQUAL: Final = "equal"
 """The same on all ranks, with no gradient to tell R from I."""
 TYPES: Final = ("R", "I", "V", "P", EQUAL)
+"""And `S(d)`, which says more than V."""
 NO_COLLECTIVE: Final = "none"
 RESULT: Final = "return"
 EACH_RESULT: Final = "return.*"
@@ -38,45 +40,117 @@ LEVELS: Final = {
 }
 """For each section, what the names at each depth stand for."""
 
+OF_STAGES: Final = ("parameters", "buffers", "variables", "inputs")
+"""The sections that each stage of a pipeline has for itself."""
+
+_SHARD: Final = re.compile(r"S\((0|[1-9][0-9]?)\)")
 _MAIN: Final = "__main__."
 _POSITION: Final = re.compile(r"(?<![^.])\d+(?=:)|(?<=\[)\d+(?=\])")
+
+
+class Stage(NamedTuple):
+    """One stage of a pipeline along `axis`."""
+
+    axis: str
+    number: int
+    total: int
+
+    def __str__(self) -> str:
+        return f"{self.number} of {self.total}"
+
+    @property
+    def role(self) -> str:
+        return "first" if not self.number else "last" if self.number == self.total - 1 else "middle"
+
+
+Entry: TypeAlias = tuple[Path, Iterable[str] | None]
+"""With None for its words, it only says that its path exists."""
 
 
 @dataclass(frozen=True)
 class Profile:
     axes: frozenset[str] = frozenset()
-    """The axes on which ranks were compared."""
+    """The axes on which something is known."""
     tree: Tree = field(default_factory=dict)
+    """What holds on every rank."""
+    stages: Mapping[Stage, Tree] = field(default_factory=dict)
+    """What holds in one stage. Another may use the same names for other things."""
 
     @staticmethod
-    def of(axes: Iterable[str], entries: Iterable[tuple[Path, Iterable[str] | None]]) -> Profile:
-        """An entry with None for its words only says that its path exists."""
-        tree: dict[str, Any] = {}
-        for path, words in entries:
-            node = tree
-            for name in path if words is None else path[:-1]:
-                node = node.setdefault(name, {})
-            if words is not None:
-                node[path[-1]] = union([node.get(path[-1], ()), words])
-        return Profile(frozenset(axes), tree)
+    def of(
+        axes: Iterable[str],
+        entries: Iterable[Entry],
+        stages: Mapping[Stage, Iterable[Entry]] | None = None,
+    ) -> Profile:
+        trees = {stage: _tree_of(each) for stage, each in (stages or {}).items()}
+        return Profile(frozenset(axes), _tree_of(entries), {s: t for s, t in trees.items() if t})
 
     def section(self, name: str) -> Tree:
         found: Tree = self.tree.get(name, {})
         return found
 
-    def conflicts(self) -> list[tuple[Path, Words]]:
+    def trees(self) -> list[tuple[Stage | None, Tree]]:
+        return [(None, self.tree), *sorted(self.stages.items())]
+
+    def conflicts(self) -> list[tuple[Stage | None, Path, Words]]:
         """A module may be called with different types, so inputs have no conflicts."""
         return [
-            (path, words)
-            for path, words in entries(self.tree)
-            if words and len(words) > 1
+            (stage, path, words)
+            for stage, tree in self.trees()
+            for path, words in entries(tree)
+            if words and are_rivals(words)
             if path[0] != "inputs" and path[-1] not in (IN_FORWARD, IN_BACKWARD)
         ]
 
+    def has_shards(self) -> bool:
+        leaves = (words or () for _, tree in self.trees() for _, words in entries(tree))
+        return any(is_shard(word) for words in leaves for word in words)
+
+
+def _tree_of(entries: Iterable[Entry]) -> Tree:
+    tree: dict[str, Any] = {}
+    for path, words in entries:
+        node = tree
+        for name in path if words is None else path[:-1]:
+            node = node.setdefault(name, {})
+        if words is not None:
+            node[path[-1]] = union([node.get(path[-1], ()), words])
+    return tree
+
 
 def union(sets: Iterable[Iterable[str]]) -> Words:
+    """A word gives way to one that says the same and more."""
     words = frozenset[str]().union(*sets)
+    words -= {"V"} if any(map(is_shard, words)) else set()
     return words - {EQUAL} if words & {"R", "I"} else words
+
+
+def shard(dim: int) -> str:
+    return f"S({dim})"
+
+
+def is_shard(word: str) -> bool:
+    return _SHARD.fullmatch(word) is not None
+
+
+def local(words: Words) -> Words:
+    """With V for each `S(d)`."""
+    return frozenset("V" if is_shard(word) else word for word in words)
+
+
+def are_rivals(words: Words) -> bool:
+    """Shards along different dims are not: they are V."""
+    return len(local(words)) > 1
+
+
+def sharded_dims(types: Mapping[_Axis, Words]) -> dict[_Axis, int]:
+    """The dim that each axis shards. A profile cannot say how two axes nest in one dim."""
+    dims = {
+        axis: int(found[1])
+        for axis, words in types.items()
+        if len(words) == 1 and (found := _SHARD.fullmatch(min(words)))
+    }
+    return {axis: dim for axis, dim in dims.items() if list(dims.values()).count(dim) == 1}
 
 
 def entries(tree: Tree, above: Path = ()) -> Iterator[tuple[Path, Words | None]]:
@@ -90,19 +164,24 @@ def entries(tree: Tree, above: Path = ()) -> Iterator[tuple[Path, Words | None]]
 
 
 def join(profiles: Sequence[Profile]) -> Profile:
+    stages: dict[Stage, list[Entry]] = {}
+    for each in profiles:
+        for stage, tree in each.stages.items():
+            stages.setdefault(stage, []).extend(entries(tree))
     return Profile.of(
         (axis for each in profiles for axis in each.axes),
         (entry for each in profiles for entry in entries(each.tree)),
+        stages,
     )
 
 
 def joined(trees: Iterable[Tree]) -> Tree:
-    return join([Profile(tree=tree) for tree in trees]).tree
+    return _tree_of(entry for tree in trees for entry in entries(tree))
 
 
 def only(words: Words | None) -> str | None:
-    """The one word of a set that is neither unknown nor a conflict."""
-    return next(iter(words)) if words and len(words) == 1 else None
+    """The one local type in a set that is neither unknown nor a conflict."""
+    return min(local(words)) if words and not are_rivals(words) else None
 
 
 def of_code(section: Tree, name: str) -> Tree | None:
@@ -125,6 +204,28 @@ def of_pattern(patterns: Tree, pattern: str) -> Tree | None:
         return found
     alike = [node for name, node in patterns.items() if anywhere(name) == anywhere(pattern)]
     return joined(alike) if alike else None
+
+
+def look_up(
+    profile: Profile, stage: Stage | None, section: str, owner: str, pattern: str
+) -> Tree | None:
+    """The entry for a tensor of a stage, or of a program that has no stages."""
+    for trees in (*_like(profile.stages, stage, section), [profile.tree]):
+        owners = (of_code(tree.get(section, {}), owner) for tree in trees)
+        found = [of_pattern(patterns, pattern) for patterns in owners if patterns is not None]
+        if nodes := [node for node in found if node is not None]:
+            return joined(nodes)
+    return None
+
+
+def _like(stages: Mapping[Stage, Tree], stage: Stage | None, section: str) -> list[list[Tree]]:
+    """The recorded stages that may stand for `stage`, the most similar first."""
+    if stage is not None and stage in stages:
+        return [[stages[stage]]]
+    role = "first" if stage is None else stage.role
+    # The first stage is given the batch, and the others are given activations.
+    others = [s for s in stages if section != "inputs" or role == "first" or s.number]
+    return [[stages[s] for s in stages if s.role == role], [stages[s] for s in others]]
 
 
 @functools.lru_cache(maxsize=4096)

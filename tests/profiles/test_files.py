@@ -24,6 +24,30 @@ TEXT = """\
   }
 }
 """
+STAGED = """\
+{
+  "spmd-types-profile": 2,
+  "axes": ["dp", "tp"],
+  "stages": {
+    "dp": {
+      "0 of 2": {
+        "inputs": {
+          "train.Stage": {
+            "(x)": {"dp": "V", "tp": "S(0)"}
+          }
+        }
+      },
+      "1 of 2": {
+        "parameters": {
+          "train.Stage": {
+            "weight": {"dp": "V", "tp": "S(1)"}
+          }
+        }
+      }
+    }
+  }
+}
+"""
 
 
 def reordered(node):
@@ -46,6 +70,16 @@ def test_a_hand_edited_file_loads_and_is_written_back_sorted(tmp_path, data):
     assert (tmp_path / "p.json").read_bytes() == TEXT.encode()
 
 
+def test_adding_to_a_file_of_version_1_keeps_all_that_it_said(tmp_path):
+    file = tmp_path / "p.json"
+    file.write_text(TEXT)
+    refined = {"parameters": {"train.Model": {"layers.*.weight": {"tp": "S(0)"}}}}
+    files.merge_into(str(file), files.from_json(json.loads(STAGED) | refined))
+    wanted = json.loads(TEXT.replace('"tp": "V"', '"tp": "S(0)"')) | json.loads(STAGED)
+    assert json.loads(file.read_text()) == wanted
+    assert files.dumps(files.from_json(json.loads(STAGED))) == STAGED
+
+
 BAD = {
     "it is empty": b"",
     "it is cut short: line 6": TEXT[:130].encode(),
@@ -53,13 +87,18 @@ BAD = {
     "it is not UTF-8": b"\x80\x04\x95pickle",
     "it is larger than 16 MiB": TEXT.encode() + b" " * files.LARGEST_FILE,
     "nested too deeply": b"[" * 1_000_000,
-    "it has version 2, and this spmd-types reads version 1": TEXT.replace(": 1", ": 2").encode(),
-    "must be the number 1, not True": TEXT.replace(": 1", ": true").encode(),
+    "version 3, and this spmd-types reads up to version 2": TEXT.replace(": 1", ": 3").encode(),
+    "'stages' > 'dp' > '2 of 2' must name a stage": STAGED.replace("1 of", "2 of").encode(),
+    "'0 of 2' has the unknown key 'losses'": STAGED.replace("inputs", "losses").encode(),
+    "'1 of 2' > 'parameters' > 'train.Stage' > 'weight' > 'tp' must be one of": (
+        STAGED.replace("S(1)", "S(-1)").encode()
+    ),
+    "must be the number 1 or 2, not True": TEXT.replace(": 1", ": true").encode(),
     "it is not a profile": b'{"name": "something else"}',
     "merge conflict markers": TEXT.replace('  "axes', '<<<<<<< HEAD\n  "axes').encode(),
     "'tp' is given twice": TEXT.replace('"dp": "R"', '"tp": "R"').encode(),
     "did you mean 'parameters'": TEXT.replace("parameters", "paramters").encode(),
-    "'layers.*.weight' > 'dp' must be one of R, I": TEXT.replace('"R"', '"S(0)"').encode(),
+    "'layers.*.weight' > 'dp' must be one of R, I": TEXT.replace('"R"', '"S"').encode(),
     "has the axis 'pp'": TEXT.replace('"dp": "R"', '"pp": "R"').encode(),
     "must be an object keyed by axis": TEXT.replace('{"dp": "R", "tp": "V"}', "[{}]").encode(),
 }

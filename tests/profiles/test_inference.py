@@ -1,7 +1,5 @@
 """What is inferred from real ranks, and that the program then passes on a larger mesh."""
 
-import json
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,83 +9,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import spmd_types as spmd
-from spmd_types._checker.context import Checking
 from spmd_types._profiles.as_annotations import as_source
-from spmd_types._profiles.files import dumps
 from spmd_types._profiles.profile import join
-from spmd_types._profiles.record.conclude import infer
-from spmd_types._profiles.record.recorder import ProfileRecorder
-from spmd_types.testing import fake_mesh, run
-
-
-def record(program, *args, **mesh):
-    def traced(mesh):
-        recorder = ProfileRecorder(exact=True)
-        checking = Checking("permissive", observers=lambda: [recorder])
-        with spmd.set_current_mesh(mesh), checking:
-            program(mesh, *args)
-        return recorder.result()
-
-    return infer(dict(enumerate(run(traced, mesh=mesh or {"tp": 2}))))
-
-
-def section(inferred, name, axis="tp"):
-    (patterns,) = json.loads(dumps(inferred.profile))[name].values()
-    return patterns[axis] if name == "losses" else {k: v[axis] for k, v in patterns.items()}
-
-
-def signatures(inferred):
-    return {
-        (name.rpartition(".")[2], call): axes
-        for name, versions in json.loads(dumps(inferred.profile))["functions"].items()
-        for calls in versions.values()
-        for call, axes in calls.items()
-    }
-
-
-def codes(inferred, program, *args, **mesh):
-    """Of the findings on a larger mesh."""
-    checking = spmd.typecheck(profile=inferred.profile, on_error="collect")
-    with fake_mesh(**mesh or {"tp": 4}) as larger, checking as findings:
-        program(larger, *args)
-    assert findings.summary.ops_checked
-    return [each.code for each in findings.diagnostics]
-
-
-def train(model, loss_of, reduce=lambda name, grad: None, steps=2):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for _ in range(steps):
-        loss_of().backward()
-        for name, parameter in model.named_parameters():
-            if parameter.grad is not None:
-                reduce(name, parameter.grad)
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-class Copy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, group):
-        ctx.group = group
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        grad = grad.clone()
-        dist.all_reduce(grad, group=ctx.group)
-        return grad, None
-
-
-class Reduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, group):
-        x = x.clone()
-        dist.all_reduce(x, group=group)
-        return x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad, None
+from spmd_types.testing import fake_mesh
+from tests.profiles.recording import Copy, Reduce, codes, record, section, signatures, train
 
 
 class Mlp(nn.Module):
@@ -126,9 +51,9 @@ def tensor_parallel(mesh, steps=2, learns=True, reentrant=None):
 WANTED = {
     "first.weight": "I",
     "first.bias": "I",
-    "up.weight": "V",
-    "up.bias": "V",
-    "down.weight": "V",
+    "up.weight": "S(0)",
+    "up.bias": "S(0)",
+    "down.weight": "S(1)",
     "bias": "I",
     "idle": "unknown",
 }
@@ -157,7 +82,7 @@ def test_without_backward_zeros_stay_unknown_until_another_run_tells():
     early, full = record(tensor_parallel, 0, False), record(tensor_parallel)
     found = section(early, "parameters")
     assert (found["up.bias"], found["bias"]) == ("unknown", "unknown")
-    assert (found["first.weight"], found["up.weight"]) == ("equal", "V")
+    assert (found["first.weight"], found["up.weight"]) == ("equal", "S(0)")
     assert join([early.profile, full.profile]) == full.profile
 
 
@@ -318,15 +243,15 @@ def test_a_function_has_a_signature_for_each_of_its_flags():
     found = {call: axes for (_, call), axes in signatures(inferred).items()}
     assert found == {
         "x, weight, group, is_column=True": {
-            "(group)": {"x": "I", "weight": "V", "return": "V"}
+            "(group)": {"x": "I", "weight": "S(0)", "return": "S(1)"}
             | {"in forward": "none", "in backward": "all_reduce"}
         },
         "x, weight, group, is_column=False": {
-            "(group)": {"x": "V", "weight": "V", "return": "I"}
+            "(group)": {"x": "S(1)", "weight": "S(1)", "return": "I"}
             | {"in forward": "all_reduce", "in backward": "none"}
         },
     }
-    assert section(inferred, "inputs", "dp")["(batch['x'])"] == "V"
+    assert section(inferred, "inputs", "dp")["(batch['x'])"] == "S(0)"
     assert not inferred.profile.conflicts()
     assert codes(inferred, fused, dp=8, tp=8) == []
 
@@ -355,7 +280,8 @@ def without_modules(mesh, depth, reduces=True):
 
 def test_parameters_outside_modules_are_known_by_their_variables():
     inferred = record(without_modules, 2, dp=2, tp=2)
-    assert section(inferred, "variables") == {"gain": "I", "layers[*][0]": "V", "layers[*][1]": "V"}
+    wanted = {"gain": "I", "layers[*][0]": "S(1)", "layers[*][1]": "S(0)"}
+    assert section(inferred, "variables") == wanted
     assert 'spmd.assert_type(gain, {"dp": R, "tp": I})' in as_source(inferred.profile)
     assert codes(inferred, without_modules, 5, dp=8, tp=8) == []
     assert codes(inferred, without_modules, 5, False, dp=8, tp=8) == ["SPMD201"]

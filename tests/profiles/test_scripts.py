@@ -68,6 +68,41 @@ def test_a_recorded_script_passes_at_scale_and_its_fault_is_named(cli, tmp_path,
     assert all(subject in found[code, axis] for code, axis, subject in wanted), found
 
 
+def test_each_stage_of_a_verified_pipeline_has_its_own_types(cli, tmp_path):
+    script, json_format = SCRIPTS / "pipeline.py", ["--format", "json"]
+    cli("verify", "--nproc", 4, "--record", "p.json", *json_format, script).assert_clean()
+    stages = json.loads((tmp_path / "p.json").read_text())["stages"]["pp"]
+    mix = {
+        name: each["parameters"]["__main__.Stage"]["mix.weight"] for name, each in stages.items()
+    }
+    assert mix == {"0 of 2": {"pp": "V", "tp": "I"}, "1 of 2": {"pp": "V", "tp": "S(0)"}}
+    assert "# Stage 1 of 2 on pp: __main__.Stage, once" in cli("profile", "show", "p.json").out
+
+    options = ["--profile", "p.json", "--steps", 1, *json_format]
+    passed = cli("check", "--world-size", 16, *options, script, "--tp", 8).assert_clean()
+    assert passed.summary["ops_checked"] > 40 and not passed.summary["ops_unverified"]
+    # The fault is in the last of three stages. The two that were recorded differ on the middle's.
+    (tmp_path / "moved.py").write_text(script.read_text().replace("mix(shared)", "mix(x)"))
+    refused = cli("check", "--world-size", 6, "--ranks", "0,2,4", *options, "moved.py")
+    assert sorted(refused.codes) == ["SPMD102", "SPMD705"], refused.out
+
+
+UNPROVEN = {
+    "unequal replicas": ("manual_seed(0)", "manual_seed(dist.get_rank())", 1),
+    "a parameter that learns nothing": (".square().mean()", ".square().mean() * 0", 0),
+}
+
+
+@pytest.mark.parametrize("name", UNPROVEN)
+def test_verify_records_nothing_that_it_has_not_proved(cli, tmp_path, name):
+    *change, status = UNPROVEN[name]
+    (tmp_path / "train.py").write_text((SCRIPTS / "data_parallel.py").read_text().replace(*change))
+    (tmp_path / "p.json").write_text(before := '{"spmd-types-profile": 1, "axes": []}')
+    ran = cli("verify", "--nproc", 2, "--steps", 1, "--record", "p.json", "train.py")
+    assert ran.status == status and "nothing was added to p.json" in ran.err, ran.out
+    assert (tmp_path / "p.json").read_text() == before
+
+
 def test_a_run_that_drifts_is_refused_and_leaves_the_file_alone(cli, tmp_path):
     source = (SCRIPTS / "data_parallel.py").read_text()
     (tmp_path / "train.py").write_text(source.replace(*CASES["data_parallel"][2]))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..._core.tensor_type import UNKNOWN
-from ..._ops import Invocation
+from ..._ops import BoundCall, Invocation
 from ..._runtime import memory
 from ..._runtime.scalar import without_scalars
 from ..._runtime.scope import Scope
@@ -164,6 +164,10 @@ class Operation(OpCall):
             log_types(name, self.types, own_type(outputs[0]))
         if session.watches_ops:
             session.notify(self.scope, "on_op", name, self.values, outputs)
+            if session.listeners("on_op_call"):
+                call = BoundCall(self.invocation.op, self.args, self.kwargs)
+                call.outputs = outputs
+                session.notify(self.scope, "on_op_call", call)
 
     def _note_reads(self, outputs: Sequence[Tensor]) -> None:
         targets = [write.target for write in self.writes.items]

@@ -1,4 +1,4 @@
-"""Show or merge the profiles that `run --record` writes."""
+"""Show or merge the profiles that `--record` writes."""
 
 from __future__ import annotations
 
@@ -96,11 +96,13 @@ class Recording:
 def save(file: str, profile: Profile) -> Profile:
     with as_usage_errors():
         merged = files.merge_into(file, profile)
-    state = (merged.section(name) for name in ("parameters", "buffers", "variables"))
+    sections = ("parameters", "buffers", "variables")
+    state = (tree.get(name, {}) for _, tree in merged.trees() for name in sections)
     patterns = sum(len(owner) for section in state for owner in section.values())
     functions = counted(len(merged.section("functions")), "Function")
     axes = ", ".join(sorted(merged.axes)) or "no axis"
-    tell(f"{file} has {counted(patterns, 'pattern')} and {functions}, on {axes}")
+    stages = f" in {counted(len(merged.stages), 'stage')}" * bool(merged.stages)
+    tell(f"{file} has {counted(patterns, 'pattern')}{stages} and {functions}, on {axes}")
     return merged
 
 
@@ -111,8 +113,9 @@ def tell(text: str) -> None:
 def conflicts(profile: Profile) -> list[Diagnostic]:
     """One for each axis."""
     found: dict[str, list[str]] = {}
-    for path, words in profile.conflicts():
-        seen = f"{subject(path)} was seen as {' and as '.join(sorted(words))}"
+    for stage, path, words in profile.conflicts():
+        where = "" if stage is None else f" in stage {stage}"
+        seen = f"{subject(path)}{where} was seen as {' and as '.join(sorted(words))}"
         found.setdefault(axis_of(path), []).append(printable(seen))
     code = Code.PROFILE_CONFLICT
     return [

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -17,28 +18,42 @@ from ..._checker.events import Collective
 from ..._checker.mode import unchecked
 from ..._checker.operands import fresh_alias
 from ..._checker.session import session_of
-from ..._core.axis_types import AxisType, I, P, R, V
+from ..._core.axis_types import I, R, V
 from ..._core.diagnostics.codes import Code
-from ..._core.diagnostics.errors import Conflict, diagnose
-from ..._core.mesh import move_to_mesh
+from ..._core.diagnostics.errors import diagnose
 from ..._core.mesh_axis import MeshAxis, axis_label, flatten_axes
-from ..._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
-from ..._runtime import memory
-from ..._runtime.annotations.tensors import relabel
+from ..._core.tensor_type import Content
 from ..._runtime.mesh.current import to_mesh
 from ..._runtime.scope import Scope, current_scope
-from ..._runtime.tags import Origin, OriginKind, origin_of
+from ..._runtime.tags import Origin, OriginKind, is_dtensor
 from ..._torch.functorch import requires_grad
 from ..._torch.private import in_backward
 from ..files import ProfileError, from_json, load
-from ..groups import axis_or_none
+from ..groups import axis_or_none, coordinate, running_stage
 from ..names import call_of, calling_function, content_hash, named_arguments, qualified
-from ..observer import PROFILED, Place, ProfileObserver, losses_among, stated_axes
-from ..profile import EQUAL, WORLD, Profile, Tree, Words, joined, of_code, of_pattern, only
+from ..observer import PROFILED, Place, ProfileObserver, State, losses_among, stated_axes
+from ..profile import (
+    EQUAL,
+    OF_STAGES,
+    WORLD,
+    Profile,
+    Stage,
+    Tree,
+    Words,
+    anywhere,
+    are_rivals,
+    joined,
+    local,
+    look_up,
+    of_code,
+    only,
+)
 from ..variables import parameters_in_variables
-from .functions import AppliedCall, kind_of
+from ..wrappers import NAMING, SPELLED_NAMING, Naming
+from .functions import AppliedCall
+from .giving import Shards, give, kind_of, type_on_mesh, with_kinds
 
-_RECORD_AGAIN: Final = "record again: spmd-types run --nproc N --record FILE SCRIPT"
+_RECORD_AGAIN: Final = "record again: spmd-types verify --nproc N --record FILE SCRIPT"
 _MOST_NAMES: Final = 5
 
 
@@ -51,6 +66,10 @@ class Applier(ProfileObserver):
         self._axes: dict[MeshAxis, str | None] = {}
         """The profile's name for each axis of the mesh."""
         self._mesh: object = None
+        self._pipeline = min((stage.axis for stage in self._profile.stages), default=None)
+        self._stage: Stage | None = None
+        """That of this rank, by its place on the pipeline's axis."""
+        self._shards = Shards()
         self._calls: list[AppliedCall] = []
 
     def result(self) -> None:
@@ -72,10 +91,17 @@ class Applier(ProfileObserver):
         self._mesh, known = scope.mesh, self._profile.axes
         if known == {WORLD}:
             named[WORLD] = flatten_axes(scope.mesh_axes)
+        if self._pipeline is not None:
+            if (running := running_stage()) and running.axis:
+                named[self._pipeline] = running.axis
+            if axis := named.get(self._pipeline):
+                self._stage = Stage(self._pipeline, coordinate(dist.get_rank(), axis), axis.size())
         self._axes = {
             axis: next((name for name in sorted(known & named.keys()) if axis <= named[name]), None)
             for axis in scope.mesh_axes
         }
+        losses = self._on_mesh(joined(self._profile.section("losses").values()))
+        self._shards = Shards(frozenset(a for a, words in losses.items() if words - {"I"}))
         for axis in (axis for axis, name in self._axes.items() if name is None):
             self._warn(
                 Code.NOT_IN_PROFILE,
@@ -92,33 +118,50 @@ class Applier(ProfileObserver):
         self._follow_mesh(scope)
         self._type_state(scope, self.state_of(root), type(root).__name__)
 
+    def on_gathered(self, scope: Scope, state: Iterable[State]) -> None:
+        """FSDP types them on its own axes, so the profile need not have them."""
+        self._type_state(scope, [each for each in state if self._entry(*each[:2])], "FSDP")
+
+    def naming_for(self, model: nn.Module) -> Naming:
+        plain, spelled = NAMING.keys(model), SPELLED_NAMING.keys(model)
+        is_old = any(map(self._knows, spelled - plain))
+        return SPELLED_NAMING if is_old and not any(map(self._knows, plain - spelled)) else NAMING
+
+    def _knows(self, key: tuple[str, str]) -> bool:
+        owner, part = key
+        starts = (f"{anywhere(part)}.", f"{anywhere(part)}(") if part else ""
+        sections = (tree.get(name, {}) for _, tree in self._profile.trees() for name in OF_STAGES)
+        patterns = (pattern for each in sections for pattern in of_code(each, owner) or ())
+        return any(anywhere(pattern).startswith(starts) for pattern in patterns)
+
     def on_optimizer(self, scope: Scope) -> None:
         """Typing variables now has the first forward checked. Modules are not yet known."""
-        section = self._profile.section("variables")
         found = [
-            v for v in self._variables() if v[1].pattern in (of_code(section, v[1].owner) or ())
+            each
+            for each in self._variables()
+            for _, tree in self._profile.trees()
+            if each[1].pattern in (of_code(tree.get("variables", {}), each[1].owner) or ())
         ]
         if found:
             self._follow_mesh(scope)
             self._type_state(scope, found, found[0][1].owner)
 
-    def _variables(self) -> list[tuple[str, Place, Tensor]]:
-        found = parameters_in_variables() if self._profile.section("variables") else ()
+    def _variables(self) -> list[State]:
+        has_any = any("variables" in tree for _, tree in self._profile.trees())
+        found = parameters_in_variables() if has_any else ()
         return [("variables", Place(f, 0, name, pattern), x) for f, name, pattern, x in found]
 
-    def _type_state(
-        self, scope: Scope, state: Iterable[tuple[str, Place, Tensor]], owner: str
-    ) -> None:
+    def _type_state(self, scope: Scope, state: Iterable[State], owner: str) -> None:
         absent, rival = [], []
         for section, place, tensor in state if self._axes else ():
-            if tensor in self._typed:
+            if tensor in self._typed or is_dtensor(tensor):
                 continue
             self._typed[tensor] = True
             entry, stated = self._entry(section, place), stated_axes(tensor)
             free = {a: w for a, w in self._on_mesh(entry).items() if a.isorthogonal(*stated)}
             kinds = {a: k for a, w in free.items() if (k := kind_of(w, tensor.requires_grad))}
-            _give(scope, tensor, kinds)
-            if any(len(words) > 1 for words in free.values()):
+            give(scope, tensor, kinds, self._shards.dims(scope, free))
+            if any(map(are_rivals, free.values())):
                 rival.append(place.pattern)
             elif len(kinds) < len(free) and entry is None and isinstance(tensor, nn.Parameter):
                 absent.append(place.pattern)
@@ -137,16 +180,20 @@ class Applier(ProfileObserver):
         )
 
     def _entry(self, section: str, place: Place) -> Tree | None:
-        patterns = of_code(self._profile.section(section), place.owner)
-        return None if patterns is None else of_pattern(patterns, place.pattern)
+        stage = self._stage
+        if self._pipeline is not None and place.stage is not None:
+            stage = Stage(self._pipeline, place.stage.number, place.stage.total)
+        return look_up(self._profile, stage, section, place.owner, place.pattern)
 
     def on_input(self, scope: Scope, place: Place, tensor: Tensor) -> Tensor:
         self._follow_mesh(scope)
-        typ, stated = _type_on_mesh(scope, tensor), stated_axes(tensor)
+        typ, stated = type_on_mesh(scope, tensor), stated_axes(tensor)
         takes_gradient = requires_grad(tensor)
         blanks, varying = {}, {}
-        for axis, words in self._on_mesh(self._entry("inputs", place)).items():
-            kind = V if words == {EQUAL, "V"} else kind_of(words, takes_gradient)
+        entry = self._on_mesh(self._entry("inputs", place))
+        dims = self._shards.dims(scope, entry)
+        for axis, words in entry.items():
+            kind = V if local(words) == {EQUAL, "V"} else kind_of(words, takes_gradient)
             found = typ.certain().known(axis)
             if kind is None or not axis.isorthogonal(*stated):
                 continue
@@ -154,14 +201,14 @@ class Applier(ProfileObserver):
                 blanks[axis] = kind
             elif kind is V and (found is R or (found is I and not takes_gradient)):
                 varying[axis] = V  # Such as `batch[rank]`: types do not see Python numbers.
-            elif axis in typ.literal:
+            elif axis in typ.literal or (found is V and axis in dims and not typ.sharded):
                 blanks[axis] = kind
         if not takes_gradient:
-            _give(scope, tensor, blanks | varying)
+            give(scope, tensor, blanks | varying, dims)
         elif blanks and not isinstance(tensor, nn.Parameter):
-            _give(scope, tensor, blanks)
+            give(scope, tensor, blanks, dims)
         if takes_gradient and varying:
-            widened = _type_on_mesh(scope, tensor).with_axes(varying)
+            widened = with_kinds(scope, tensor, varying, dims)
             return fresh_alias(tensor, widened, Origin(PROFILED, kind=OriginKind.PROFILED))
         return tensor
 
@@ -173,12 +220,12 @@ class Applier(ProfileObserver):
         for loss in losses_among(roots):
             # The call of `backward` may have moved to another function.
             entry = of_code(section, calling_function()) or joined(section.values())
-            typ, stated = _type_on_mesh(scope, loss), stated_axes(loss)
+            typ, stated = type_on_mesh(scope, loss), stated_axes(loss)
             free = {a: w for a, w in self._on_mesh(entry).items() if a.isorthogonal(*stated)}
-            if any(len(words) > 1 for words in free.values()):
+            if any(map(are_rivals, free.values())):
                 self._conflict("the loss")
             kinds = {a: I if only(w) == "I" else V for a, w in free.items() if only(w)}
-            _give(scope, loss, {a: k for a, k in kinds.items() if not typ.certain().known(a)})
+            give(scope, loss, {a: k for a, k in kinds.items() if not typ.certain().known(a)})
             self.excuse_loss(scope, loss, [a for a, w in free.items() if w & {"P", "R", "V"}])
 
     def rule_for_undeclared(self, otherwise: Rule) -> Rule:
@@ -198,7 +245,7 @@ class Applier(ProfileObserver):
             if f"({name})" in entry and (group := axis_or_none(value)):
                 slots |= {axis: entry[f"({name})"] for axis in self._axes if axis <= group}
         unknown = [axis for axis, name in self._axes.items() if not name and axis not in slots]
-        applied = AppliedCall(call, arguments, slots, unknown)
+        applied = AppliedCall(call, arguments, slots, unknown, self._shards)
         if applied.has_conflict:
             self._conflict(f"`{call.cls.__name__}`")
         self._calls.append(applied)
@@ -239,28 +286,6 @@ def _as_profile(profile: object) -> Profile:
         return from_json(profile)
     except ValueError as error:
         raise ProfileError(f"cannot read the profile: {error}") from None
-
-
-def _type_on_mesh(scope: Scope, tensor: Tensor) -> TensorType:
-    typ = memory.type_of(tensor) or EMPTY
-    try:
-        return move_to_mesh(typ, scope.mesh_axes, lambda _: False)
-    except Conflict:
-        return UNKNOWN
-
-
-def _give(scope: Scope, tensor: Tensor, kinds: Mapping[MeshAxis, AxisType]) -> None:
-    if not kinds:
-        return
-    typ = _type_on_mesh(scope, tensor).firm().with_axes(kinds)
-    # A profile does not know which dim an axis shards.
-    is_unsharded = not scope.local and bool({V, P} & set(kinds.values()))
-    typ = typ.replace(open=is_unsharded or (typ.open and len(typ.axes) < len(scope.mesh_axes)))
-    origin = origin_of(tensor)
-    if origin and stated_axes(tensor):
-        relabel(tensor, memory.type_of(tensor), typ, origin.what, origin.kind)
-    else:
-        relabel(tensor, memory.type_of(tensor), typ, PROFILED, OriginKind.PROFILED)
 
 
 def _listed(names: Sequence[str]) -> str:

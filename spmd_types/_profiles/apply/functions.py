@@ -28,18 +28,11 @@ from ..._runtime.annotations.tensors import relabel
 from ..._runtime.tags import OriginKind
 from ..._torch.functorch import requires_grad
 from ..observer import PROFILED
-from ..profile import EACH_RESULT, EQUAL, IN_BACKWARD, IN_FORWARD, RESULT, Tree, Words, only
+from ..profile import EACH_RESULT, IN_BACKWARD, IN_FORWARD, RESULT, Tree, Words, are_rivals
+from .giving import Shards, kind_of, with_dims
 
 _UNSEEN_BY_TYPES: Final = POINT_TO_POINT | (COPYING - REPLICATING)
 """These give V, but may be the steps of a ring that ends with equal values."""
-
-
-def kind_of(words: Words | None, takes_gradient: bool) -> AxisType | None:
-    """R and I are alike where no gradient flows. Where one does, neither is guessed."""
-    word = only(words)
-    if word == EQUAL:
-        return None if takes_gradient else R
-    return None if word is None else AxisType(word)
 
 
 class AppliedCall:
@@ -49,13 +42,14 @@ class AppliedCall:
         arguments: Sequence[tuple[str, Any]],
         slots: Mapping[MeshAxis, Tree],
         unknown: Sequence[MeshAxis],
+        shards: Shards,
     ) -> None:
         """The Function is local on the axes that have no `slots` and are not `unknown`."""
-        self._call, self._slots, self._unknown = call, slots, unknown
+        self._call, self._slots, self._unknown, self._shards = call, slots, unknown, shards
         self._inputs = [(name, value) for name, value in arguments if isinstance(value, Tensor)]
         self.sent: list[tuple[str, MeshAxis]] = []
         self.has_conflict = any(
-            len(words) > 1 and name not in (IN_FORWARD, IN_BACKWARD)
+            are_rivals(words) and name not in (IN_FORWARD, IN_BACKWARD)
             for each in slots.values()
             for name, words in each.items()
         )
@@ -95,6 +89,8 @@ class AppliedCall:
                     blanks[axis] = V if wanted is P else wanted
                 elif wanted and found and not (typ.is_zero or axis in typ.literal):
                     _require_fit(name, axis, wanted, found, takes_gradient)
+            for axis, dim in self._dims(name).items():
+                _require_dim(name, axis, dim, typ.sharded.get(axis, dim))
         except Conflict as conflict:
             refuse(scope, conflict, self._call.cls.__name__, [tensor])
             return False
@@ -107,6 +103,18 @@ class AppliedCall:
                 OriginKind.PROFILED,
             )
         return True
+
+    def _words(self, *names: str) -> dict[MeshAxis, Words]:
+        """On each axis, those of the first of `names` that is there."""
+        return {
+            axis: next((slots[name] for name in names if name in slots), frozenset())
+            for axis, slots in self._slots.items()
+        }
+
+    def _dims(self, *names: str) -> Mapping[MeshAxis, int]:
+        """In local mode no op follows a dim, so none is claimed."""
+        scope = self._call.scope
+        return {} if scope.local else self._shards.dims(scope, self._words(*names))
 
     def _output_types(
         self, outputs: Mapping[int, Tensor], followed: Mapping[int, TensorType]
@@ -123,9 +131,8 @@ class AppliedCall:
         local = infer(scope, operands, [frozenset({0})] * is_linear).firm()
         types = {}
         for at, output in outputs.items():
-            kinds = {}
-            for axis, slots in self._slots.items():
-                words = slots.get(f"{RESULT}.{at}", slots.get(EACH_RESULT, slots.get(RESULT)))
+            kinds, names = {}, (f"{RESULT}.{at}", EACH_RESULT, RESULT)
+            for axis, words in self._words(*names).items():
                 if kind := kind_of(words, call.is_differentiable and requires_grad(output)):
                     kinds[axis] = kind
                     self._check_body(axis, kind, followed[at].certain().known(axis))
@@ -135,6 +142,7 @@ class AppliedCall:
             typ = local.with_axes(kinds)
             if blanks := decided.keys() - kinds.keys():
                 typ = typ.without_axes(blanks)
+            typ = with_dims(typ, self._dims(*names), output.ndim)
             types[at] = typ if scope.local else typ.replace(open=True)
         return types
 
@@ -155,6 +163,18 @@ class AppliedCall:
             "`{op}.forward` " + message,
             axis,
             help="restore its collective; if the change is meant, record the profile again",
+        )
+
+
+def _require_dim(name: str, axis: MeshAxis, wanted: int, found: int) -> None:
+    if found != wanted:
+        raise Conflict(
+            Code.WRONG_SOURCE,
+            f"`{{op}}` was recorded to take `{verbatim(name)}` as S({wanted}) on `{{axis}}`, "
+            f"but is given {{0}}, which is S({found})",
+            axis,
+            [0],
+            help="transpose it first; if the change is meant, record again",
         )
 
 

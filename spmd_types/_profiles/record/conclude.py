@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Final
 
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.errors import diagnose
-from ..profile import EQUAL, IN_BACKWARD, IN_FORWARD, Path, Profile
+from ..profile import EQUAL, IN_BACKWARD, IN_FORWARD, OF_STAGES, Entry, Profile, Stage, shard
+from .shards import Finding, ShardEvidence, without_shared_dims
 from .signatures import signatures, sums_equal_gradients
+from .stages import Pipeline, find_pipeline
 from .traces import Comparison, SampleKey, Seen, Trace, strongest
 
 _MOST_NAMES: Final = 5
@@ -26,32 +28,66 @@ class Inferred:
 
 def infer(traces: Mapping[int, Trace], tolerance: float = 0.0) -> Inferred:
     inferred, compared = Inferred(), {}
-    entries: list[tuple[Path, Iterable[str] | None]] = []
-    for name, axis in {n: a for trace in traces.values() for n, a in trace.axes.items()}.items():
-        ranks = Comparison(traces, axis, tolerance)
-        if ranks.seen(*ranks.keys) is not Seen.DIFFERENT:
-            inferred.diagnostics += [_idle(name)] * bool(ranks.keys)
-            continue
-        compared[name] = ranks
-        along = _AxisEvidence(name, ranks)
-        entries += along.entries()
-        inferred.diagnostics += along.drift()
-        inferred.remarks += along.remarks()
-    if not compared:
+    axes = {name: axis for trace in traces.values() for name, axis in trace.axes.items()}
+    pipeline = find_pipeline(traces, axes)
+    for name, axis in axes.items():
+        if name != pipeline.name:
+            ranks = Comparison(traces, axis, tolerance)
+            if ranks.seen(*ranks.keys) is Seen.DIFFERENT:
+                compared[name] = ranks
+            else:
+                inferred.diagnostics += [_idle(name)] * bool(ranks.keys)
+    known = [*compared, *([] if pipeline.name is None else [pipeline.name])]
+    if not known:
         inferred.diagnostics = [_nothing(len(traces), bool(inferred.diagnostics))]
-    entries += signatures(traces, compared, tolerance)
-    inferred.profile = Profile.of(compared, entries)
+
+    entries: dict[Stage | None, list[Entry]] = {None: [*signatures(traces, compared, tolerance)]}
+    for part in pipeline.parts(traces):
+        evidence = [_AxisEvidence(name, job, job.among(part)) for name, job in compared.items()]
+        for stage, entry in _entries(part, evidence, pipeline):
+            entries.setdefault(stage, []).append(entry)
+        for along in evidence:
+            inferred.diagnostics += along.drift()
+            inferred.remarks += along.remarks()
+    staged = {stage: each for stage, each in entries.items() if stage is not None}
+    inferred.profile = Profile.of(known, entries[None], staged)
     return inferred
+
+
+def _entries(
+    traces: Mapping[int, Trace], evidence: Sequence[_AxisEvidence], pipeline: Pipeline
+) -> Iterator[tuple[Stage | None, Entry]]:
+    """Those of ranks that run the same code."""
+    alike: dict[tuple[Stage | None, str, str, str], list[SampleKey]] = {}
+    for key in dict.fromkeys(key for each in traces.values() for key in each.samples):
+        if key.section in OF_STAGES and not key.is_gradient:
+            stage = pipeline.stage_of(traces, key)
+            alike.setdefault((stage, key.section, key.owner, key.name), []).append(key)
+        elif key.section == "losses":
+            for along in evidence:
+                yield None, ((key.section, key.owner, along.name), along.loss(key))
+            if pipeline.name is not None:
+                yield None, ((key.section, key.owner, pipeline.name), ["P"])
+    for (stage, *path), keys in alike.items():
+        dims = without_shared_dims({along.name: along.sharding(keys) for along in evidence})
+        for along in evidence:
+            words = {word for key in keys for word in along.tensor(key)}
+            if along.name in dims and "V" in words:
+                words.add(shard(dims[along.name]))
+            yield stage, ((*path, along.name), words)
+        if stage is not None:  # Each stage has its own parameters and its own data.
+            yield stage, ((*path, stage.axis), ["V"])
 
 
 class _AxisEvidence:
     """Values tell V from the rest, and gradients tell R from I."""
 
-    def __init__(self, name: str, ranks: Comparison) -> None:
-        self.name, self.ranks = name, ranks
+    def __init__(self, name: str, job: Comparison, ranks: Comparison) -> None:
+        """`ranks` are those of one stage. How gradients start is a matter of the whole `job`."""
+        self.name, self.ranks, self._shards = name, ranks, ShardEvidence(ranks)
         self._tensors = [key for key in ranks.keys if not key.is_gradient]
-        phases = {sent.phase for sent in ranks.sent()}
-        if any(ranks.is_crossed_by(axis) for trace in ranks.traces for axis in trace.converted):
+        phases = {sent.phase for sent in job.sent()}
+        if any(job.is_crossed_by(axis) for trace in job.traces for axis in trace.converted):
             phases = {IN_FORWARD, IN_BACKWARD}
         self._reduced = {
             key
@@ -59,12 +95,12 @@ class _AxisEvidence:
             for key, axis in trace.reduced
             if ranks.is_crossed_by(axis)
         }
-        losses = ranks.seen(*self._section("losses"))
-        has_shares = ranks.seen(*(k for k in ranks.keys if k.is_gradient)) is Seen.DIFFERENT
+        losses = job.seen(*(key for key in job.keys if key.section == "losses"))
+        has_shares = job.seen(*(k for k in job.keys if k.is_gradient)) is Seen.DIFFERENT
         # Every rank counts an equal loss if backward sums what is equal, or if it was made
         # equal by no Function, and so by nothing that has a backward.
         self._counts_copies = losses is not Seen.DIFFERENT and (
-            sums_equal_gradients(ranks) or (has_shares and IN_FORWARD not in phases)
+            sums_equal_gradients(job) or (has_shares and IN_FORWARD not in phases)
         )
         # A gradient that starts as a share becomes whole only where some backward communicates.
         self._has_only_shares = self._counts_copies or (
@@ -75,20 +111,18 @@ class _AxisEvidence:
     def _section(self, name: str) -> list[SampleKey]:
         return [key for key in self._tensors if key.section == name]
 
-    def entries(self) -> Iterator[tuple[Path, list[str]]]:
-        for key in self._tensors:
-            if key.section == "losses":
-                yield (key.section, key.owner, self.name), self._loss(key)
-            elif key.section in ("parameters", "buffers", "variables", "inputs"):
-                yield (key.section, key.owner, key.name, self.name), self._tensor(key)
+    def sharding(self, keys: Sequence[SampleKey]) -> Finding:
+        return self._shards.agreed(keys)
 
-    def _loss(self, key: SampleKey) -> list[str]:
+    def loss(self, key: SampleKey) -> list[str]:
         seen = self.ranks.seen(key)
         if seen is Seen.DIFFERENT:
             return ["P"]
         return ["R"] if self._counts_copies else ["I"] if seen is Seen.EQUAL else []
 
-    def _tensor(self, key: SampleKey) -> list[str]:
+    def tensor(self, key: SampleKey) -> list[str]:
+        if self._shards.is_placed(key):
+            return ["V"]
         value, gradient = self.ranks.seen(key), self.ranks.seen(key.gradient)
         if value is not Seen.EQUAL:
             return ["V"] if value is Seen.DIFFERENT else []
@@ -110,7 +144,7 @@ class _AxisEvidence:
         for key in self._section("parameters") + self._section("variables"):
             history = list(self.ranks.history(key).values())
             stated = (axis for trace in self.ranks.traces for axis in trace.stated.get(key, ()))
-            is_stated = any(map(self.ranks.is_crossed_by, stated))
+            is_stated = any(map(self.ranks.is_crossed_by, stated)) or self._shards.is_placed(key)
             if strongest(history) is Seen.DIFFERENT and history[0] in start and not is_stated:
                 found.append(key)
         return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -25,23 +25,28 @@ from ..._core.diagnostics.locations import user_location
 from ..._core.distributed_calls import REDUCING
 from ..._core.rules.moves import Move
 from ..._core.tensor_type import UNKNOWN
+from ..._ops import BoundCall
 from ..._runtime import memory
 from ..._runtime.collectives.autograd import Step
 from ..._runtime.scope import Scope, current_scope
+from ..._runtime.tags import is_dtensor
 from ..._torch.arguments import tensors_in
 from ..._torch.c10d import reduction_of
 from ..._torch.patching import while_checking
 from ..._torch.private import DisableTorchFunction, in_backward
 from ..groups import axis_or_none
 from ..names import call_of, calling_function, content_hash, named_arguments, qualified
-from ..observer import Place, ProfileObserver, losses_among, observer_in, stated_axes
+from ..observer import Place, ProfileObserver, State, losses_among, observer_in, stated_axes
 from ..profile import IN_BACKWARD, IN_FORWARD, RESULT
 from ..variables import parameters_in_variables
+from .dims import DimTracker, sharded_by_type
 from .traces import Callee, Moment, Sample, SampleKey, Sent, Trace, summed_key
 
 MOST_PASSES: Final = 16
 MOST_CALLS_IN_A_PASS: Final = 256
 MOST_UPDATES: Final = 256
+PASSES_WITH_DIMS: Final = 2
+"""Ops are followed for one more, since evidence may come after the tensor that it is about."""
 _RECORD: Final = "_spmd_recorded_call"
 
 
@@ -68,8 +73,10 @@ class ProfileRecorder(ProfileObserver):
         self._parameters: Any = WeakIdKeyDictionary()
         self._handles: list[RemovableHandle] = []
         self._inside = _InsideFunction()
+        self._dims = DimTracker()
 
     def result(self) -> Trace:
+        self._trace.facts = self._dims.facts()
         return self._trace
 
     def _moment(self, of: object) -> Moment | None:
@@ -84,6 +91,9 @@ class ProfileRecorder(ProfileObserver):
         if key is None or moment is None:
             return
         series = self._trace.samples.setdefault(key, {})
+        if not key.is_gradient and key.section != "sums" and isinstance(tensors[0], Tensor):
+            self._note_dims(key, moment, tensors[0])
+        tensors = tuple(x._local_tensor if is_dtensor(x) else x for x in tensors)
         if not all(isinstance(x, Tensor) and can_fingerprint(x) for x in tensors):
             return
         with DisableTorchFunction(), undispatched(), torch.no_grad():
@@ -94,6 +104,34 @@ class ProfileRecorder(ProfileObserver):
             is_zero = not bool((x.isfinite() & (x != 0)).any())
             series[moment] = Sample(read([fingerprint(x, self._exact)])[0], is_constant, is_zero)
 
+    def _note_dims(self, key: SampleKey, moment: Moment, tensor: Tensor) -> None:
+        if self._passes < PASSES_WITH_DIMS and not in_backward():
+            with DisableTorchFunction(), undispatched():
+                self._trace.dims.setdefault(key, {})[moment] = self._dims.observe(tensor)
+                self._trace.placed.update((key, axis) for axis in sharded_by_type(tensor))
+
+    @property
+    def _follows_dims(self) -> bool:
+        return self._passes <= PASSES_WITH_DIMS and not in_backward()
+
+    def on_op_call(self, call: BoundCall) -> None:
+        if self._follows_dims:
+            self._dims.follow_op(call, in_model=bool(self._running.calls))
+
+    def after_move(self, move: Move, x: Tensor, result: Tensor) -> None:
+        if self._follows_dims:
+            self._dims.follow_move(move, x, result)
+
+    def after_collective(self, collective: Collective, result: Any) -> None:
+        if self._follows_dims and collective.checked:
+            self._dims.follow_collective(collective)
+
+    def _key(self, section: str, place: Place) -> SampleKey:
+        key = SampleKey(section, place.owner, place.pattern, (place.copy, place.name))
+        if place.stage is not None:
+            self._trace.stages[key] = place.stage
+        return key
+
     def _note_axes(self, scope: Scope) -> None:
         if self._passes < MOST_PASSES:
             self._trace.axes.update(self.groups.axes(scope))
@@ -103,11 +141,25 @@ class ProfileRecorder(ProfileObserver):
         if self._passes >= MOST_PASSES or in_backward():
             return
         for section, place, tensor in self.state_of(root):
-            key = SampleKey(section, place.owner, place.pattern, (place.copy, place.name))
-            self._follow(key, tensor)
+            self._follow(self._key(section, place), tensor)
+
+    def on_gathered(self, scope: Scope, state: Iterable[State]) -> None:
+        """They are gone again before backward, so they are taken now."""
+        for section, place, tensor in state:
+            key = self._key(section, place)
+            if moment := self._moment(key):
+                self._trace.stated[key] = stated_axes(tensor)
+                self._take(key, moment, tensor)
+                if tensor.is_leaf:
+                    self._watch_parameter(key, tensor)
+                elif tensor.requires_grad:
+                    self._handles.append(self._watch_gradient(tensor, key, moment))
 
     def _follow(self, key: SampleKey, tensor: Tensor) -> None:
         self._state[key] = tensor
+        self._watch_parameter(key, tensor)
+
+    def _watch_parameter(self, key: SampleKey, tensor: Tensor) -> None:
         if tensor.requires_grad and tensor.is_leaf and tensor not in self._parameters:
             self._parameters[tensor] = key
             self._handles.append(self._watch_gradient(tensor, key, None))
@@ -134,7 +186,7 @@ class ProfileRecorder(ProfileObserver):
         return handle
 
     def on_input(self, scope: Scope, place: Place, tensor: Tensor) -> Tensor:
-        key = SampleKey("inputs", place.owner, place.pattern, (place.copy, place.name))
+        key = self._key("inputs", place)
         if moment := self._moment(key):
             self._take(key, moment, tensor)
             if tensor.requires_grad and torch.is_grad_enabled():

@@ -5,13 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 
 from ..._core.distributed_calls import REPLICATING
-from ..profile import EACH_RESULT, EQUAL, IN_BACKWARD, IN_FORWARD, NO_COLLECTIVE, RESULT, Path
+from ..profile import (
+    EACH_RESULT,
+    EQUAL,
+    IN_BACKWARD,
+    IN_FORWARD,
+    NO_COLLECTIVE,
+    RESULT,
+    Entry,
+    shard,
+)
+from .shards import ShardEvidence
 from .traces import Callee, Comparison, SampleKey, Seen, Trace, summed_key
 
 
 def signatures(
     traces: Mapping[int, Trace], compared: Mapping[str, Comparison], tolerance: float
-) -> Iterator[tuple[Path, Iterable[str] | None]]:
+) -> Iterator[Entry]:
     """A Function is local on every axis that its entry does not mention."""
     callees = dict.fromkeys(each for trace in traces.values() for each in trace.calls if each.hash)
     for callee in callees if compared else ():
@@ -45,6 +55,7 @@ class _Signature:
         self._callee, self._ranks, self._sent = callee, ranks, ranks.sent(callee)
         keys = [k for k in ranks.keys if k.section == "functions" and k.owner == callee]
         self._inputs = [key for key in keys if not key.is_gradient and key.name != RESULT]
+        self._shards = ShardEvidence(ranks)
         self._outputs = [key for key in keys if not key.is_gradient and key.name == RESULT]
 
     def slots(self) -> Iterator[tuple[str, Iterable[str]]]:
@@ -68,10 +79,15 @@ class _Signature:
     def _input(self, key: SampleKey) -> list[str]:
         value, gradient = self._ranks.seen(key), self._ranks.seen(key.gradient)
         if value is Seen.DIFFERENT:
-            return ["P" if self._is_summed(key) else "V"]
+            return ["P" if self._is_summed(key) else self._varying(key)]
         if value is not Seen.EQUAL:
             return []
         return ["R" if gradient is Seen.DIFFERENT else "I" if gradient is Seen.EQUAL else EQUAL]
+
+    def _varying(self, key: SampleKey) -> str:
+        alike = [each for each in (*self._inputs, *self._outputs) if each.name == key.name]
+        dim = self._shards.agreed([key] if key.name == RESULT else alike).dim
+        return "V" if dim is None else shard(dim)
 
     def _is_summed(self, key: SampleKey) -> bool:
         sums = [summed_key(self._callee, s) for s in self._sent if s.phase == IN_FORWARD and s.adds]
@@ -84,7 +100,7 @@ class _Signature:
     def _output(self, key: SampleKey) -> list[str]:
         value, gradient = self._ranks.seen(key), self._ranks.seen(key.gradient)
         if value is Seen.DIFFERENT:
-            return ["V"]
+            return [self._varying(key)]
         forward = {sent.kind for sent in self._sent if sent.phase == IN_FORWARD}
         if value is not Seen.EQUAL and forward.isdisjoint(REPLICATING):
             return []

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 from ..._compare.fingerprints import Reading, distance
 from ..._core.diagnostics.locations import Location
 from ..._core.mesh_axis import MeshAxis
+from ..groups import RunningStage
+from .dim_facts import DimFacts
 
 Moment: TypeAlias = tuple[int, ...]
 """The same on ranks that do the same thing. It starts with the number of backward passes."""
@@ -70,6 +72,12 @@ class Trace:
     """The axes on which declared code moves values between types."""
     stated: dict[SampleKey, frozenset[MeshAxis]] = field(default_factory=dict)
     update: Location | None = None
+    dims: dict[SampleKey, dict[Moment, tuple[int, ...]]] = field(default_factory=dict)
+    """Each dim of a tensor, by its number in `facts`."""
+    facts: DimFacts = field(default_factory=DimFacts)
+    placed: set[tuple[SampleKey, MeshAxis]] = field(default_factory=set)
+    """The tensors that are shards by their placements or their types, whatever their values."""
+    stages: dict[SampleKey, RunningStage] = field(default_factory=dict)
 
 
 class Seen(enum.IntEnum):
@@ -87,12 +95,17 @@ class Comparison:
 
     def __init__(self, traces: Mapping[int, Trace], axis: MeshAxis, tolerance: float) -> None:
         self.axis, self.traces, self._tolerance = axis, list(traces.values()), tolerance
-        self._lines: dict[int, list[Trace]] = {}
+        self.lines: dict[int, list[Trace]] = {}
+        """Each group of the axis, in the order of its ranks."""
         for rank, trace in sorted(traces.items()):
             offset = sum(rank // stride % size * stride for size, stride in axis._factors)
-            self._lines.setdefault(rank - offset, []).append(trace)
+            self.lines.setdefault(rank - offset, []).append(trace)
         self.keys = dict.fromkeys(key for each in self.traces for key in each.samples).keys()
         self._histories: dict[SampleKey, dict[Moment, Seen]] = {}
+
+    def among(self, traces: Mapping[int, Trace]) -> Comparison:
+        is_all = len(traces) == len(self.traces)
+        return self if is_all else Comparison(traces, self.axis, self._tolerance)
 
     def seen(self, *keys: SampleKey) -> Seen:
         return strongest(seen for key in keys for seen in self.history(key).values())
@@ -100,7 +113,7 @@ class Comparison:
     def history(self, key: SampleKey) -> dict[Moment, Seen]:
         if key not in self._histories:
             found: dict[Moment, Seen] = {}
-            for line in self._lines.values():
+            for line in self.lines.values():
                 series = [trace.samples[key] for trace in line if key in trace.samples]
                 earlier = None
                 for moment in sorted(set(itertools.chain(*series))):
