@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Final
@@ -15,7 +15,15 @@ from .events import Observer, of_integrations
 from .modules import module_events_for
 
 _PACKAGE: Final = "spmd_types._integrations"
-_waiting: Final[dict[str, str]] = dict(importlib.import_module(_PACKAGE).INTEGRATIONS)
+_integrations: Final[dict[str, str]] = importlib.import_module(_PACKAGE).INTEGRATIONS
+_waiting: Final[dict[str, list[Callable[[ModuleType], object]]]] = {
+    library: [] for library in _integrations
+}
+
+
+def after_import(library: str, change: Callable[[ModuleType], object]) -> None:
+    """Call `change` once the library has been imported and checking has begun."""
+    _waiting.setdefault(library, []).append(change)
 
 
 def observe_every_run(observer: Observer) -> None:
@@ -37,9 +45,11 @@ def load_integrations() -> None:
 
 
 def _load(library: str) -> None:
-    integration = _waiting.pop(library, None)
-    if integration is not None:
-        importlib.import_module(f"{_PACKAGE}.{integration}")
+    changes = _waiting.pop(library, None)
+    if changes is not None and library in _integrations:
+        importlib.import_module(f"{_PACKAGE}.{_integrations[library]}")
+    for change in changes or ():
+        change(sys.modules[library])
 
 
 class _ImportWatcher:

@@ -14,11 +14,12 @@ from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.findings import Summary
 from .._core.diagnostics.verdict import Verdict
 from .._output.formats import counted
+from .._script.cards import DEFAULT_CARD
 from .._script.merge import all_finished, failures, merge_ranks
 from .._script.records import Results, ScriptSpec
 from .finish import finish, settings
 from .report_options import Report
-from .scripts import add_checking_arguments, print_failures, status_line
+from .scripts import add_checking_arguments, add_gpu_argument, print_failures, status_line
 from .usage import UsageError
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser, default_device: str | None = 
         default=default_device,
         help=f"cpu stands in for CUDA and NCCL; cuda needs real GPUs{default}",
     )
+    add_gpu_argument(parser)
     add_checking_arguments(parser)
     add("--thorough", action="store_true", help="compare the output of every op across ranks")
     add("--tolerance", type=float, metavar="X", help="how far replicas may differ (default: 0)")
@@ -64,6 +66,8 @@ def script_spec(options: argparse.Namespace) -> ScriptSpec:
     settings(options)
     if not options.is_module and not os.path.isfile(options.script):
         raise UsageError(f"there is no script {options.script}")
+    if options.gpu and options.device != "cpu":
+        raise UsageError("--gpu names the card that --device cpu pretends; add that")
     if options.device == "cuda":
         _require_gpus()
     return ScriptSpec(
@@ -74,6 +78,7 @@ def script_spec(options: argparse.Namespace) -> ScriptSpec:
         strict=options.strict,
         keeps_stdout=options.format == "text",
         device=options.device,
+        gpu=options.gpu or DEFAULT_CARD,
     )
 
 

@@ -9,12 +9,18 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 
 from .._output.escaping import printable, printable_lines
+from .._script.cards import CARDS, DEFAULT_CARD
 
 
 def add_checking_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--global", dest="global_", action="store_true", help="check shardings too")
     add("--strict", action="store_true", help="refuse operands that have no type")
+
+
+def add_gpu_argument(parser: argparse.ArgumentParser) -> None:
+    meaning = f"the card to pretend: {', '.join(CARDS)} (default: {DEFAULT_CARD})"
+    parser.add_argument("--gpu", type=str.upper, choices=CARDS, metavar="NAME", help=meaning)
 
 
 def add_script_arguments(parser: argparse.ArgumentParser, *, default: str | None = None) -> None:

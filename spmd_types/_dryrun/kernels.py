@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._core.diagnostics.findings import UnverifiedKind
 from .._runtime.scope import unverified
+from .._script.stubs.kernels.extensions import needs_gpu, refuse
 from .._torch.dispatch import KernelMode
 from .._torch.private import DispatchKey, Generator
 from .dataless import dataless_storage, dataless_tensor, forget_values, is_dataless, placeholder
@@ -60,7 +61,7 @@ class NoDevices(KernelMode):
 
     def __init__(self, communicate: _Kernel, real: bool) -> None:
         super().__init__()
-        self._communicate, self._real = communicate, real
+        self._communicate, self.real = communicate, real
         self._kernels: dict[Any, _Kernel] = {}
 
     def run(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
@@ -83,11 +84,13 @@ class NoDevices(KernelMode):
             return self._opened(
                 functools.partial(func._op_dk, DispatchKey.CompositeExplicitAutograd)
             )
+        if self.real and needs_gpu(func):
+            refuse(name)
         packet = func.overloadpacket
-        if packet is _aten._amp_foreach_non_finite_check_and_unscale_ and not self._real:
+        if packet is _aten._amp_foreach_non_finite_check_and_unscale_ and not self.real:
             return lambda *_: None  # No overflow is found.
         only_views = func.is_view or packet in _NATIVE or torch.Tag.inplace_view in func.tags
-        if self._real or func.namespace == "profiler" or (only_views and "resize" not in name):
+        if self.real or func.namespace == "profiler" or (only_views and "resize" not in name):
             return _natively
         return _PlannedOp(func)
 
@@ -119,6 +122,7 @@ class _PlannedOp:
         self._is_extreme = func in _EXTREMES
         self._is_logic = is_aten and name.startswith(("bitwise_", "logical_"))
         self._gives_number = torch.Tag.data_dependent_output in tags
+        self._needs_gpu = needs_gpu(func)
         self._is_index = func is _aten.index.Tensor
         self._is_dynamic = torch.Tag.dynamic_output_shape in tags and not self._is_index
 
@@ -127,7 +131,7 @@ class _PlannedOp:
             args = (args[0], [each for index in args[1] for each in _without_mask(index)])
         tensors: list[Tensor] = []
         key = self._key((*args, *kwargs.values()), tensors), *kwargs
-        has_values = not (self._reads and any(map(is_dataless, tensors)))
+        has_values = not (self._needs_gpu or (self._reads and any(map(is_dataless, tensors))))
         if has_values and (self._written or self._gives_number or self._is_dynamic):
             return func(*args, **kwargs)
         if self._gives_number:
@@ -145,6 +149,8 @@ class _PlannedOp:
                     return func(*args, **kwargs)
                 if not (self._is_dynamic or _lacks_kernel(error)):
                     raise
+                if self._needs_gpu:
+                    refuse(func.name())
                 return self._on_placeholders(func, args, kwargs)
             if len(self._plans) >= _MOST_REMEMBERED:
                 self._plans.clear()

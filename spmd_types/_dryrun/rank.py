@@ -15,6 +15,7 @@ import torch._dynamo
 from .._checker.loader import load_integrations
 from .._launch.fork_server import SocketChannel
 from .._script import executed_lines
+from .._script.cards import CARDS
 from .._script.run import run_script
 from . import dataless
 from .collectives import Network
@@ -43,7 +44,7 @@ def replay(request: ReplayRequest, show: Callable[[str], None]) -> Replay:
     _seed()
     gc.freeze()  # Collections would otherwise walk, and so copy, all that the server imported.
     gpus = process_groups.ranks_per_node(spec.world_size)
-    devices.install(NoDevices(network.communicate, spec.real), gpus)
+    devices.install(NoDevices(network.communicate, spec.real), CARDS[spec.gpu], gpus)
     lines = executed_lines.watch_lines(None if spec.is_module else spec.target)
     result = run_script(spec, show)
     sys.settrace(None)

@@ -23,6 +23,7 @@ from .._launch.launcher import LocalJob, RankProcess
 from .._launch.polling import poll
 from .._launch.watchdog import format_dump, last_words
 from .._torch.private import PrefixStore, Store
+from .cards import CARDS
 from .records import RankResult, Results, ScriptSpec, ShowProgress
 from .run import run_script
 
@@ -50,7 +51,7 @@ def serve(channel: SocketChannel) -> None:
 
 def _run_on_device(spec: ScriptSpec, show: Callable[[str], None] = lambda _: None) -> RankResult:
     if spec.device == "cpu":
-        importlib.import_module(_STAND_INS).install()
+        importlib.import_module(_STAND_INS).install(CARDS[spec.gpu])
     return run_script(spec, show)
 
 

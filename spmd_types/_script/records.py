@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.findings import Summary
+from .cards import DEFAULT_CARD
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class ScriptSpec:
     """Each makes an `Observer` on the rank. What its `result()` gives comes back by that name."""
     device: Literal["cpu", "cuda"] | None = None
     """With "cpu", a real rank stands in for CUDA and NCCL. Otherwise nothing is changed."""
+    gpu: str = DEFAULT_CARD
+    """The card that is pretended, if one is."""
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,13 @@ def own_code_location() -> Location | None:
     return _locations.get(key) or _locations.setdefault(key, Site(*key).location())
 
 
+def imported_by_own_code() -> bool:
+    """During an import, whether it was asked for in the user's own files."""
+    files = (frame.f_code.co_filename for frame in stack() if not is_library(frame))
+    asker = next((file for file in files if not file.startswith("<frozen")), "<")
+    return not asker.startswith((*_INSTALLED, "<"))
+
+
 def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 

@@ -328,8 +328,36 @@ def test_options_that_demand_a_gpu(check):
         model.register_comm_hook(None, bf16_compress_hook)
         model(x).sum().backward()
         torch.optim.AdamW(model.parameters(), capturable=True).step()
-        torch.distributed.fsdp.FullyShardedDataParallel(nn.Linear(8, 8), device_id=0)
     """
-    ran = check(NCCL, TYPED, script)
-    assert (ran.status, ran.codes, ran.summary["runs"][0]["steps"]) == (2, [], 1)
-    assert "only fully_shard" in ran.err
+    assert check(NCCL, TYPED, script).assert_clean().summary["runs"][0]["steps"] == 1
+
+
+def test_kernels_and_wrappers_that_need_a_gpu(check):
+    script = """
+        from flash_attn import flash_attn_func, flash_attn_varlen_func
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        from torch.distributed.tensor import DTensor, Shard
+        assert torch.cuda.get_device_capability() == (8, 0)
+        model = FullyShardedDataParallel(nn.Linear(8, 8), device_id=0, use_orig_params=True)
+        q = model(torch.randn(2, 4, 4, 8, device="cuda"))
+        q = flash_attn_func(q, q, q, causal=True).flatten(0, 1)
+        starts = torch.randn(3).argsort()
+        q = flash_attn_varlen_func(q, q, q, starts, starts, 4, 4)[None]
+        q.sum().backward()
+        torch.optim.AdamW(model.parameters()).step()
+        mesh = init_device_mesh("cuda", (4,))
+        q = DTensor.from_local(q.detach().requires_grad_(), mesh, [Shard(1)])
+        F.scaled_dot_product_attention(q, q, q, is_causal=True).full_tensor().sum().backward()
+    """
+    assert check(NCCL, TYPED, script).assert_clean().summary["runs"][0]["steps"] == 1
+
+
+def test_gpu_code_is_refused_by_name(check):
+    script = """
+        assert "H200" in torch.cuda.get_device_name()
+        @torch.library.custom_op("mine::fused", mutates_args=(), device_types="cuda")
+        def fused(x: torch.Tensor) -> torch.Tensor: ...
+        fused(torch.randn(4, device="cuda"))
+    """
+    ran = check(script, options=("--gpu", "H200"))
+    assert ran.status == 2 and "`mine::fused` needs a real GPU" in ran.err

@@ -1,12 +1,14 @@
 """What holds on two GPUs with NCCL. Run as a script, it notes how each case ends on its rank."""
 
 import copy
+import importlib.util
 import io
 import json
 import os
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -14,9 +16,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import empty as empty_dtensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -254,6 +257,86 @@ def assert_attends_causally(attend):
 def flex():
     mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 8, 8, device="cuda")
     assert_attends_causally(lambda *qkv: torch.compile(flex_attention)(*qkv, block_mask=mask))
+
+
+@case
+def attention_on_dtensors():
+    mesh = init_device_mesh("cuda", (2,))
+
+    def attend(*qkv):
+        whole = (DTensor.from_local(x, mesh, [Replicate()]) for x in qkv)
+        heads = (x.redistribute(placements=[Shard(1)]) for x in whole)
+        output = F.scaled_dot_product_attention(*heads, is_causal=True)
+        assert output.placements == (Shard(1),)
+        return output.full_tensor()
+
+    assert_attends_causally(attend)
+
+
+@case
+def masked_attention_on_dtensors():
+    mesh = init_device_mesh("cuda", (2,))
+    mask = DTensor.from_local(torch.ones(8, 8, dtype=torch.bool).tril(), mesh, [Replicate()])
+
+    def attend(*qkv):
+        whole = (DTensor.from_local(x, mesh, [Replicate()]) for x in qkv)
+        return F.scaled_dot_product_attention(*whole, mask).full_tensor()
+
+    assert_attends_causally(attend)
+
+
+@case
+def cudas_kernel_repeats_its_dropout_in_backward():
+    def attend(q, k, v):
+        torch.cuda.manual_seed(0)
+        return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, 0.5, True)[0]
+
+    shapes = [(1, heads, 3, 2) for heads in (2, 1, 1)]
+    qkv = [torch.randn(each, dtype=torch.float64).cuda().requires_grad_() for each in shapes]
+    assert torch.autograd.gradcheck(attend, qkv, fast_mode=True, check_undefined_grad=False)
+
+
+@case
+def packed_attention():
+    starts = on_gpu(0, 8, dtype=torch.int32)
+
+    def attend(*qkv):
+        packed = (x[0].transpose(0, 1) for x in qkv)
+        return varlen_attn(*packed, starts, starts, 8, 8, window_size=(-1, 0)).transpose(0, 1)[None]
+
+    assert_attends_causally(attend)
+
+
+@case
+def flash_attn_is_imported_but_not_found():
+    from flash_attn.flash_attn_interface import flash_attn_func, flash_attn_with_kvcache
+
+    assert importlib.util.find_spec("flash_attn") is None
+    assert_attends_causally(
+        lambda *qkv: flash_attn_func(*(x.transpose(1, 2) for x in qkv), causal=True).transpose(1, 2)
+    )
+    with pytest.raises(NotImplementedError, match="flash_attn_with_kvcache` needs a real GPU"):
+        flash_attn_with_kvcache()
+
+
+@case
+def gpu_code_is_refused_by_name():
+    @torch.library.custom_op("cases::fused", mutates_args=(), device_types="cuda")
+    def fused(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    with pytest.raises(NotImplementedError, match="`cases::fused` needs a real GPU"):
+        fused(on_gpu(1.0))
+    library = Path(f"fused_{RANK}.so")
+    library.write_bytes(b"libc10.so libcudart.so.12")
+    spec = importlib.util.spec_from_file_location("fused_norm", library.absolute())
+    with pytest.raises(ImportError, match="`fused_norm` needs a real GPU"):
+        importlib.util.module_from_spec(spec)
+
+
+@case
+def the_card_is_the_one_asked_for():
+    assert torch.cuda.get_device_capability() == (7, 0) and "V100" in torch.cuda.get_device_name()
 
 
 if __name__ == "__main__":

@@ -32,6 +32,24 @@ for _ in range(2):
     scaler.update()
     optimizer.zero_grad()
 """
+RING = """
+import torch, torch.distributed as dist, torch.nn.functional as F
+from torch.distributed.tensor.experimental import context_parallel
+
+mesh = dist.init_device_mesh("cuda", (2,))
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 12, bias=False).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+x = torch.randn(1, 2, 8, 4, device="cuda")
+with context_parallel(mesh, buffers=[x], buffer_seq_dims=[2]):
+    F.scaled_dot_product_attention(*model(x).chunk(3, -1), is_causal=True).square().sum().backward()
+dist.all_reduce(model.weight.grad)
+optimizer.step()
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    model(x)
+graph.replay()
+optimizer.step()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +57,7 @@ def endings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        assert main(["run", "--device", "cpu", "--nproc", "2", gpu_cases.__file__]) == 0
+        assert main(["run", "--device=cpu", "--gpu=v100", "--nproc=2", gpu_cases.__file__]) == 0
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2)]
 
 
@@ -67,3 +85,15 @@ def test_run_stands_in_only_when_asked(cli):
 def test_real_gpus_are_asked_for_in_vain(cli):
     ran = cli("verify", "--device", "cuda", "--nproc", 2, "train.py", files={"train.py": ""})
     assert ran.status == 2 and "PyTorch finds no GPU" in ran.err
+
+
+def test_a_card_is_only_pretended_on_the_cpu(cli):
+    ran = cli("run", "--gpu", "H100", "--nproc", 2, "train.py", files={"train.py": ""})
+    assert ran.status == 2 and "--device cpu" in ran.err
+
+
+def test_ring_attention_is_verified_up_to_the_replay_of_a_graph(cli):
+    ran = cli("verify", "--nproc", 2, "--format", "json", "ring.py", files={"ring.py": RING})
+    summary = ran.assert_clean().summary
+    assert (summary["updates"], summary["parameters"]["verified"]) == (1, 1)
+    assert any("CUDA graph" in each["reason"] for each in summary["unverified"])

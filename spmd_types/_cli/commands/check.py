@@ -21,7 +21,13 @@ from ..._script.merge import Found, failures, merge
 from ..config import Config
 from ..finish import add_report_arguments, finish, settings
 from ..report_options import Report
-from ..scripts import add_checking_arguments, add_script_arguments, print_failures, status_line
+from ..scripts import (
+    add_checking_arguments,
+    add_gpu_argument,
+    add_script_arguments,
+    print_failures,
+    status_line,
+)
 from ..usage import UsageError, suggestion
 from .profile import applying
 
@@ -87,6 +93,7 @@ class CheckSummary:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--world-size", type=int, metavar="N", help="how many ranks the job has")
+    add_gpu_argument(parser)
     add_checking_arguments(parser)
     add("--real", action="store_true", help="compute values, on the CPU")
     add("--steps", type=int, metavar="N", help="stop after N optimizer steps (default: 2)")
@@ -178,6 +185,7 @@ def _with_options(spec: DryRunSpec, options: argparse.Namespace) -> DryRunSpec:
         strict=spec.strict or options.strict,
         real=spec.real or options.real,
         ranks=ranks,
+        gpu=options.gpu or spec.gpu,
         observers={**spec.observers, **applying(options.profile)},
     )
 

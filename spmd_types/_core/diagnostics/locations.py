@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 
 _MOST_DECORATOR_LINES = 16
 _WRAPPERS = ("contextlib", "copy", "functools", "runpy", "typing_extensions", "warnings")
-_LIBRARIES = frozenset({"spmd_types", "torch", *_WRAPPERS})
+_LIBRARIES = frozenset({"spmd_types", "torch", "triton", *_WRAPPERS})
 INTERCEPTORS = frozenset({"__torch_function__", "__torch_dispatch__"})
 
 

@@ -7,19 +7,20 @@ from typing import Any, Final
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.functional import batch_norm, scaled_dot_product_attention
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import DataLoader
 
 from ..._core.diagnostics.findings import UnverifiedKind
 from ..._runtime.scope import unverified
-from ..._script.stubs import cuda, devices
-from ..._script.stubs.answers import nothing
+from ..._script.cards import Card
+from ..._script.stubs import cuda, devices, fsdp1
+from ..._script.stubs.answers import always, nothing
 from ..._script.stubs.devices import on_cpu, without_cuda
+from ..._script.stubs.kernels import cuda_attention, extensions, flash_attn_package, graphs, triton
 from ..._torch.patching import for_good
 from ..._torch.private import DisableTorchFunction, Generator
-from ..dataless import is_dataless, placeholder
+from ..dataless import forget_values, is_dataless, placeholder
 from ..kernels import PLACEHOLDER_READ, NoDevices
 
 _SEEDING: Final = "manual_seed manual_seed_all seed seed_all set_rng_state set_rng_state_all"
@@ -78,20 +79,26 @@ def _random_state(*args: Any, **kwargs: Any) -> Tensor:
     return torch.get_rng_state()
 
 
-def install(kernels: NoDevices, gpus: int) -> None:
+def install(kernels: NoDevices, card: Card, gpus: int) -> None:
     cuda.install(
+        card,
         gpus,
         {
             **dict.fromkeys(_SEEDING.split(), nothing),
             "get_rng_state": _random_state,
-            "get_rng_state_all": lambda: [torch.get_rng_state() for _ in range(gpus)],
+            "get_rng_state_all": always([torch.get_rng_state()] * gpus),
         },
     )
     devices.make_cuda_generators_with(lambda index: Generator())
     _load_without_workers()
     _leave_storages()
-    _limit_modules()
-    devices.install(devices.OnCpu(_SPECIAL), kernels)
+    _normalise_alone()
+    for part in (fsdp1, cuda_attention, flash_attn_package, graphs):
+        part.install()
+    triton.install(skip_writing=None if kernels.real else forget_values)
+    extensions.install(is_on_gpu=always(True))
+    attention = cuda_attention.SPECIAL | (cuda_attention.WITH_VALUES if kernels.real else {})
+    devices.install(devices.OnCpu({**_SPECIAL, **attention}), kernels)
 
 
 def _load_without_workers() -> None:
@@ -118,11 +125,7 @@ def _leave_storages() -> None:
         return original(storage, str(on_cpu(location)))
 
 
-def _limit_modules() -> None:
-    @for_good.wrap(FullyShardedDataParallel, "__init__")
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError("check cannot run FullyShardedDataParallel, only fully_shard")
-
+def _normalise_alone() -> None:
     @for_good.wrap(torch.nn.SyncBatchNorm, "forward")
     def normalise(original: Any, norm: Any, input: Tensor) -> Any:
         if not norm.training:

@@ -11,19 +11,10 @@ from typing import Any, Final
 import torch
 
 from ..._torch.patching import for_good
+from ..cards import Card
 from .answers import always, nothing, tell_all, tell_program
 from .devices import CurrentGpu, gpu_index
 
-_MEMORY: Final = 80 << 30
-_PROPERTIES: Final = types.SimpleNamespace(
-    name="NVIDIA H100 (stand-in)",
-    major=9,
-    minor=0,
-    total_memory=_MEMORY,
-    multi_processor_count=132,
-    warp_size=32,
-    uuid="00000000-0000-0000-0000-000000000000",
-)
 _HIDDEN_FROM_TORCH: Final = (
     "is_available",
     "is_initialized",
@@ -66,24 +57,40 @@ def _set_device(device: Any) -> None:
     CurrentGpu.index, CurrentGpu.is_chosen = gpu_index(device) or 0, True
 
 
-def install(devices: int, own_answers: Mapping[str, Callable[..., Any]]) -> None:
+def _properties(card: Card) -> Any:
+    return types.SimpleNamespace(
+        name=f"NVIDIA {card.name} (stand-in)",
+        major=card.major,
+        minor=card.minor,
+        total_memory=card.memory_gib << 30,
+        multi_processor_count=card.processors,
+        max_threads_per_multi_processor=2048,
+        warp_size=32,
+        uuid="00000000-0000-0000-0000-000000000000",
+    )
+
+
+def install(card: Card, devices: int, own_answers: Mapping[str, Callable[..., Any]]) -> None:
     """`own_answers` stand for more functions, such as those of the random generator."""
+    CurrentGpu.card, properties = card, _properties(card)
     answers: dict[str, Callable[..., Any]] = {
         **dict.fromkeys(_WITHOUT_EFFECT.split(), nothing),
         **dict.fromkeys(_ZERO.split(), always(0)),
         **dict.fromkeys(("set_device", "set_device_index", "set_device_idx"), _set_device),
         **dict.fromkeys(("current_device", "current_device_index"), lambda: CurrentGpu.index),
         **dict.fromkeys(("current_stream", "default_stream"), always(Stream())),
-        **dict.fromkeys(("mem_get_info", "get_memory_info"), always((_MEMORY, _MEMORY))),
-        **dict.fromkeys(("is_bf16_supported", "is_tf32_supported"), always(True)),
+        **dict.fromkeys(
+            ("mem_get_info", "get_memory_info"), always((properties.total_memory,) * 2)
+        ),
+        **dict.fromkeys(("is_bf16_supported", "is_tf32_supported"), always(card.major >= 8)),
         **dict.fromkeys(("is_available", "is_initialized"), always(True)),
         "stream": Stream,
         "device_count": always(devices),
         "current_accelerator": always(torch.device("cuda")),
         "is_current_stream_capturing": always(False),
-        "get_device_name": always(_PROPERTIES.name),
-        "get_device_capability": always((_PROPERTIES.major, _PROPERTIES.minor)),
-        "get_device_properties": always(_PROPERTIES),
+        "get_device_name": always(properties.name),
+        "get_device_capability": always((card.major, card.minor)),
+        "get_device_properties": always(properties),
         "memory_stats": lambda *args, **kwargs: collections.defaultdict(int),
         "memory_summary": always(""),
         **own_answers,

@@ -24,6 +24,7 @@ from ..._torch.private import (
     push_dispatch_mode,
     push_function_mode,
 )
+from ..cards import CARDS, DEFAULT_CARD
 
 # PyTorch is given these in place of CUDA's. They equal the CPU's, and we know them by identity.
 STAND_IN_TYPE: Final = "".join(["c", "p", "u"])
@@ -32,6 +33,7 @@ _INDEX_BY_ID: Final = {id(device): index for index, device in enumerate(STAND_IN
 
 
 class CurrentGpu:
+    card = CARDS[DEFAULT_CARD]
     index = 0
     is_chosen = False
     """Whether the script has called `set_device`."""
@@ -57,6 +59,12 @@ def on_cpu(device: Any) -> Any:
     if index is None:
         return device
     return STAND_IN_TYPE if device == "cuda" or device is STAND_IN_TYPE else STAND_IN_DEVICES[index]
+
+
+def as_device(device: Any) -> Any:
+    """As `on_cpu`, but a GPU gives a `torch.device` however it is spelt."""
+    index = gpu_index(device)
+    return device if index is None else STAND_IN_DEVICES[index]
 
 
 def without_cuda(kind: Any) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from ..._core.distributed_calls import REPLICATING, Kind
+from ..._script.stubs.kernels.triton import WILL_WRITE
 from ..._script.stubs.real.generators import state_to_repeat
 from ..._torch.arguments import tensors_in
 from ..._torch.c10d import ParsedCall, parse_call, spelling_of
@@ -215,7 +216,7 @@ class TapingMode(KernelMode):
             # A conjugate is written out below autograd, for the op that reads it.
             flowing = (x for x in read if routes[id(x)] is not None)
             is_seen = any(x.requires_grad and not x.is_conj() for x in flowing)
-            self._routes.derived(real, unseen=not is_seen)
+            self._routes.derived(real, unseen=not is_seen or traits is traits_of(WILL_WRITE))
         else:
             self._gradients.after_op(traits, named, read, written, fresh, is_copy)
             self._origins.after_op(traits, named, read, outputs)

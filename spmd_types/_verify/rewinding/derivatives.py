@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from ..._script.stubs.kernels.cuda_attention import FORWARDS
 from ..._torch.arguments import tensors_in
 from ..tape import OpEntry, Operand
 
@@ -64,6 +65,7 @@ def _differentiate(
         named = {name: value for name, value in kwargs.items() if name not in buffers}
         outputs = tensors_in(func.overloadpacket(*args, **named))
     else:
+        func = FORWARDS.get(func, func) if op.device.type == "cpu" else func
         func = _attention if op.name == _ATTENTION and seeds[1] is not None else func
         named = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
         writes = (a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)

@@ -31,11 +31,13 @@ def _sync_batch_norm(original: Any, norm: Any, input: Tensor) -> Any:
         norm.num_batches_tracked.add_(1)
         if norm.momentum is None:
             momentum = 1 / norm.num_batches_tracked.item()
-    running: tuple[Any, Any] = norm.running_mean, norm.running_var
-    running = running if norm.track_running_stats else (None, None)
+    running: list[Any] = [norm.running_mean, norm.running_var]
+    running = running if norm.track_running_stats else [None, None]
     group = norm.process_group or dist.group.WORLD
     if dist.get_world_size(group) == 1:
-        return batch_norm(input, *running, norm.weight, norm.bias, True, momentum, norm.eps)
+        return batch_norm(
+            input, running[0], running[1], norm.weight, norm.bias, True, momentum, norm.eps
+        )
 
     x = input.movedim(1, -1).to(torch.promote_types(input.dtype, torch.float32))
     rows = x.flatten(0, -2)

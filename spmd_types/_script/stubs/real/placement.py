@@ -26,6 +26,7 @@ from ..devices import (
     on_cpu,
     without_cuda,
 )
+from ..kernels.extensions import needs_gpu, refuse
 from . import generators
 from .marks import MARK, first_gpu, gpu_of, mark
 
@@ -88,6 +89,8 @@ class _Traits(NamedTuple):
 def _traits(func: Any) -> _Traits:
     if isinstance(func, torch._ops.HigherOrderOperator):
         return _Traits(False, False, False)
+    if needs_gpu(func):
+        refuse(func.name())
     schema, name = func._schema, func.overloadpacket.__name__
     is_aten = func.namespace == "aten"
     return _Traits(

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import os
 
-from .. import cuda, devices
+from ...cards import Card
+from .. import cuda, devices, fsdp1
+from ..kernels import cuda_attention, extensions, flash_attn_package, graphs, triton
 from . import collectives, generators, groups, layers, placement, works, wrappers
+from .marks import gpu_of
 
 
-def install() -> None:
+def install(card: Card) -> None:
     """This changes PyTorch for the rest of the process."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # PyTorch must not find real ones.
-    os.environ.setdefault("TRITON_INTERPRET", "1")
     gpus = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ["WORLD_SIZE"])
-    cuda.install(gpus, {**generators.ANSWERS, "synchronize": works.synchronize})
+    cuda.install(card, gpus, {**generators.ANSWERS, "synchronize": works.synchronize})
     for part in (groups, works, collectives, generators, layers, placement, wrappers):
         part.install()
-    special = {**placement.SPECIAL, **layers.SPECIAL}
+    for part in (fsdp1, cuda_attention, flash_attn_package, graphs):
+        part.install()
+    triton.install(skip_writing=None)
+    extensions.install(lambda tensor: gpu_of(tensor) is not None)
+    attention = {**cuda_attention.SPECIAL, **cuda_attention.WITH_VALUES}
+    special = {**placement.SPECIAL, **layers.SPECIAL, **attention}
     devices.install(placement.Functions(special), placement.Kernels())

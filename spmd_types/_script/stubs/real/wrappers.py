@@ -6,25 +6,21 @@ import inspect
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FullyShardedDataParallel, _init_utils
 from torch.distributed.fsdp._fully_shard import _fsdp_init, _fully_shard
 from torch.distributed.pipelining.stage import _PipelineStageBase
 from torch.utils.data import DataLoader
 
 from ...._torch.patching import for_good
-from ..answers import nothing, tell_all
-from ..devices import STAND_IN_DEVICES, STAND_IN_TYPE, CurrentGpu, gpu_index, on_cpu
-from .marks import first_gpu
+from ..devices import STAND_IN_TYPE, as_device, on_cpu
 
 
 def install() -> None:
-    _allow_fsdp1()
     _place_fsdp2()
 
     @for_good.wrap(_PipelineStageBase, "__init__")
     def make_stage(original: Any, stage: Any, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(original).bind(stage, *args, **kwargs)
-        given.arguments["device"] = _as_device(given.arguments["device"])
+        given.arguments["device"] = as_device(given.arguments["device"])
         original(*given.args, **given.kwargs)
 
     @for_good.wrap(DataLoader, "_get_iterator")
@@ -41,30 +37,7 @@ def install() -> None:
         return original(value, on_cpu(device_type), dtype)
 
 
-def _as_device(device: Any) -> Any:
-    index = gpu_index(device)
-    return device if index is None else STAND_IN_DEVICES[index]
-
-
-def _allow_fsdp1() -> None:
-    @for_good.wrap(FullyShardedDataParallel, "__init__")
-    def shard(original: Any, self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-        given = inspect.signature(original).bind(self, module, *args, **kwargs)
-        device = given.arguments.get("device_id")
-        if device is None:
-            device = first_gpu(module.parameters())
-        given.arguments["device_id"] = _as_device(CurrentGpu.index if device is None else device)
-        original(*given.args, **given.kwargs)
-
-    @for_good.wrap(_init_utils, "_get_compute_device")
-    def compute_device(original: Any, module: Any, ignored: Any, device: Any, *rest: Any) -> Any:
-        return device
-
-    for name in ("_check_module_states_for_sync_module_states", "_warn_cpu_init"):
-        tell_all(_init_utils, name, nothing)
-
-
 def _place_fsdp2() -> None:
     @for_good.wrap(_fsdp_init, "_get_device_from_mesh", also=[_fully_shard])
     def device_of(original: Any, mesh: Any) -> Any:
-        return _as_device("cuda") if mesh.device_type is STAND_IN_TYPE else original(mesh)
+        return as_device("cuda") if mesh.device_type is STAND_IN_TYPE else original(mesh)
