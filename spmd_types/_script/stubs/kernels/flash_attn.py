@@ -72,7 +72,8 @@ def flash_attn_varlen_qkvpacked_func(
 
 
 def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return flash_attn_varlen_func(q, *kv.unbind(-3), *args, **kwargs)
+    k, v = kv.unbind(-3)
+    return flash_attn_varlen_func(q, k, v, *args, **kwargs)
 
 
 def apply_rotary_emb(
