@@ -29,7 +29,7 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-# torchtitan pins the other package of this name, so it is installed without its dependencies.
+# Its dependencies would bring the other package of this name, since this one is not installed there.
 .venv-clients/installed: clients/requirements.txt
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/pip install --quiet -r clients/requirements.txt
