@@ -14,7 +14,7 @@ from torch.utils.hooks import BackwardHook
 from .._runtime import memory
 from .._runtime.control import is_type_checking
 from .._runtime.scope import current_scope
-from .._runtime.tags import is_dtensor, origin_of, own_type
+from .._runtime.tags import hide_tags, is_dtensor, origin_of, own_type, state_to_save
 from .._runtime.tracebacks import api_boundary
 from .._torch.engine import wrap_run_backward
 from .._torch.frames import frame_at
@@ -144,6 +144,7 @@ def _module_outputs(original: _Original, self: Any, args: Any) -> Any:
 def _typed_constructor(original: _Original) -> Any:
     def construct(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
         parameter = original(cls, data, requires_grad)
+        hide_tags(parameter)
         if own_type(data) is not None and is_type_checking() and not is_dtensor(data):
             with DisableTorchFunction():
                 if (typ := parameter_type(data)) is not None:
@@ -162,6 +163,11 @@ def _copy_parameter(original: _Original, parameter: Any, memo: Any) -> Any:
     if typ is not None and current_scope().session is not None:
         memory.stamp(copied, typ, origin_of(parameter))
     return copied
+
+
+@while_checking.wrap(torch._utils, "_get_obj_state")
+def _state_of_tensor(original: _Original, tensor: Any) -> Any:
+    return state_to_save(original(tensor))
 
 
 @while_checking.wrap(torch.nn.Module, "_load_from_state_dict")

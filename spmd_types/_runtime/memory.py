@@ -18,7 +18,7 @@ from .._core.regions import Piece, Region, Write, WriteLog
 from .._core.tensor_type import EMPTY, Content, TensorType
 from .._torch.functorch import is_wrapper, unwrapped
 from .._torch.private import DisableTorchFunction, storage_id, storage_use_count
-from .tags import EPOCH, ORIGIN, TYPE, Origin, Transient, own_type
+from .tags import EPOCH, ORIGIN, TYPE, Origin, Transient, hide_tags, own_type
 
 _ATTRIBUTE: Final = "_spmd_memory"
 _MOST_WRITES_BENEATH: Final = 32
@@ -165,6 +165,7 @@ def begin_history(tensor: torch.Tensor) -> None:
 
 def stamp(tensor: Any, typ: TensorType, origin: Origin | None = None) -> None:
     """Give `tensor` its own type, which supersedes every write so far."""
+    hide_tags(tensor)
     setattr(tensor, TYPE, typ)
     if origin is not None:
         setattr(tensor, ORIGIN, origin)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import copyreg
 import enum
 import sys
+from collections.abc import Iterator
 from typing import Any, Final
 
 import torch
@@ -14,6 +17,7 @@ from .._core.mesh_axis import MeshAxis, axis_label
 from .._core.tensor_type import TensorType
 from .._torch.frames import module_of, stack
 
+_PREFIX: Final = "_spmd_"
 TYPE: Final = "_spmd_type"
 ORIGIN: Final = "_spmd_origin"
 EPOCH: Final = "_spmd_epoch"
@@ -61,6 +65,66 @@ class Origin(Transient):
         return what if self.site is None else f"{what} at {self.site.location()}"
 
 
+class Attributes(dict[str, Any]):
+    """A parameter's `__dict__`, which lists none of this package's keys.
+
+    Libraries rebuild a parameter with `**vars(parameter)`. Looking up an attribute or a key does
+    not go through these methods, and so costs no more.
+    """
+
+    __slots__ = ()
+
+    def _shown(self) -> dict[str, Any]:
+        return {key: each for key, each in dict.items(self) if not key.startswith(_PREFIX)}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shown())
+
+    def keys(self) -> Any:
+        return self._shown().keys()
+
+    def values(self) -> Any:
+        return self._shown().values()
+
+    def items(self) -> Any:
+        return self._shown().items()
+
+    def __len__(self) -> int:
+        return len(self._shown())
+
+    def __bool__(self) -> bool:
+        """PyTorch pickles it only if this is true."""
+        return dict.__len__(self) > 0
+
+    def __eq__(self, other: object) -> bool:
+        return self._shown() == (other._shown() if isinstance(other, Attributes) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __repr__(self) -> str:
+        return repr(self._shown())
+
+    def copy(self) -> Attributes:
+        return Attributes(dict.items(self))
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Attributes:
+        return Attributes(copy.deepcopy(dict(dict.items(self)), memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a class that `torch.load` accepts by default."""
+        items = self.items() if _in_checkpoint() else dict.items(self)
+        return collections.OrderedDict, (), None, None, iter(items)
+
+
+def hide_tags(tensor: torch.Tensor) -> None:
+    """Only parameters are rebuilt that way, and other tensors are too many."""
+    if issubclass(type(tensor), torch.nn.Parameter) and type(tensor.__dict__) is dict:
+        tensor.__dict__ = Attributes(tensor.__dict__)
+
+
 def own_type(value: object) -> TensorType | None:
     """The type that `value` was last given. Writes through its aliases may have outdated it."""
     typ = getattr(value, TYPE, None)
@@ -87,11 +151,20 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, getattr(module, "DTensor", ()))
 
 
+def _in_checkpoint() -> bool:
+    return any(module_of(frame) == "torch.serialization" for frame in stack())
+
+
+def state_to_save(state: Any) -> Any:
+    """A tensor's attributes, without ours if `torch.save` is asking."""
+    return (
+        Attributes(state)._shown() if type(state) is dict and state and _in_checkpoint() else state
+    )
+
+
 def _reduce_type(typ: TensorType) -> tuple[Any, ...]:
     """`pickle` keeps types, but checkpoints stay plain PyTorch files."""
-    if any(module_of(frame) == "torch.serialization" for frame in stack()):
-        return _NO_TAG
-    return typ.__reduce__()
+    return _NO_TAG if _in_checkpoint() else typ.__reduce__()
 
 
 copyreg.pickle(TensorType, _reduce_type)
