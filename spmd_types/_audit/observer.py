@@ -38,6 +38,8 @@ class AuditObserver(Observer):
         """How many collectives were matched, and how many values compared."""
         return self._auditor.counts() if self._auditor else (0, 0)
 
+    result_so_far = result
+
     def wants(self, event: str) -> bool:
         return self._settings.thorough if event == "on_op" else super().wants(event)
 

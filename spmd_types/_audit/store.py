@@ -18,6 +18,7 @@ import torch.distributed as dist
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.locations import Location
 from .._launch.polling import poll
+from .._launch.torchrun import attempt
 from .._torch.private import PrefixStore, Store
 from .status import Status
 
@@ -40,8 +41,9 @@ class AuditStore:
         world = dist.group.WORLD
         if world not in _connections:
             _connections[world] = self._original.clone()  # type: ignore[attr-defined]
-        self._statuses = PrefixStore(f"{_PREFIX}/status", _connections[world])
-        self.store = PrefixStore(f"{_PREFIX}/{block}", _connections[world])
+        prefix = f"{_PREFIX}/{attempt()}"  # The store outlives ranks that torchrun restarts.
+        self._statuses = PrefixStore(f"{prefix}/status", _connections[world])
+        self.store = PrefixStore(f"{prefix}/{block}", _connections[world])
         _last_stores[:] = [self]
 
     def first(self, key: str, value: Any) -> Any:

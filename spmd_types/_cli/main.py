@@ -11,14 +11,13 @@ import argparse
 import importlib
 import io
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from typing import Any, Final
 
 from .._output.escaping import printable
 from .._output.formats import tool_version
-from .usage import EXIT_FAILED, UsageError
+from .usage import EXIT_FAILED, EXIT_INTERRUPTED, UsageError
 
 COMMANDS: Final[tuple[str, ...]] = ("lint", "check", "run", "verify", "profile", "explain")
 
@@ -60,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"spmd-types {options.command}: error: {printable(str(error))}", file=sys.stderr)
         return EXIT_FAILED
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return EXIT_INTERRUPTED
     except BrokenPipeError:
         # The reader left, as `head` does. Python flushes again at exit, which must not fail.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -19,7 +19,14 @@ from .._script.merge import all_finished, failures, merge_ranks
 from .._script.records import Results, ScriptSpec
 from .finish import finish, settings
 from .report_options import Report
-from .scripts import add_checking_arguments, add_gpu_argument, print_failures, status_line
+from .scripts import (
+    NPROC_SPELLINGS,
+    add_checking_arguments,
+    add_gpu_argument,
+    print_failures,
+    status_line,
+    unless_interrupted,
+)
 from .usage import UsageError
 
 if TYPE_CHECKING:
@@ -44,8 +51,12 @@ class AuditedSummary(Summary):
 
 
 def add_arguments(parser: argparse.ArgumentParser, default_device: str | None = None) -> None:
+    """The command adds `--timeout`, for `audit_settings`."""
     add = parser.add_argument
-    add("--nproc", type=int, metavar="N", help="how many local ranks to start; not under torchrun")
+    meaning = "how many local ranks to start; not under torchrun"
+    add("--nproc", *NPROC_SPELLINGS, type=int, metavar="N", help=meaning)
+    meaning = "show only these ranks' output, such as 0 or 0,2"
+    add("--local-ranks-filter", "--local_ranks_filter", metavar="LIST", help=meaning)
     default = f" (default: {default_device})" if default_device else ""
     add(
         "--device",
@@ -58,7 +69,6 @@ def add_arguments(parser: argparse.ArgumentParser, default_device: str | None = 
     add("--thorough", action="store_true", help="compare the output of every op across ranks")
     add("--tolerance", type=float, metavar="X", help="how far replicas may differ (default: 0)")
     add("--every", type=int, metavar="N", help="compare values in every Nth step (default: 1)")
-    add("--timeout", type=float, metavar="SECONDS", help="the wait for a rank (default: 300)")
 
 
 def script_spec(options: argparse.Namespace) -> ScriptSpec:
@@ -79,7 +89,23 @@ def script_spec(options: argparse.Namespace) -> ScriptSpec:
         keeps_stdout=options.format == "text",
         device=options.device,
         gpu=options.gpu or DEFAULT_CARD,
+        shown_ranks=_shown_ranks(options),
     )
+
+
+def _shown_ranks(options: argparse.Namespace) -> tuple[int, ...] | None:
+    if options.local_ranks_filter is None:
+        return None
+    if options.nproc is None:
+        raise UsageError("--local-ranks-filter goes with --nproc; torchrun has its own")
+    numbers = [each.strip() for each in options.local_ranks_filter.split(",")]
+    if not all(
+        each.isdecimal() and len(each) < 10 and int(each) < options.nproc for each in numbers
+    ):
+        raise UsageError(
+            f"--local-ranks-filter takes ranks below {options.nproc}, such as 0 or 0,1"
+        )
+    return tuple(map(int, numbers))
 
 
 def _require_gpus() -> None:
@@ -175,4 +201,4 @@ def finish_ranks(
         publish=report.write,
     )
     sys.stdout.flush()  # A launcher may end this process as soon as the status is known.
-    return status
+    return unless_interrupted(status, results.values())

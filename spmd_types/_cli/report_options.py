@@ -52,11 +52,15 @@ class Report:
     def add(
         self, spec: ScriptSpec, results: Results, name: str | None = None, is_uniform: bool = False
     ) -> None:
-        """Take one run of a script. A rank that died has no recordings."""
+        """Take one run of a script. A rank that died early has no recording."""
         if self.observers:
             from .._report.views import Job
 
-            kept = {rank: r.observed[_RECORDING] for rank, r in results.items() if r.observed}
+            kept = {
+                rank: r.observed[_RECORDING]
+                for rank, r in results.items()
+                if _RECORDING in r.observed
+            }
             title = shlex.join([os.path.basename(spec.target), *spec.args])
             self._jobs.append(Job(title, spec.world_size, kept, self._hardware, name, is_uniform))
 

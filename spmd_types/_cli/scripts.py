@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
+import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Final, TypeVar
 
 from .._output.escaping import printable, printable_lines
 from .._script.cards import CARDS, DEFAULT_CARD
+from .._script.records import RankResult, ScriptSpec
+from .usage import EXIT_INTERRUPTED, UsageError
+
+NPROC_SPELLINGS: Final = ("--nproc-per-node", "--nproc_per_node")
+"""As torchrun has them."""
+_MOST_PATHS_SHOWN: Final = 5
+_Spec = TypeVar("_Spec", bound=ScriptSpec)
 
 
 def add_checking_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +31,38 @@ def add_checking_arguments(parser: argparse.ArgumentParser) -> None:
 def add_gpu_argument(parser: argparse.ArgumentParser) -> None:
     meaning = f"the card to pretend: {', '.join(CARDS)} (default: {DEFAULT_CARD})"
     parser.add_argument("--gpu", type=str.upper, choices=CARDS, metavar="NAME", help=meaning)
+
+
+def add_trial_arguments(parser: argparse.ArgumentParser) -> None:
+    """For a command that only tries the script out."""
+    add = parser.add_argument
+    add("--timeout", type=float, metavar="SECONDS", help="end the script after so long, and report")
+    add("--allow-writes", action="store_true", help="let the script change real files")
+
+
+def as_trial(spec: _Spec, options: argparse.Namespace) -> _Spec:
+    if options.timeout is not None and not options.timeout > 0:
+        raise UsageError("--timeout must be a positive number of seconds")
+    return dataclasses.replace(
+        spec, timeout=options.timeout or math.inf, holds_back_writes=not options.allow_writes
+    )
+
+
+def held_back_by(results: Iterable[RankResult]) -> tuple[str, ...]:
+    """Paths within the working directory are relative to it."""
+    here = os.path.join(os.getcwd(), "")
+    paths = {path.removeprefix(here) for each in results for path in each.held_back}
+    return tuple(sorted(paths, key=lambda path: (os.path.isabs(path), path)))
+
+
+def held_back_lines(paths: Sequence[str]) -> list[str]:
+    more = len(paths) - _MOST_PATHS_SHOWN
+    shown = ", ".join(map(printable, paths[:_MOST_PATHS_SHOWN])) + f" and {more} more" * (more > 0)
+    return [f"Changes to {shown} were held back; --allow-writes lets them through."] * bool(paths)
+
+
+def unless_interrupted(status: int, results: Iterable[RankResult]) -> int:
+    return EXIT_INTERRUPTED if any(each.was_interrupted for each in results) else status
 
 
 def add_script_arguments(parser: argparse.ArgumentParser, *, default: str | None = None) -> None:

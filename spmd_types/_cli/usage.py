@@ -12,6 +12,7 @@ EXIT_CLEAN: Final = 0
 EXIT_FINDINGS: Final = 1
 EXIT_FAILED: Final = 2
 """Bad usage, or a script that failed."""
+EXIT_INTERRUPTED: Final = 130
 
 
 class UsageError(Exception):

@@ -40,6 +40,8 @@ class Network:
         self.groups: list[Sequence[int]] = []
         self.learnt: dict[Any, bytes] = {}
         self.missed: list[int] = []
+        self.on_call: Callable[[Any, int], None] = lambda key, number: None
+        """Hears of each call: the key of its log, and its number there."""
         self._rank, self._known, self._room = rank, known, _MOST_SHARED_BYTES
         self._keys: dict[Any, Any] = {}
         self._repeats: collections.Counter[Any] = collections.Counter()
@@ -91,6 +93,7 @@ class Network:
             log.label = f"over `{log.axis}`" if log.axis else f"over {few}"
         location = self._locate(site.code, site.offset) if site else None
         log.calls.append(LoggedCall(signature, text, location, bool(self.missed)))
+        self.on_call(key, len(log.calls))
         return key, len(log.calls), signature
 
     def _share(self, call: Any, value: Any) -> None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import tempfile
-from multiprocessing.connection import wait
 from typing import Any, Final
 
-from .._launch.failures import died
 from .._launch.fork_server import Request, Surroundings
 from .._launch.launcher import RankProcess
-from .._launch.watchdog import format_dump
-from .._script.records import ShowProgress
+from .._script.files import journal
+from .._script.records import RankResult, ShowProgress
+from .._script.watch import Watch
 from .records import DryRunSpec, Replay, ReplayRequest
 
 MOST_DEFAULT_RANKS: Final = 5
@@ -23,15 +23,20 @@ def replay_ranks(spec: DryRunSpec, show: ShowProgress) -> list[Replay]:
     """Sorted by rank. It gives up at the first whose script fails."""
     replays: dict[int, Replay] = {}
     known: dict[Any, Any] = {}
+    overlays: dict[int, str] = {}
+    watch = Watch(spec.timeout, show)
     spare = _MOST_EXTRA_REPLAYS
 
     def replay(rank: int) -> Replay:
         nonlocal spare
         waiting = [rank]
         while True:
-            made = replays[waiting[-1]] = _replay(
-                ReplayRequest(spec, waiting[-1], scratch, known), show
-            )
+            now = waiting[-1]
+            earlier = [overlays[each] for each in replays if each != now and each in overlays]
+            if spec.holds_back_writes:
+                overlays[now] = os.path.realpath(tempfile.mkdtemp(dir=scratch, prefix=""))
+            request = ReplayRequest(spec, now, overlays.get(now), earlier, known)
+            made = replays[now] = _replay(request, watch)
             known.update(made.learnt)
             # It may have failed for want of what another rank sends. If so, that one goes first.
             needed = [each for each in made.missed[-1:] if made.failure and each != made.rank]
@@ -65,21 +70,20 @@ def peers(first: Replay, world_size: int) -> list[int]:
     return [rank for rank in dict.fromkeys(chosen) if rank != first.rank][: MOST_DEFAULT_RANKS - 1]
 
 
-def _replay(request: ReplayRequest, show: ShowProgress) -> Replay:
-    show(request.rank, "starting")
+def _replay(request: ReplayRequest, watch: Watch) -> Replay:
+    watch.show(request.rank, "starting")
     here = dataclasses.replace(Surroundings.here(), directory=request.spec.directory)
     rank = RankProcess(request.rank, Request(f"{__package__}.rank", "serve", here, ()))
     try:
         rank.await_start()
-        with contextlib.suppress(EOFError, OSError):
+        with contextlib.suppress(OSError):  # It has died, which the watch reports.
             rank.channel.send(request)
-            while rank.channel.fileno() in wait([rank.channel.fileno(), rank.status_socket]):
-                message = rank.channel.recv()
-                if isinstance(message, Replay):
-                    return message
-                show(request.rank, message)
-        death = died(request.rank, rank.exit_status(), format_dump(rank.dump()))
-        return Replay(rank=request.rank, failure=str(death))
+        result = watch.results_of([rank])[request.rank]
+    except KeyboardInterrupt:
+        result = RankResult(failure="  while it was starting", was_interrupted=True)
     finally:
         rank.kill()
         rank.close()
+    made = result if isinstance(result, Replay) else Replay(**vars(result), rank=request.rank)
+    held_back = journal.changed_paths(request.overlay) if request.overlay else ()
+    return dataclasses.replace(made, held_back=held_back)

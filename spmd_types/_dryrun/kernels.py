@@ -14,16 +14,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._core.diagnostics.findings import UnverifiedKind
 from .._runtime.scope import unverified
 from .._script.stubs.kernels.extensions import needs_gpu, refuse
 from .._torch.dispatch import KernelMode
 from .._torch.private import DispatchKey, Generator
 from .dataless import dataless_storage, dataless_tensor, forget_values, is_dataless, placeholder
+from .loops import note_placeholder
 
 MOST_REAL_FLOATS: Final = 1 << 12
 MOST_REAL_INTEGERS: Final = 1 << 20
-PLACEHOLDER_READ: Final = "a placeholder is read for a tensor's value"
 
 _MOST_REMEMBERED: Final = 100_000
 _META: Final = torch.device("meta")
@@ -135,7 +134,7 @@ class _PlannedOp:
         if has_values and (self._written or self._gives_number or self._is_dynamic):
             return func(*args, **kwargs)
         if self._gives_number:
-            unverified(PLACEHOLDER_READ, UnverifiedKind.PLACEHOLDER)
+            note_placeholder()
             return func(*tree_map_only(Tensor, placeholder, args), **kwargs)
         plan = self._plans.get(key)
         if plan is None:
@@ -246,7 +245,7 @@ class _PlannedOp:
     def _on_placeholders(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
         """For an op whose shapes depend on values, or that has no meta kernel."""
         reason = f"the shape of `{func.overloadpacket.__name__}` comes from placeholder values"
-        unverified(reason, UnverifiedKind.PLACEHOLDER)
+        note_placeholder(reason)
         targets = self._targets(args, kwargs)
         stand_ins: dict[int, Tensor] = {}
 

@@ -7,7 +7,6 @@ import os
 import random
 import sys
 import threading
-from collections.abc import Callable
 
 import torch
 import torch._dynamo
@@ -16,9 +15,13 @@ from .._checker.loader import load_integrations
 from .._launch.fork_server import SocketChannel
 from .._script import executed_lines
 from .._script.cards import CARDS
+from .._script.files.exempt import let_through
+from .._script.files.holding import hold_back_writes
 from .._script.run import run_script
-from . import dataless
+from .._script.watch import LineToParent
+from . import dataless, loops
 from .collectives import Network
+from .handover import Handover
 from .kernels import NoDevices
 from .records import Replay, ReplayRequest
 from .stubs import checkpoints, devices, process_groups
@@ -27,26 +30,34 @@ load_integrations()  # Once, in the server that forks the ranks.
 
 
 def serve(channel: SocketChannel) -> None:
-    """Sends words of progress, and then a `Replay`."""
+    """Sends what `Watch` expects, with a `Replay` as the result."""
     os.dup2(2, 1)
-    channel.send(replay(channel.recv(), channel.send))
+    line = LineToParent(channel)
+    line.send(replay(channel.recv(), line))
 
 
-def replay(request: ReplayRequest, show: Callable[[str], None]) -> Replay:
+def replay(request: ReplayRequest, line: LineToParent) -> Replay:
     """This changes PyTorch for the rest of the process."""
     spec = request.spec
     reads_rank = threading.Event()
     network = Network(request.rank, request.known)
     process_groups.install(request.rank, spec.world_size, reads_rank.set)
     network.install()
-    checkpoints.install(request.scratch_folder)
+    if request.overlay is not None:
+        for folder in spec.own_folders:
+            let_through(folder)
+        overlay = hold_back_writes(request.overlay, keeps_versions=True)
+        network.on_call = Handover(overlay, request.earlier_overlays, network.call_logs).meet
+    checkpoints.install()
     dataless.install()
+    if not spec.real:
+        loops.install()
     _seed()
     gc.freeze()  # Collections would otherwise walk, and so copy, all that the server imported.
     gpus = process_groups.ranks_per_node(spec.world_size)
     devices.install(NoDevices(network.communicate, spec.real), CARDS[spec.gpu], gpus)
     lines = executed_lines.watch_lines(None if spec.is_module else spec.target)
-    result = run_script(spec, show)
+    result = run_script(spec, line.send, line.tell)
     sys.settrace(None)
     return Replay(
         **vars(result),

@@ -23,8 +23,9 @@ class DryRunSpec(ScriptSpec):
 class ReplayRequest:
     spec: DryRunSpec
     rank: int
-    scratch_folder: str
-    """For what the script saves, shared by the ranks."""
+    overlay: str | None
+    """The folder that takes the script's writes, unless they are allowed."""
+    earlier_overlays: Sequence[str]
     known: Mapping[Any, Any]
     """What earlier replays have learnt of the results of collectives."""
 

@@ -143,6 +143,17 @@ class RankProcess:
         self._stacks.close()
 
 
+def dumps_of(ranks: Sequence[RankProcess], seconds: float = _PATIENCE_SECONDS) -> dict[int, str]:
+    """Ask these ranks for their stacks, and wait for them."""
+    for rank in ranks:
+        rank.request_dump()
+    deadline = time.monotonic() + seconds
+    for rank in ranks:
+        while not (is_whole(rank.dump()) or rank.has_ended() or time.monotonic() > deadline):
+            time.sleep(0.02)
+    return {rank.number: rank.dump() for rank in ranks}
+
+
 class LocalJob:
     """Ranks that each call `entry(channel)`, in which `init_process_group()` works.
 
@@ -189,14 +200,8 @@ class LocalJob:
 
     def stacks(self, numbers: Iterable[int]) -> dict[int, str]:
         """What these ranks are doing now. The text is empty for one that does not answer."""
-        ranks = [self.ranks[number] for number in numbers]
-        for rank in ranks:
-            rank.request_dump()
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        for rank in ranks:
-            while not (is_whole(rank.dump()) or rank.has_ended() or time.monotonic() > deadline):
-                time.sleep(0.02)
-        return {rank.number: format_dump(rank.dump()) for rank in ranks}
+        dumps = dumps_of([self.ranks[number] for number in numbers])
+        return {number: format_dump(dump) for number, dump in dumps.items()}
 
     def kill(self) -> None:
         """Have the ranks killed, without waiting. Any thread may call this."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Final
 
@@ -22,21 +23,23 @@ def rank_variables(
         "LOCAL_WORLD_SIZE": per_node,
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": store_port or _DEFAULT_PORT,
+        "GROUP_WORLD_SIZE": world_size // per_node,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": world_size,
+        "TORCHELASTIC_RUN_ID": "none",
         "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": store_port is not None,
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
     }
     if store_port is None:
-        variables |= {
-            "ROLE_RANK": rank,
-            "ROLE_WORLD_SIZE": world_size,
-            "GROUP_WORLD_SIZE": world_size // per_node,
-            "TORCHELASTIC_RUN_ID": "none",
-            "TORCHELASTIC_MAX_RESTARTS": 0,
-            "CUDA_VISIBLE_DEVICES": "",
-        }
+        variables["CUDA_VISIBLE_DEVICES"] = ""
     else:
-        variables |= {
-            "TORCHELASTIC_USE_AGENT_STORE": True,
-            "GLOO_SOCKET_IFNAME": _INTERFACE,
-            "NCCL_SOCKET_IFNAME": _INTERFACE,
-        }
+        variables |= {"GLOO_SOCKET_IFNAME": _INTERFACE, "NCCL_SOCKET_IFNAME": _INTERFACE}
     return {name: str(value) for name, value in variables.items()}
+
+
+def attempt() -> str:
+    """How often torchrun has restarted the ranks."""
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

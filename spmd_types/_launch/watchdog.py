@@ -70,13 +70,21 @@ def format_dump(dump: str) -> str:
     return "  Another thread:\n".join(reversed(threads))
 
 
-def _format_thread(block: str) -> str:
+def main_thread_frames(dump: str) -> list[traceback.FrameSummary]:
+    """Outermost first."""
+    return next(filter(None, map(_frames, reversed(dump.split("\n\n")))), [])
+
+
+def _frames(block: str) -> list[traceback.FrameSummary]:
     frames = [
         traceback.FrameSummary(_unescape(file), int(line) if line.isdigit() else 0, _unescape(name))
         for file, line, name in reversed(_FRAME.findall(block))
     ]
-    if frames and frames[0].filename == "<string>":
-        del frames[0]
+    return frames[1:] if frames and frames[0].filename == "<string>" else frames
+
+
+def _format_thread(block: str) -> str:
+    frames = _frames(block)
     ours = [frame for frame in frames if os.path.dirname(frame.filename) == _HERE]
     if len(ours) < len(frames):
         frames = [frame for frame in frames if frame not in ours]

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from .._core.diagnostics.errors import SpmdTypeError
 from .._core.diagnostics.locations import user_location
 from .._output.formats import Outcome
+from .._script.files.exempt import let_through
 from .hardware import Hardware
 from .recording.recorder import ReportRecorder
 from .views import Job
@@ -28,6 +29,7 @@ class BlockReport(ReportRecorder):
             raise TypeError(f"`hardware` must be a dict of figures, got {hardware!r}")
         super().__init__()
         self._hardware = None if hardware is None else Hardware.of(hardware)
+        let_through(folder)
         self._folder = prepare_folder(folder)
         self._title = str(user_location() or "typecheck")
         self._rank, self._world_size, self._is_fake = 0, 1, False

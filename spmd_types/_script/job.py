@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
 import math
 import os
 import pickle
+import signal
 import sys
-import time
+import tempfile
+import threading
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import wait
-from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
@@ -19,13 +20,19 @@ from torch.distributed.rendezvous import rendezvous
 from .._core.diagnostics.errors import SpmdTypeError
 from .._launch.failures import died
 from .._launch.fork_server import SocketChannel
-from .._launch.launcher import LocalJob, RankProcess
+from .._launch.launcher import LocalJob
 from .._launch.polling import poll
-from .._launch.watchdog import format_dump, last_words
+from .._launch.torchrun import attempt
+from .._launch.watchdog import last_words
+from .._torch.patching import Original, Patches
 from .._torch.private import PrefixStore, Store
 from .cards import CARDS
+from .files import journal
+from .files.exempt import let_through
+from .files.holding import hold_back_writes
 from .records import RankResult, Results, ScriptSpec, ShowProgress
 from .run import run_script
+from .watch import ENDINGS, LineToParent, Watch, with_earlier_observations
 
 # After one rank has failed, how long the others have to say what they found.
 _GRACE_SECONDS = 15.0
@@ -35,62 +42,56 @@ _LARGEST_MESSAGE = 4 << 20
 _STAND_INS = f"{__package__}.stubs.real.rank"
 
 
-def _stuck(error: BaseException) -> RankResult:
-    assert isinstance(error, SpmdTypeError)
-    return RankResult((error.diagnostic,))
-
-
 def serve(channel: SocketChannel) -> None:
-    """Sends words of progress, and then a `RankResult`."""
-    spec: ScriptSpec = channel.recv()
-    if not spec.keeps_stdout:
+    """Sends what `Watch` expects."""
+    spec, overlay = channel.recv()
+    _direct_output(spec)
+    line = LineToParent(channel)
+    last_words.append(lambda error: line.send(_stuck(line.latest, error)))
+    if overlay is not None:
+        for folder in spec.own_folders:
+            let_through(folder)
+        hold_back_writes(overlay)
+    line.send(_run_on_device(spec, line.send, line.tell))
+
+
+def _direct_output(spec: ScriptSpec) -> None:
+    if spec.shown_ranks is not None and int(os.environ["RANK"]) not in spec.shown_ranks:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         os.dup2(2, 1)
-    last_words.append(lambda error: channel.send(_stuck(error)))
-    channel.send(_run_on_device(spec, channel.send))
+    elif not spec.keeps_stdout:
+        os.dup2(2, 1)
 
 
-def _run_on_device(spec: ScriptSpec, show: Callable[[str], None] = lambda _: None) -> RankResult:
+def _stuck(so_far: RankResult, error: BaseException) -> RankResult:
+    assert isinstance(error, SpmdTypeError)
+    return dataclasses.replace(so_far, diagnostics=(*so_far.diagnostics, error.diagnostic))
+
+
+def _run_on_device(
+    spec: ScriptSpec, show: Callable[[str], None], tell: Callable[[RankResult], None]
+) -> RankResult:
     if spec.device == "cpu":
         importlib.import_module(_STAND_INS).install(CARDS[spec.gpu])
-    return run_script(spec, show)
+    return run_script(spec, show, tell)
 
 
 def run_locally(spec: ScriptSpec, show: ShowProgress) -> Results:
     # Every optimizer imports Dynamo, which is better done once.
     preload = ["torch._dynamo", *[_STAND_INS] * (spec.device == "cpu")]
-    with contextlib.closing(LocalJob(serve, spec.world_size, preload)) as job:
-        job.start()
-        for rank in job.ranks:
-            with contextlib.suppress(OSError):  # It has died, which is reported below.
-                rank.channel.send(spec)
-        results: dict[int, RankResult] = {}
-        deadline = math.inf
-        while len(results) < spec.world_size and (left := deadline - time.monotonic()) > 0:
-            running = [rank for rank in job.ranks if rank.number not in results]
-            sources: dict[Any, RankProcess] = {
-                end: r for r in running for end in (r.channel, r.status_socket)
-            }
-            for rank in {sources[end] for end in wait(list(sources), min(left, 3600))}:
-                message = _receive(rank)
-                if isinstance(message, str):
-                    show(rank.number, message)
-                    continue
-                results[rank.number] = message
-                if not message.finished:
-                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        # The script's threads and exit handlers may still be saving something.
-        for rank in job.ranks if deadline == math.inf else ():
-            wait([rank.status_socket])
-    return results
-
-
-def _receive(rank: RankProcess) -> RankResult | str:
-    with contextlib.suppress(EOFError, OSError):
-        if wait([rank.channel.fileno()], 0):
-            message: RankResult | str = rank.channel.recv()
-            return message
-    death = died(rank.number, rank.exit_status(), format_dump(rank.dump()))
-    return RankResult(failure=str(death), has_died=True)
+    with tempfile.TemporaryDirectory(prefix="spmd-types-") as scratch:
+        overlay = os.path.realpath(scratch) if spec.holds_back_writes else None
+        with contextlib.closing(LocalJob(serve, spec.world_size, preload)) as job:
+            job.start()
+            for rank in job.ranks:
+                with contextlib.suppress(OSError):  # It has died, which the watch reports.
+                    rank.channel.send((spec, overlay))
+            watch = Watch(spec.timeout, show)
+            results = watch.results_of(job.ranks, _GRACE_SECONDS)
+            if all(each.finished for each in results.values()):
+                watch.await_ends(job.ranks)
+        held_back = journal.changed_paths(scratch)
+    return {rank: dataclasses.replace(each, held_back=held_back) for rank, each in results.items()}
 
 
 def launched_world_size() -> int | None:
@@ -104,18 +105,55 @@ def launched_world_size() -> int | None:
 def run_as_rank(spec: ScriptSpec, report: Callable[[Results], int]) -> int:
     """Be a rank of a launched job. One rank calls `report`, and all return its exit status."""
     store, rank, world_size = next(rendezvous("env://"))
-    meeting = PrefixStore("spmd_types.run", store)
-    stdout = os.dup(1)
+    # Under --max-restarts, the store outlives the ranks.
+    meeting = PrefixStore(f"spmd_types.run/{attempt()}", store)
+    outputs, process, exit_now = (os.dup(1), os.dup(2)), os.getpid(), os._exit
+    latest = RankResult()
+
+    def tell(so_far: RankResult) -> None:
+        nonlocal latest
+        news = so_far.diagnostics[len(latest.diagnostics) :]
+        latest = with_earlier_observations(so_far, latest)
+        for each in news:  # If every rank crashes, none is left to report.
+            os.write(outputs[1], f"rank {rank} found {each.code} at {each.location}\n".encode())
+        if news:
+            with contextlib.suppress(dist.DistError):
+                meeting.set(f"interim/{rank}", pickle.dumps(so_far.diagnostics))  # type: ignore[arg-type]
 
     def conclude(result: RankResult) -> int:
+        # The launcher asks every rank to end when one has. It kills those that take too long.
+        for number in ENDINGS if threading.current_thread() is threading.main_thread() else ():
+            signal.signal(number, signal.SIG_IGN)
         sys.stdout.flush()
-        os.dup2(stdout, 1)
+        for descriptor, output in enumerate(outputs, 1):
+            os.dup2(output, descriptor)
         return _conclude(meeting, rank, world_size, result, report)
 
-    if not spec.keeps_stdout:
-        os.dup2(2, 1)
-    last_words.append(lambda error: os._exit(conclude(_stuck(error))))
-    return conclude(_run_on_device(spec))
+    patches = Patches()
+
+    @patches.wrap(os, "_exit")
+    def conclude_and_exit(_: Original, status: int) -> None:
+        if os.getpid() == process:
+            failure = str(died(rank, status, ""))
+            status = conclude(dataclasses.replace(latest, failure=failure, has_died=True))
+        exit_now(status)
+
+    _direct_output(spec)
+    last_words.append(lambda error: exit_now(conclude(_stuck(latest, error))))
+    signal.signal(signal.SIGTERM, _interrupt)
+    os.register_at_fork(after_in_child=_restore_termination)
+    with patches.applied():
+        result = _run_on_device(spec, lambda doing: None, tell)
+    return conclude(result)
+
+
+def _interrupt(*_: object) -> None:
+    raise KeyboardInterrupt("the launcher asked this rank to end")
+
+
+def _restore_termination() -> None:
+    if signal.getsignal(signal.SIGTERM) is _interrupt:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _conclude(
@@ -151,3 +189,5 @@ def _results(store: Store, size: int) -> Iterator[tuple[int, RankResult]]:
     for rank in range(size):
         if store.check([f"result/{rank}"]):
             yield rank, pickle.loads(store.get(f"data/{rank}"))
+        elif store.check([f"interim/{rank}"]):
+            yield rank, RankResult(pickle.loads(store.get(f"interim/{rank}")))

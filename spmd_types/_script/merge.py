@@ -11,7 +11,7 @@ from .._core.diagnostics.codes import CODES, Code, Layer
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.findings import Summary, Unverified
 from .._launch.failures import format_ranks, lost_a_peer
-from .records import Results
+from .records import RankResult, Results
 
 _Source = TypeVar("_Source")
 
@@ -78,9 +78,20 @@ def failures(results: Results) -> list[str]:
     return [
         text
         if results[ranks[0]].has_died
-        else f"the script failed on {format_ranks(ranks)}:\n{text}"
+        else f"the script {_fate(results[ranks[0]])} on {format_ranks(ranks)}:\n{text}"
         for text, ranks in ranks_with.items()
     ]
+
+
+def _fate(result: RankResult) -> str:
+    if result.timed_out:
+        return "ran out of its --timeout"
+    return "was interrupted" if result.was_interrupted else "failed"
+
+
+def was_called_off(results: Iterable[RankResult]) -> bool:
+    """If so, nothing more should be started."""
+    return any(each.was_interrupted or each.timed_out for each in results)
 
 
 def all_finished(results: Results, started: int) -> bool:

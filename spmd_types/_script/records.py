@@ -31,6 +31,13 @@ class ScriptSpec:
     """With "cpu", a real rank stands in for CUDA and NCCL. Otherwise nothing is changed."""
     gpu: str = DEFAULT_CARD
     """The card that is pretended, if one is."""
+    holds_back_writes: bool = False
+    own_folders: tuple[str, ...] = ()
+    """Where the observers write, which is never held back."""
+    timeout: float | None = None
+    """The seconds that the ranks have in all. With any, even inf, a long silence is announced."""
+    shown_ranks: tuple[int, ...] | None = None
+    """If given, the output of the other ranks is dropped."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,12 @@ class RankResult:
     has_died: bool = False
     """Whether its process ended without an answer."""
     observed: Mapping[str, Any] = field(default_factory=dict)
-    """The result of each of `ScriptSpec.observers`. Empty if the rank died or was stuck."""
+    """The result of each of `ScriptSpec.observers`. Some lack if the rank died or was stuck."""
+    was_interrupted: bool = False
+    """By Ctrl-C, or a request to terminate."""
+    timed_out: bool = False
+    held_back: tuple[str, ...] = ()
+    """The paths that the script would have changed."""
 
     # These are filled in only under a limit on the steps.
     steps: int = 0
@@ -54,6 +66,13 @@ class RankResult:
     """Whether the limit ended the script."""
     saw_types: bool = False
     saw_wrapper: bool = False
+
+
+@dataclass(frozen=True)
+class Interim:
+    """What stands for a rank's result, should it send no other."""
+
+    result: RankResult
 
 
 Results: TypeAlias = Mapping[int, RankResult]

@@ -23,8 +23,9 @@ from .._core.mesh_axis import flatten_axes
 from .._runtime.mesh.current import to_mesh
 from .._runtime.scope import Scope, current_scope, enter
 from .._torch.patching import Original, Patches
+from .interim import Interims
 from .records import RankResult, ScriptSpec
-from .steps import Steps, StopScript
+from .steps import EndlessLoop, Steps, StopScript
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _INTERCEPTORS = tuple(
@@ -33,17 +34,25 @@ _INTERCEPTORS = tuple(
 )
 
 
-def run_script(spec: ScriptSpec, show: Callable[[str], None] = lambda doing: None) -> RankResult:
-    """Run the script as `__main__`, collecting its type errors. `show` is told of its steps."""
+def run_script(
+    spec: ScriptSpec, show: Callable[[str], None], tell: Callable[[RankResult], None]
+) -> RankResult:
+    """Run the script as `__main__`, collecting its type errors.
+
+    `show` hears of its steps, and `tell` of what it has found so far.
+    """
     named = {name: make() for name, make in spec.observers.items()}
     for observer in named.values():
         observer.show = show
-    if spec.steps is None:
-        result = _run_checked(spec, [*named.values()])
-    else:
-        steps = Steps(spec.steps, show)
-        # Last, so that the others have seen the step at which it stops the script.
-        result = steps.added_to(_run_checked(spec, [*named.values(), steps]))
+    steps = None if spec.steps is None else Steps(spec.steps, show)
+
+    def with_steps(result: RankResult) -> RankResult:
+        return steps.added_to(result) if steps else result
+
+    interims = Interims(named, lambda result: tell(with_steps(result)))
+    with interims.until_exit.applied():
+        # After the others, so that they have seen the step at which it stops the script.
+        result = with_steps(_run_checked(spec, [*named.values(), *filter(None, [steps]), interims]))
     observed = {name: observer.result() for name, observer in named.items()}
     return dataclasses.replace(result, observed=observed)
 
@@ -55,6 +64,7 @@ def _run_checked(spec: ScriptSpec, observers: Sequence[Observer]) -> RankResult:
     )
     raised: tuple[Diagnostic, ...] = ()
     findings = failure = None
+    was_interrupted = False
     try:
         with (
             checking as findings,
@@ -67,15 +77,18 @@ def _run_checked(spec: ScriptSpec, observers: Sequence[Observer]) -> RankResult:
     except SystemExit as ending:
         status = ending.code
         failure = f"exited with status {status}" if isinstance(status, int) else str(status)
-    except Exception as error:
+    except (Exception, KeyboardInterrupt, EndlessLoop) as error:
         if findings is None:
             raise
-        failure = _own_traceback(error)
+        failure, was_interrupted = _own_traceback(error), isinstance(error, KeyboardInterrupt)
     assert findings is not None
     found = tuple(findings.diagnostics)
     known = {(each.code, each.location) for each in found}
     new = tuple(each for each in raised if (each.code, each.location) not in known)
-    return RankResult(found + new, findings.summary, failure, not raised and failure is None)
+    has_finished = not raised and failure is None
+    return RankResult(
+        found + new, findings.summary, failure, has_finished, was_interrupted=was_interrupted
+    )
 
 
 def _run_as_main(spec: ScriptSpec) -> None:
@@ -106,6 +119,9 @@ def _own_traceback(error: BaseException) -> str:
     kept = [frame for frame in frames[:-1] if not _only_passes_on(frame)] + frames[-1:]
     if len(kept) > 1 and "func(" in (kept[-1].line or "") and _only_passes_on(kept[-1]):
         kept.pop()
+    if isinstance(error, EndlessLoop):
+        own = [frame for frame in kept if not frame.filename.startswith(_PACKAGE)]
+        return "".join([*traceback.format_list(own), str(error)])
     shown.stack = traceback.StackSummary.from_list(kept)
     return "".join(shown.format()).rstrip()
 

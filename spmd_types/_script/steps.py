@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch.optim import Optimizer
@@ -13,17 +13,24 @@ from torch.optim import Optimizer
 from .._checker.events import Observer
 from .._checker.session import session_of
 from .._core.diagnostics.diagnostic import Diagnostic
-from .._runtime.scope import Session, current_scope
+from .._runtime.scope import Session, current_scope, unverified
 from .._torch.patching import for_good
 from .records import RankResult
+
+# How many times its steps one optimizer may make while another lags, as a critic does.
+_PATIENCE: Final = 16
 
 
 class StopScript(BaseException):
     """Ends the script early, as a success. `except Exception` does not catch it."""
 
 
+class EndlessLoop(BaseException):
+    """Ends the script as a failure. A loop that tries again does not catch it."""
+
+
 class Steps(Observer):
-    """Stops when every optimizer has made `limit` steps, or one would make more."""
+    """Stops when every optimizer has made `limit` steps, or some seem to make none."""
 
     def __init__(self, limit: int, show: Callable[[str], None]) -> None:
         self.done = 0
@@ -55,7 +62,7 @@ class Steps(Observer):
             self._at("forward")
 
     def _at(self, phase: str) -> None:
-        self._show(f"step {self.done + 1} of {self._limit}: {phase}")
+        self._show(f"step {min(self.done + 1, self._limit)} of {self._limit}: {phase}")
 
     def on_declare(self, tensor: torch.Tensor, before: Any) -> None:
         self.saw_types = True
@@ -73,17 +80,34 @@ class Steps(Observer):
         self._at("backward")
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if self._counts.get(optimizer, 0) >= self._limit:
-            self._stop()
+        count = self._counts.get(optimizer, 0)
+        if count >= self._limit:
+            late = self._late_optimizers()
+            if not late or count >= _PATIENCE * self._limit:
+                for each in late:
+                    made = f"{self._counts[each]} of {self._limit} steps"
+                    unverified(f"an optimizer, {type(each).__name__}, made only {made}")
+                self._stop()
         self._at("optimizer")
+
+    def _late_optimizers(self) -> list[Optimizer]:
+        """One that has not stepped, and only shares the others' parameters, is a leftover."""
+        counts = dict(self._counts)
+        done = [each for each, count in counts.items() if count >= self._limit]
+        updated = {id(parameter) for each in done for parameter in _trained_by(each)}
+        return [
+            each
+            for each, count in counts.items()
+            if count < self._limit
+            and (count or any(id(parameter) not in updated for parameter in _trained_by(each)))
+        ]
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
         self.done = max(self.done, self._counts[optimizer])
         if min(self._counts.values()) >= self._limit:
             self._stop()
-        if self.done < self._limit:
-            self._at("forward")
+        self._at("forward")
 
     def on_exit(self, error: BaseException | None) -> None:
         axes = session_of(current_scope()).reduced_axes
@@ -92,3 +116,8 @@ class Steps(Observer):
     def _stop(self) -> None:
         self.has_stopped = True
         raise StopScript
+
+
+def _trained_by(optimizer: Optimizer) -> list[torch.Tensor]:
+    groups = getattr(optimizer, "param_groups", ())
+    return [each for group in groups for each in group["params"] if each.requires_grad]

@@ -59,6 +59,15 @@ def test_it_stops_once_every_optimizer_has_made_its_steps(check, options, seen):
     assert check(MESH, TRAINING, options=options).assert_clean().err.split() == seen.split()
 
 
+@pytest.mark.parametrize(("every", "seen", "gaps"), [(3, "a a a b a a a b", 0), (99, "a " * 33, 1)])
+def test_it_waits_a_while_for_an_optimizer_that_steps_less_often(check, every, seen, gaps):
+    seldom = f"""if name == "b" and (step + 1) % {every}: continue
+            print(name)"""
+    ran = check(MESH, TRAINING.replace('print(f"{name}{step}")', seldom)).assert_clean()
+    assert ran.err.split() == seen.split()
+    assert sum("only 0 of 2 steps" in each["reason"] for each in ran.summary["unverified"]) == gaps
+
+
 def test_a_module_with_arguments(cli, write):
     write(MESH, "print(__name__, sys.argv[1:])", name="package/train.py")
     ran = cli("--format", "json", "--world-size", 2, "-m", "package.train", "--steps", "x y")

@@ -49,10 +49,9 @@ def test_no_target_is_missing_under_check(tmp_path):
         + "torch.distributed.init_process_group('nccl')\n"
         + "spmd.assert_type(torch.ones(2), {torch.distributed.group.WORLD: spmd.V}).exp()\n"
         + "from spmd_types._torch.patching import missing\n"
-        + f"open({str(tmp_path / 'missing')!r}, 'w').write(repr(list(missing)))\n"
+        + "assert not missing, missing\n"
     )
-    output_of("-m", "spmd_types", "check", "--world-size", "2", str(script))
-    assert (tmp_path / "missing").read_text() == "[]"
+    assert "No findings" in output_of("-m", "spmd_types", "check", "--world-size", "2", str(script))
 
 
 FSDP = "torch.distributed.fsdp._fully_shard"

@@ -22,11 +22,17 @@ from ..config import Config
 from ..finish import add_report_arguments, finish, settings
 from ..report_options import Report
 from ..scripts import (
+    NPROC_SPELLINGS,
     add_checking_arguments,
     add_gpu_argument,
     add_script_arguments,
+    add_trial_arguments,
+    as_trial,
+    held_back_by,
+    held_back_lines,
     print_failures,
     status_line,
+    unless_interrupted,
 )
 from ..usage import UsageError, suggestion
 from .profile import applying
@@ -82,17 +88,19 @@ class CheckSummary:
     ops_checked: int
     ops_unverified: int
     unverified: tuple[Unverified, ...]
+    held_back: tuple[str, ...]
 
     def __str__(self) -> str:
         regions = [f"  {region}" for region in self.unverified[:_MOST_REGIONS_SHOWN]]
         if (more := len(self.unverified) - len(regions)) > 0:
             regions.append(f"  and {more} more, which --format json lists")
-        return "\n".join([*map(str, self.runs), *(["Unverified:"] * bool(regions)), *regions])
+        lines = [*map(str, self.runs), *(["Unverified:"] * bool(regions)), *regions]
+        return "\n".join([*lines, *held_back_lines(self.held_back)])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--world-size", type=int, metavar="N", help="how many ranks the job has")
+    add("--world-size", *NPROC_SPELLINGS, type=int, metavar="N", help="how many ranks the job has")
     add_gpu_argument(parser)
     add_checking_arguments(parser)
     add("--real", action="store_true", help="compute values, on the CPU")
@@ -100,6 +108,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", metavar="LIST", help="the ranks to replay, such as 0,8-11, or `all`")
     add("--profile", metavar="FILE", help="apply the types that `run --record` found")
     add("--name", action="append", help="run only this configuration; may be repeated")
+    add_trial_arguments(parser)
     Report.add_arguments(parser, estimates=True)
     add_report_arguments(parser)
     add_script_arguments(parser, default="every configuration")
@@ -108,12 +117,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     specs = _specs(options, settings(options))
     report = Report(options)
-    runs = [_check(name, spec, report) for name, spec in specs.items()]
+    runs: list[Checked] = []
+    for name, spec in specs.items():
+        runs.append(_check(name, spec, report))
+        if any(replay.was_interrupted for replay in runs[-1].replays):
+            break
     replays = [replay for run in runs for replay in run.replays]
     diagnostics, summary = _merge_runs(runs)
-    return finish(
+    status = finish(
         diagnostics,
-        CheckSummary(tuple(map(_summary_of, runs)), **vars(summary)),
+        CheckSummary(
+            tuple(map(_summary_of, runs)), **vars(summary), held_back=held_back_by(replays)
+        ),
         options,
         files=sorted({file for replay in replays for file in replay.lines}),
         could_find=lambda code, lines: any(_could_find(run, code, lines) for run in runs),
@@ -121,6 +136,7 @@ def main(options: argparse.Namespace) -> int:
         cut_short=not all(replay.finished for replay in replays),
         publish=report.write,
     )
+    return unless_interrupted(status, replays)
 
 
 def _specs(options: argparse.Namespace, config: Config) -> dict[str | None, DryRunSpec]:
@@ -177,7 +193,7 @@ def _with_options(spec: DryRunSpec, options: argparse.Namespace) -> DryRunSpec:
     if ranks and max(ranks) >= size:
         raise UsageError(f"there is no rank {max(ranks)} in a world of {size}")
     return dataclasses.replace(
-        spec,
+        as_trial(spec, options),
         target=spec.target if spec.is_module else path,
         world_size=size,
         steps=options.steps or spec.steps,

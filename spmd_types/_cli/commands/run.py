@@ -15,6 +15,8 @@ from . import profile
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     real_ranks.add_arguments(parser)
+    meaning = "the wait for a rank (default: 300)"
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help=meaning)
     either = parser.add_mutually_exclusive_group().add_argument
     either("--record", metavar="FILE", help="infer types, and add them to this profile")
     either("--profile", metavar="FILE", help="apply the types that --record found")

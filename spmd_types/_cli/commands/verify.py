@@ -14,13 +14,20 @@ from typing import TYPE_CHECKING, Final, NamedTuple
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._output.formats import counted
-from ..._script.merge import all_finished, failures
+from ..._script.merge import all_finished, failures, was_called_off
 from ..._script.records import Results, ScriptSpec
 from .. import real_ranks
 from ..finish import add_report_arguments
 from ..real_ranks import AuditedSummary
 from ..report_options import Report
-from ..scripts import add_script_arguments, status_line
+from ..scripts import (
+    add_script_arguments,
+    add_trial_arguments,
+    as_trial,
+    held_back_by,
+    held_back_lines,
+    status_line,
+)
 from ..usage import UsageError
 from . import profile
 
@@ -41,6 +48,7 @@ class VerifiedSummary(AuditedSummary):
     widened: tuple[str, ...]
     precision: float | None
     matches_reference: bool
+    held_back: tuple[str, ...]
 
     def __str__(self) -> str:
         lines = [
@@ -57,7 +65,7 @@ class VerifiedSummary(AuditedSummary):
             lines.append(f"The updates receive {self.multiple}.")
         if self.matches_reference:
             lines.append("One rank computes the same gradients.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *held_back_lines(self.held_back)])
 
 
 class _Run(NamedTuple):
@@ -75,13 +83,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-widen", action="store_true", help="leave 16-bit types as they are")
     add("--tape-limit", type=float, metavar="GIB", help="of each rank's tape (default: 16)")
     add("--record", metavar="FILE", help="if the run passes, add its types to this profile")
+    add_trial_arguments(parser)
     Report.add_arguments(parser, estimates=False)
     add_report_arguments(parser)
     add_script_arguments(parser)
 
 
 def main(options: argparse.Namespace) -> int:
-    spec, reference_args = real_ranks.script_spec(options), _reference_args(options)
+    spec = as_trial(real_ranks.script_spec(options), options)
+    reference_args = _reference_args(options)
     if options.nproc is None:
         raise UsageError("give the number of ranks with --nproc N, before the script")
     if options.steps is not None and options.steps < 1:
@@ -89,6 +99,8 @@ def main(options: argparse.Namespace) -> int:
     if options.tape_limit is not None and not 0 < options.tape_limit < math.inf:
         raise UsageError("--tape-limit must be a positive number of GiB")
     report, audit = Report(options), real_ranks.audit_settings(options)
+    if options.timeout is not None:  # So that a missing rank is named before the time is up.
+        audit = dataclasses.replace(audit, timeout=options.timeout / 2)
     recording = profile.Recording(options.record, audit.tolerance)
 
     # These load torch, which the other commands and `--help` do without.
@@ -96,6 +108,7 @@ def main(options: argparse.Namespace) -> int:
     from ..._verify.recording.observer import Taping
 
     with examination.tape_folder() as folder:
+        spec = dataclasses.replace(spec, own_folders=(folder,))
         taping = Taping(
             Path(folder, "job"),
             int((options.tape_limit or examination.DEFAULT_TAPE_GIB) * (1 << 30)),
@@ -125,7 +138,7 @@ def main(options: argparse.Namespace) -> int:
         options,
         report,
         also_found=found,
-        extend_summary=functools.partial(_summary, run.examined, conclusion),
+        extend_summary=functools.partial(_summary, run, conclusion),
         verdict=conclusion.verdict,
         keep=is_news,
     )
@@ -153,7 +166,8 @@ def _run(spec: ScriptSpec, audit: Audit, nproc: int, taping: Taping) -> _Run:
     observers = {**spec.observers, _TAPE: functools.partial(Taper, taping)}
     ran, results = real_ranks.run_here(dataclasses.replace(spec, observers=observers), audit, nproc)
     results = _without_those_left_waiting(results)
-    if failures(results) and was_widened(taping.folder, nproc):
+    has_failed = failures(results) and not was_called_off(results.values())
+    if has_failed and was_widened(taping.folder, nproc):
         profile.tell("the script failed with 16-bit types widened, so it is run again as written")
         folder = taping.folder / "as written"
         return _run(spec, audit, nproc, dataclasses.replace(taping, folder=folder, widens=False))
@@ -182,6 +196,9 @@ def _compared(parallel: Examined, spec: ScriptSpec, audit: Audit, taping: Taping
 
     taping = dataclasses.replace(taping, initial_weights=initial_weights(parallel.job))
     alone = _run(spec, audit, 1, taping)
+    if was_called_off(alone.results.values()):
+        reason = "that run was interrupted, or ran out of time"
+        return examination.not_compared(parallel.conclusion, reason, "give it longer")
     if failed := failures(alone.results):
         return examination.not_compared(
             parallel.conclusion,
@@ -191,14 +208,13 @@ def _compared(parallel: Examined, spec: ScriptSpec, audit: Audit, taping: Taping
     return examination.with_reference(parallel, alone.examined)
 
 
-def _summary(
-    examined: Examined, conclusion: Conclusion, audited: AuditedSummary
-) -> VerifiedSummary:
+def _summary(run: _Run, conclusion: Conclusion, audited: AuditedSummary) -> VerifiedSummary:
     return VerifiedSummary(
         **vars(audited),
         updates=conclusion.updates,
         multiple=conclusion.multiple,
-        widened=tuple(sorted(examined.job.surroundings.widened)),
+        widened=tuple(sorted(run.examined.job.surroundings.widened)),
         precision=conclusion.precision or None,
         matches_reference=conclusion.matches_reference,
+        held_back=held_back_by(run.results.values()),
     )

@@ -1,20 +1,20 @@
-"""Keeping a script's checkpoints, whose values mean nothing, from replacing real ones."""
+"""Saving and loading checkpoints whose tensors have no values, or belong to absent ranks."""
 
 from __future__ import annotations
 
-import builtins
 import concurrent.futures
-import hashlib
+import dataclasses
 import inspect
-import io
 import os
-import shutil
-from pathlib import Path
+import warnings
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.planner import LoadPlan
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._runtime.scope import unverified
@@ -23,64 +23,9 @@ from ..._torch.private import DisableTorchFunction
 from ..dataless import is_dataless, placeholder
 
 
-def install(scratch_folder: str) -> None:
-    """What is saved to a path goes into `scratch_folder`, and is loaded from there."""
-    _redirect_files(scratch_folder)
+def install() -> None:
     _save_no_data()
-    _skip_distributed_checkpoints()
-
-
-def _redirect_files(scratch_folder: str) -> None:
-    def redirected(path: Any) -> str | None:
-        if not isinstance(path, (str, os.PathLike)):
-            return None
-        return os.path.join(
-            scratch_folder, hashlib.sha256(os.fsencode(os.path.abspath(path))).hexdigest()
-        )
-
-    def saved_copy(path: Any) -> str | None:
-        found = redirected(path)
-        return found if found and os.access(found, os.F_OK) else None
-
-    @for_good.wrap(torch.serialization, "save", also=[torch])
-    def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        original(obj, redirected(f) or f, *args, **kwargs)
-
-    @for_good.wrap(torch.serialization, "load", also=[torch])
-    def load(original: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(saved_copy(f) or f, *args, **kwargs)
-
-    @for_good.wrap(os, "stat")  # `os.path.exists`, `getsize` and the like call it.
-    def look(original: Any, path: Any, **kwargs: Any) -> Any:
-        found = saved_copy(path) if kwargs.get("dir_fd") is None else None
-        return original(found or path, **kwargs)
-
-    os.supports_follow_symlinks.add(os.stat)  # `shutil` looks it up there.
-
-    @for_good.wrap(io, "open", also=[builtins])
-    def read(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        return original((mode == "rb" and saved_copy(file)) or file, mode, *args, **kwargs)
-
-    def move(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
-        if found := saved_copy(src):
-            src, dst = found, redirected(dst)
-        return original(src, dst, *args, **kwargs)
-
-    def remove(original: Any, path: Any, **kwargs: Any) -> None:
-        # The copy stays, for a rank that is replayed later.
-        if kwargs.get("dir_fd") is not None or not saved_copy(path):
-            original(path, **kwargs)
-
-    for name in ("replace", "rename"):
-        for_good.wrap(os, name)(move)
-    for name in ("copyfile", "copymode", "copystat"):
-        for_good.wrap(shutil, name)(move)
-    for name in ("remove", "unlink"):
-        for_good.wrap(os, name)(remove)
-
-    @for_good.wrap(Path, "stat")  # Python 3.10 has kept the original `os.stat` for it.
-    def stat(original: Any, path: Path, **kwargs: Any) -> Any:
-        return original(Path(saved_copy(path) or path), **kwargs)
+    _checkpoint_alone()
 
 
 def _save_no_data() -> None:
@@ -103,21 +48,67 @@ def _save_no_data() -> None:
         return tensor
 
 
-def _skip_distributed_checkpoints() -> None:
-    def skip(original: Any, *args: Any, **kwargs: Any) -> None:
-        unverified("torch.distributed.checkpoint neither saves nor loads here")
+def _is_at_hand(value: object) -> bool:
+    """Whether this rank has all of it, as it has a step count or a generator's state."""
+    if not isinstance(value, torch.Tensor):
+        return True
+    with DisableTorchFunction():
+        return type(value) is torch.Tensor and not (value.is_meta or is_dataless(value))
+
+
+class _SavePlanner(DefaultSavePlanner):
+    def set_up_planner(self, *args: Any, **kwargs: Any) -> None:
+        super().set_up_planner(*args, **kwargs)
+        self.state_dict = {key: each for key, each in self.state_dict.items() if _is_at_hand(each)}
+
+
+class _LoadPlanner(DefaultLoadPlanner):
+    def create_local_plan(self) -> LoadPlan:
+        plan = super().create_local_plan()
+        items = [each for each in plan.items if _is_at_hand(self.state_dict[each.dest_index.fqn])]
+        return dataclasses.replace(plan, items=items)
+
+
+def _local_folder(given: dict[str, Any]) -> str | None:
+    storage = given.get("storage_writer") or given.get("storage_reader")
+    if storage is not None and type(storage) not in (FileSystemWriter, FileSystemReader):
+        return None
+    path = given.get("checkpoint_id") or getattr(storage, "path", None)
+    return None if path is None or "://" in os.fspath(path) else os.fspath(path)
+
+
+def _checkpoint_alone() -> None:
+    """A local folder gets what this rank has at hand, so that it can be moved and resumed from."""
+    save_now, load_now = dcp.state_dict_saver.save, dcp.state_dict_loader.load
+
+    def meet(original: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+        unverified("torch.distributed.checkpoint neither saves nor loads weights here")
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         is_alone = given.get("no_dist") or not given.get("use_collectives", True)
         if dist.is_initialized() and not is_alone:  # Every rank must come to the real one too.
             dist.barrier(given.get("process_group"))
+        return given
 
-    def skip_later(*args: Any, **kwargs: Any) -> concurrent.futures.Future[None]:
-        done: concurrent.futures.Future[None] = concurrent.futures.Future()
-        done.set_result(skip(*args, **kwargs))  # type: ignore[func-returns-value]
+    def alone(function: Any, given: dict[str, Any], planner: Any) -> Any:
+        if (folder := _local_folder(given)) is None:
+            return None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That there is only one process.
+            return function(
+                given["state_dict"], checkpoint_id=folder, planner=planner, no_dist=True
+            )
+
+    def save(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return alone(save_now, meet(original, args, kwargs), _SavePlanner())
+
+    def load(original: Any, *args: Any, **kwargs: Any) -> None:
+        alone(load_now, meet(original, args, kwargs), _LoadPlanner(allow_partial_load=True))
+
+    def save_later(*args: Any, **kwargs: Any) -> concurrent.futures.Future[Any]:
+        done: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        done.set_result(save(*args, **kwargs))
         return done
 
-    for name in ("save", "save_state_dict"):
-        for_good.wrap(dcp.state_dict_saver, name, also=[dcp])(skip)
-    for name in ("load", "load_state_dict"):
-        for_good.wrap(dcp.state_dict_loader, name, also=[dcp])(skip)
-    for_good.wrap(dcp.state_dict_saver, "async_save", also=[dcp])(skip_later)
+    for_good.wrap(dcp.state_dict_saver, "save", "save_state_dict", also=[dcp])(save)
+    for_good.wrap(dcp.state_dict_loader, "load", "load_state_dict", also=[dcp])(load)
+    for_good.wrap(dcp.state_dict_saver, "async_save", also=[dcp])(save_later)

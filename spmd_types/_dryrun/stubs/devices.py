@@ -11,7 +11,6 @@ from torch.nn.functional import batch_norm, scaled_dot_product_attention
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import DataLoader
 
-from ..._core.diagnostics.findings import UnverifiedKind
 from ..._runtime.scope import unverified
 from ..._script.cards import Card
 from ..._script.stubs import cuda, devices, fsdp1
@@ -21,7 +20,8 @@ from ..._script.stubs.kernels import cuda_attention, extensions, flash_attn_pack
 from ..._torch.patching import for_good
 from ..._torch.private import DisableTorchFunction, Generator
 from ..dataless import forget_values, is_dataless, placeholder
-from ..kernels import PLACEHOLDER_READ, NoDevices
+from ..kernels import NoDevices
+from ..loops import note_placeholder
 
 _SEEDING: Final = "manual_seed manual_seed_all seed seed_all set_rng_state set_rng_state_all"
 _WITHOUT_WORKERS: Final = {
@@ -50,7 +50,7 @@ def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """These read memory without the dispatcher."""
     with DisableTorchFunction(), _disable_current_modes():
         if type(tensor) in (Tensor, torch.nn.Parameter) and is_dataless(tensor):
-            unverified(PLACEHOLDER_READ, UnverifiedKind.PLACEHOLDER)
+            note_placeholder()
             filled = placeholder(tensor).expand(tensor.shape)
             if func.__name__ == "__repr__":
                 return func(filled, *args, **kwargs)

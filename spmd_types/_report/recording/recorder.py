@@ -67,6 +67,8 @@ class ReportRecorder(Observer):
             self._is_cut,
         )
 
+    result_so_far = result
+
     def on_enter(self) -> None:
         self.findings = session_of(current_scope()).findings
         self._kernels.install()

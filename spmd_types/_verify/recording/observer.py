@@ -67,6 +67,7 @@ class Taper(Observer):
         self._moves: list[Any] = []
         self._depth, self._looked_in = 0, -1
         self._declares_types = False
+        self._noted: object = None
 
     def result(self) -> bool:
         """Whether it stopped the script. The tape is in the folder."""
@@ -96,24 +97,34 @@ class Taper(Observer):
         if writer.is_active:
             with writer.aside():
                 self._updates.script_ends()
-        widened = self._widening.dtypes if self._widening else ()
-        writer.add(
-            Surroundings(
-                frozenset(name for name in _LIBRARIES if name in sys.modules),
-                frozenset(self._weights.wrappers),
-                frozenset(str(dtype).removeprefix("torch.") for dtype in widened),
-                self._declares_types,
-            )
-        )
+        self._note_surroundings()
         writer.close()
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._note_surroundings()
+
+    def _note_surroundings(self) -> None:
+        """As soon as they change, since the process may not live to `on_exit`."""
+        widened = self._widening.dtypes if self._widening else ()
+        seen = (
+            frozenset(name for name in _LIBRARIES if name in sys.modules),
+            frozenset(self._weights.wrappers),
+            frozenset(str(dtype).removeprefix("torch.") for dtype in widened),
+            self._declares_types,
+        )
+        if seen != self._noted:
+            self._noted = seen
+            self._writer.write([Surroundings(*seen)])
 
     def on_declare(self, tensor: Tensor, before: object) -> None:
         self._note_annotation()
 
     def _note_annotation(self) -> None:
-        self._declares_types |= not (
-            called_from("spmd_types._integrations") or called_from("torch")
-        )
+        if not (
+            self._declares_types or called_from("spmd_types._integrations") or called_from("torch")
+        ):
+            self._declares_types = True
+            self._note_surroundings()
 
     def around_function(self, cls: type, args: Sequence[Any], run: Callable[[], Any]) -> Any:
         return self._functions.run(cls, args, run)

@@ -115,6 +115,12 @@ class TapeWriter:
 
     def flush(self) -> None:
         entries, self._entries = self._entries, []
+        self.write(entries)
+
+    def write(self, entries: list[Entry]) -> None:
+        """At once, ahead of what has been added."""
+        if os.getpid() != self._process:
+            return
         with contextlib.suppress(OSError):  # What is missing is then reported as not followed.
             self.values.flush()
             pickle.dump(entries, self._stream)
