@@ -60,7 +60,7 @@ class _ImportWatcher:
     ) -> ModuleSpec | None:
         if name not in _waiting:
             return None
-        finders = [finder for finder in sys.meta_path if finder is not self]
+        finders = [finder for finder in sys.meta_path if not isinstance(finder, _ImportWatcher)]
         spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         loader: Any = spec and spec.loader
         if hasattr(loader, "__dict__") and not isinstance(loader, type):
@@ -81,7 +81,7 @@ def _load_after_executing(loader: object, library: str) -> None:
 
 
 @while_checking.add
-def _watch_imports() -> Undo:
+def watch_imports() -> Undo:
     watcher = _ImportWatcher()
     sys.meta_path.insert(0, watcher)
     return lambda: watcher in sys.meta_path and sys.meta_path.remove(watcher)  # type: ignore[func-returns-value]

@@ -90,7 +90,7 @@ def run_locally(spec: ScriptSpec, show: ShowProgress) -> Results:
             results = watch.results_of(job.ranks, _GRACE_SECONDS)
             if all(each.finished for each in results.values()):
                 watch.await_ends(job.ranks)
-        held_back = journal.changed_paths(scratch)
+        held_back = journal.changed_paths(overlay) if overlay else ()
     return {rank: dataclasses.replace(each, held_back=held_back) for rank, each in results.items()}
 
 
@@ -165,7 +165,8 @@ def _conclude(
         store.add("results", 1)
         store.add("failures", not result.finished)
         poll(lambda: store.add("results", 0) == size or store.add("failures", 0) > 0, math.inf)
-        poll(lambda: store.add("results", 0) == size, _GRACE_SECONDS)
+        grace = _GRACE_SECONDS / 5 if result.was_interrupted else _GRACE_SECONDS  # So were all.
+        poll(lambda: store.add("results", 0) == size, grace)
         reports = (rank == 0 or not store.check(["result/0"])) and store.add("reporter", 1) == 1
         if reports:
             store.set("status", str(report(dict(_results(store, size)))))

@@ -195,6 +195,43 @@ def test_two_nodes_catch_a_planted_fault_in_one_report(script):
     ]
 
 
+RESTARTED = """
+import os, signal, time, train
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+train.train(["type"] if attempt == 0 else [])
+if attempt == 0:
+    if os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(600)
+"""
+
+
+def test_under_torchrun_each_attempt_reports_what_it_found_however_it_ends(script):
+    # PyTorch's own keys must differ between attempts too, if the store outlives them.
+    prelude = (
+        "import os, torch.distributed as dist\n"
+        "store, rank, size = next(dist.rendezvous('env://'))\n"
+        "store = dist.PrefixStore(os.environ['TORCHELASTIC_RESTART_COUNT'], store)\n"
+        "dist.init_process_group('gloo', store=store, rank=rank, world_size=size)\n"
+    )
+    Path("restarted.py").write_text(prelude + RESTARTED)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port, descriptor = listener.getsockname()[1], listener.fileno()
+        job = f"--nproc-per-node=2 --max-restarts=1 --master-addr=127.0.0.1 --master-port={port}"
+        command = f"{job} --local-addr=127.0.0.1 -m spmd_types run restarted.py".split()
+        ran = subprocess.run(
+            [sys.executable, "-c", FIRST_NODE, str(port), str(descriptor), *command],
+            env=ENVIRONMENT,
+            pass_fds=[descriptor],
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+    verdicts = [line for line in ran.stdout.splitlines() if line.startswith(("Found", "No find"))]
+    assert verdicts == ["Found 1 error before the run failed.", "No findings."], ran.stderr
+    assert ran.returncode == 0
+
+
 TEARDOWN = """
 import torch, torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh

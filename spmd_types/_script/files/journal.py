@@ -56,4 +56,5 @@ def changed_paths(folder: str) -> tuple[str, ...]:
                 paths = {each for each in paths if not each.startswith(f"{gone}/")}
         if action not in (Action.REMOVE, Action.MEET):
             paths.add(path)
+    paths = {path for path in paths if not path.startswith(f"{folder}/")}  # Temporary files.
     return tuple(path for path in sorted(paths) if paths.isdisjoint(map(str, Path(path).parents)))

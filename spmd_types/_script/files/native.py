@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Final, NamedTuple
 
-from ..._checker.loader import after_import
+from ..._checker.loader import after_import, load_integrations, watch_imports
 from ..._torch.patching import Original, for_good
 from .calls import Calls
 from .overlay import LARGE_FILE, Overlay
@@ -89,6 +89,9 @@ def install(overlay: Overlay, calls: Calls) -> None:
     for library in _OPENERS:
         after_import(library, functools.partial(patch, library))
     after_import("numpy", lambda numpy: _map_large_arrays_privately(numpy, overlay, calls))
+    # A worker never starts checking, which would do these.
+    load_integrations()
+    watch_imports()
 
 
 def _importers(library: str) -> list[Any]:

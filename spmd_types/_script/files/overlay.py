@@ -33,12 +33,11 @@ class Overlay(Places):
         self.folder, self.keeps_versions = folder, keeps_versions
         self._has_changes = self._is_repeating = False
         self._exemptions, self._thread = Exemptions(), threading.local()
-        for each in (self.tree, f"{folder}/spare"):
-            _make_folders(each)
+        _make_folders(f"{folder}/spare")
 
     def has_changes(self) -> bool:
         """Until it has, reading costs one more system call."""
-        self._has_changes = self._has_changes or posix.access(f"{self.folder}/lock", os.F_OK)
+        self._has_changes = self._has_changes or posix.access(self.tree, os.F_OK)
         return self._has_changes
 
     @contextlib.contextmanager
@@ -213,6 +212,7 @@ class Overlay(Places):
         return version
 
     def _own_folder(self, folder: Place) -> str:
+        _make_folders(self.tree)
         held = self.tree + folder.path
         if not (folder.is_held and stat.S_ISDIR(mode_of(held))):
             self._new_folder(folder, folder.base, 0o700)

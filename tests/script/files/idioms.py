@@ -94,12 +94,13 @@ def work_in_a_new_folder():
     os.chdir("..")
 
 
-def remove_in_workers():
-    for method, name in (("fork", "raw"), ("spawn", "log.txt")):
-        worker = multiprocessing.get_context(method).Process(target=os.remove, args=[name])
+def save_in_workers():
+    for method in ("fork", "spawn"):
+        context = multiprocessing.get_context(method)
+        worker = context.Process(target=torch.save, args=[method, "log.txt"])
         worker.start()
         worker.join()
-        assert not os.path.exists(name)
+        assert torch.load("log.txt") == method
 
 
 def main():
@@ -112,7 +113,7 @@ def main():
         use_temporary_files()
         work_in_a_new_folder()
         if "--workers" in sys.argv:
-            remove_in_workers()
+            save_in_workers()
     dist.barrier()
     assert torch.load("best.ckpt")["step"] == 7 and not os.path.exists("last.pt")
 

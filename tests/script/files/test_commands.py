@@ -50,6 +50,7 @@ def test_a_script_sees_its_writes_and_nobody_else_does(command, arguments, cli, 
     assert snapshot(folder) == before
     assert {"last.pt", "current", "sharded"} <= set(ran.summary["held_back"])
     assert not {"last.tmp", "next", "old"} & set(ran.summary["held_back"])
+    assert not any(map(os.path.isabs, ran.summary["held_back"]))
     assert ran.summary.get("matches_reference", True)
 
 
