@@ -137,6 +137,7 @@ def devices():
     loaded = torch.load(file, map_location=f"cuda:{RANK}")["bias"]
     with torch.device("cuda"):
         made = torch.ones(1)
+    assert x.new_empty(0).set_(torch.UntypedStorage(8, device=x.device)).device == x.device
     for each in (model.bias.grad, copy.deepcopy(model).bias, loaded, made, torch.zeros_like(x)):
         assert each.device == x.device
 

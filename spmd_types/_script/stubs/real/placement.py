@@ -15,13 +15,14 @@ from torch.utils import _device
 from ...._torch.dispatch import KernelMode
 from ...._torch.frames import frame_at, module_of
 from ...._torch.patching import for_good
-from ...._torch.private import DisableTorchFunction, parse_to
+from ...._torch.private import DisableTorchFunction, bindings, parse_to
 from ..answers import tell_program
 from ..devices import (
     STAND_IN_DEVICES,
     STAND_IN_TYPE,
     CurrentGpu,
     OnCpu,
+    as_device,
     gpu_index,
     on_cpu,
     without_cuda,
@@ -273,6 +274,20 @@ def install() -> None:
 
     for storage in (torch.UntypedStorage, torch.TypedStorage):
         for_good.wrap(storage, "cuda")(storage_to_gpu)
+
+    def marked(storage: Any, device: Any) -> Any:
+        if (index := gpu_index(device)) is not None:
+            vars(storage)[MARK] = index
+        return storage
+
+    @for_good.wrap(bindings, "_construct_storage_from_data_pointer")
+    def storage_at(original: Any, address: int, device: Any, size: int) -> Any:
+        return marked(original(address, as_device(device), size), device)
+
+    @for_good.wrap(torch.UntypedStorage, "__new__")
+    def new_storage(original: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        named = {} if device is None else {"device": as_device(device)}
+        return marked(original(*args, **kwargs, **named), device)
 
     @for_good.wrap(torch.serialization, "default_restore_location")
     def restore(original: Any, storage: Any, location: str) -> Any:
