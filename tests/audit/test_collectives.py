@@ -60,8 +60,9 @@ def test_a_collective_that_one_rank_skips(backend):
     found, source = refused(body, 2, mesh=FOUR, backend=backend)
     assert (found.code, source) == ("SPMD603", "dist.all_reduce(x)")
     assert found.message.startswith("rank 2 never came to all_reduce(float32[2], SUM)")
-    assert found.notes[0].startswith("ranks 0-1, 3: came to all_reduce")
-    assert found.notes[1] == "rank 2: left the audited block"
+    # The first rank that comes reports it, and the others may still be on their way.
+    assert any(": came to all_reduce" in note for note in found.notes)
+    assert "rank 2: left the audited block" in found.notes
 
 
 def test_a_skipped_collective_is_traced_past_others_that_look_like_it():

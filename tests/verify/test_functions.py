@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.nn.functional import all_reduce
 from torch.utils.checkpoint import checkpoint
 
 from tests.verify.steps import (
@@ -215,5 +216,34 @@ def test_ordinary_layers(name):
         torch.manual_seed(mesh.get_rank())
         finish = TRICKS.get(name, lambda out: out[0] if isinstance(out, tuple) else out)
         train(model, loss=lambda x: loss_of(finish(model(x))), data=batches(2))
+
+    passes(step)
+
+
+def test_a_buffer_that_a_product_ignores_is_no_hidden_kernel():
+    def step(mesh):
+        model = mlp()
+
+        def forward(x):
+            scores = torch.addmm(torch.empty(len(x), 8), x, model[0].weight.T, beta=0)
+            return model[1:](all_reduce(scores + model[0].bias))
+
+        def loss(x):
+            return loss_of(checkpoint(forward, x.requires_grad_(), use_reentrant=True))
+
+        train(model, lambda: average(model.parameters()), loss=loss)
+
+    passes(step)
+
+
+def test_a_function_may_be_given_a_placeholder():
+    class Ignoring(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, placeholder: x * 2)
+        backward = staticmethod(lambda ctx, grad: (grad * 2, None))
+
+    def step(mesh):
+        storage = torch._C._construct_storage_from_data_pointer(0, torch.device("cpu"), 16)
+        model, placeholder = ddp(mlp()), torch.empty(0).set_(storage, 0, (4,))
+        train(model, loss=lambda x: loss_of(Ignoring.apply(model(x), placeholder)))
 
     passes(step)

@@ -126,6 +126,8 @@ class TapingMode(KernelMode):
         flows = any(route is not None for route in routes.values())
         if body := self._routes.thread.body:
             overwritten = traits.written(named)
+            if named.get("beta") == 0:  # As in `baddbmm`, which then ignores what `self` holds.
+                overwritten = [*overwritten, *tensors_in([named.get("self")])]
             numbers = {
                 self._writer.notes(x).number for x in read if all(x is not y for y in overwritten)
             }

@@ -174,9 +174,12 @@ def has_values(tensor: Tensor) -> bool:
         tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer
     ):
         return False
-    return tensor.layout is not torch.strided or bool(
-        not tensor.numel() or tensor.untyped_storage().nbytes()
-    )
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return True
+    try:
+        return bool(tensor.untyped_storage().nbytes() and tensor.untyped_storage().data_ptr())
+    except RuntimeError:  # A recomputation's placeholder refuses to give its address.
+        return False
 
 
 def is_whole_storage(tensor: Tensor) -> bool:
