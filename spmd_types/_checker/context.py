@@ -13,6 +13,7 @@ from typing_extensions import TypeVar
 
 from .._core.diagnostics.errors import SpmdTypeError
 from .._core.diagnostics.findings import Findings
+from .._runtime.control import is_checking
 from .._runtime.scope import OnError, Scope, current_scope, enter
 from .._runtime.tracebacks import filter_traceback
 from .._torch.patching import missing, while_checking
@@ -21,6 +22,8 @@ from .loader import load_integrations
 from .mode import live_mode, unchecked
 from .modules import module_events_for
 from .session import CheckingSession, session_of
+from .verdict.gaps import unseen
+from .verdict.updates import account_unstepped
 
 StrictMode: TypeAlias = Literal["strict", "permissive"]
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -90,6 +93,8 @@ class Checking(Generic[_Given]):
         error = None
         with while_checking.applied(), module_events_for(added), enter(scope):
             load_integrations()
+            if not is_checking(outer):
+                unseen.end()
             try:
                 with unchecked(scope):
                     for observer in added:
@@ -100,6 +105,11 @@ class Checking(Generic[_Given]):
                 error = raised
                 raise
             finally:
+                if not is_checking(outer):
+                    unseen.begin()
+                if outer.session is None:
+                    with unchecked(scope):
+                        account_unstepped(scope)
                 if outer.session is None or self._on_error is not None:
                     scope.session.findings._add_missing_targets(missing)
                 if outer.session is not None and self._on_error is not None:
@@ -115,9 +125,11 @@ class Checking(Generic[_Given]):
         is_outermost = enclosing is None or enclosing.ambient
         if self._on_error is not None:
             session.on_error, session.findings = self._on_error, Findings()
+            session.findings._is_one_rank_of_many = self._ambient
         if self._backward is not None:
             session.check_backward = self._backward
         session.ambient = self._ambient
+        session.keeps_verdict |= self._on_error is not None or bool(observers)
         strict = (is_outermost or outer.strict) if self._strict is None else self._strict
         local = (enclosing is None or outer.local) if self._local is None else self._local
         return outer.replace(session=session, paused=False, strict=strict, local=local)

@@ -31,15 +31,24 @@ def refuse(
     operands: Sequence[Any],
     call: tuple[Sequence[Any], dict[str, Any]] | None = None,
     others: Sequence[Any] = (),
+    *,
+    is_traced: bool = False,
 ) -> None:
     """Report `conflict`. If this returns, the caller must recover.
 
-    `others` are more values worth showing.
+    `others` are more values worth showing. `is_traced` says that the caller sees to it that the
+    parameters which the error reaches are not verified; otherwise none is.
     """
     if scope.phase is Phase.FORWARD:
         scope.function.tolerate(conflict, op)
-    else:
-        fail(scope, _error(scope, conflict, op, operands, call, others))
+        return
+    error = _error(scope, conflict, op, operands, call, others)
+    ledger = getattr(scope.session, "ledger", None)
+    if ledger is None or not is_traced:
+        fail(scope, error)
+        return
+    with ledger.pinning(error.diagnostic.code, [operands[at] for at in conflict.culprits]):
+        fail(scope, error)
 
 
 def _error(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.diagnostics.diagnostic import Diagnostic
+from .._core.diagnostics.verdict import ParameterVerdict
 from .._core.mesh import Mesh
 from .._core.rules.moves import Move
 from .._core.tensor_type import TensorType
@@ -29,6 +30,16 @@ class Collective(NamedTuple):
     arguments: dict[str, Any]
     checked: bool
     """False if checking is paused, as it is inside this package's own collectives."""
+
+
+class Update(NamedTuple):
+    """A step of an optimizer for one of its parameters, or one write of an update by hand."""
+
+    tensor: Tensor
+    """The parameter, or the alias through which it is written."""
+    key: int
+    """The same for every update of one parameter."""
+    verdict: ParameterVerdict
 
 
 @dataclass(slots=True, eq=False)
@@ -110,6 +121,9 @@ class Observer:
     def before_step(self, optimizer: torch.optim.Optimizer) -> None: ...
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+    def on_update(self, update: Update) -> None:
+        """A trained parameter has been judged. Its values may not have changed yet."""
 
     def on_finding(self, diagnostic: Diagnostic) -> None:
         """An error or a warning is about to be raised, shown or collected."""

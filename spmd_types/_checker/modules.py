@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -17,12 +17,9 @@ from .._runtime.scope import current_scope
 from .._torch.patching import Patches
 from .events import ModuleCall, Observer
 from .mode import unchecked
+from .module_paths import WRAPPED_NAMES as WRAPPED_NAMES
+from .module_paths import paths_in as paths_in
 from .session import session_of
-
-WRAPPED_NAMES: Final = frozenset(
-    {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-)
-"""What DDP, `torch.compile`, a checkpoint wrapper and FSDP1 call the module that they wrap."""
 
 _EVENTS: Final = ("prepare_module", "before_module", "after_module")
 _while_heard: Final = Patches()
@@ -86,23 +83,6 @@ def model_around(
     """The outermost module that holds `module` and has a method running, such as `generate`."""
     outer = map(unwrap, modules_on_stack())
     return next((each for each in outer if any(part is module for part in each.modules())), module)
-
-
-def paths_in(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """`root.named_modules()`, in which a wrapper and what it wraps have one path."""
-    modules, paths = dict(root.named_modules()), {"": ""}
-    for name, module in modules.items():
-        if name:
-            parent, _, last = name.rpartition(".")
-            is_wrapped = _wraps(modules[parent], last)
-            paths[name] = paths[parent] if is_wrapped else f"{paths[parent]}.{last}".lstrip(".")
-        yield paths[name], module
-
-
-def _wraps(parent: nn.Module, name: str) -> bool:
-    if name == "module":  # Anyone may use that name.
-        return isinstance(parent, (nn.parallel.DistributedDataParallel, nn.DataParallel))
-    return name in WRAPPED_NAMES
 
 
 class _Position(NamedTuple):

@@ -185,6 +185,12 @@ def _load_state(original: _Original, module: Any, *args: Any, **kwargs: Any) -> 
     return result
 
 
+@while_checking.wrap(torch.optim.Optimizer, "add_param_group")
+def _add_parameters(original: _Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    optimizers.note_optimizer(optimizer)
+
+
 @while_checking.add
 def _hook_optimizers() -> Undo:
     before = optimizer_module.register_optimizer_step_pre_hook(optimizers.before_step)

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.errors import Conflict
 from .._core.diagnostics.findings import Findings
-from .._core.diagnostics.locations import Site
+from .._core.diagnostics.locations import Location, Site
 from .._core.mesh_axis import MeshAxis
 from .._core.rules.moves import Move, apply_move
 from .._core.rules.sharding import require_specs
@@ -22,11 +22,11 @@ from .._runtime import memory
 from .._runtime.scope import Memo, OnError, Phase, Scope, Session, current_scope
 from .._runtime.tags import ORIGIN, TYPE, Origin
 from .._runtime.trace_log import Tracing, log_types
-from .._torch.frames import in_bookkeeping
+from .._torch.frames import CALLER, in_bookkeeping, own_code_location
 from .._torch.functorch import requires_grad
 from .._torch.private import in_transform
 from .errors import refuse
-from .events import Listeners, Observer, of_integrations
+from .events import Listeners, Observer, Update, of_integrations
 from .memo import remember, table_for
 from .memory.segments import whole_type
 from .memory.untracked import note_reads
@@ -34,6 +34,9 @@ from .memory.write_rules import record
 from .mode import pop_mode, push_mode, unchecked
 from .operands import is_verified, notify_watches, settled, stamp_result
 from .ops.plan import Plan
+from .verdict import doubts
+from .verdict.gaps import Gap, mark, unseen
+from .verdict.ledger import Ledger
 
 _VERBS = dict.fromkeys(REDUCTIONS, "summed")
 _OF_COLLECTIVES = ("before_move", "after_move", "before_collective", "after_collective")
@@ -50,6 +53,9 @@ class CheckingSession(Session):
         """Whether a command made it, so that the script's own blocks count as outermost."""
         self.reduced_axes: set[MeshAxis] = set()
         """Axes over which DDP or FSDP reduces gradients. Each rank may have its own loss there."""
+        self.ledger = Ledger()
+        self.keeps_verdict = False
+        """Whether anyone could read it. Finding the parameters' names takes time."""
 
     def memo_for(self, scope: Scope) -> Memo:
         return table_for(scope, self.watches_ops, self.ambient)
@@ -82,7 +88,32 @@ class CheckingSession(Session):
 
     def found(self, diagnostic: Diagnostic) -> bool:
         self.notify(current_scope(), "on_finding", diagnostic)
+        self.ledger.found(diagnostic)
         return super().found(diagnostic)
+
+    def updated(self, scope: Scope, update: Update) -> None:
+        self.findings._add_update(update.key, update.verdict)
+        self.notify(scope, "on_update", update)
+
+    def note_pause(self, scope: Scope) -> None:
+        super().note_pause(scope)
+        unseen.begin()
+
+    def note_resumption(self) -> None:
+        unseen.end()
+
+    def note_collective(self, scope: Scope, name: str, plan: Plan, results: Iterable[Any]) -> None:
+        """Count a call that communicates. No gradient through it is followed unless it was."""
+        self.count(scope, plan)
+        if scope.phase is Phase.FORWARD:
+            return
+        if plan.conflict:
+            mark(results, Gap(code=self.ledger.error))
+        elif not plan.verified:
+            doubt = doubts.unverified_collective(name)
+            mark(results, Gap(doubt))
+            if scope.phase is Phase.BACKWARD and not CALLER.is_pytorchs_collective:
+                self.ledger.doubt_in_backward(doubt)
 
     def count(self, scope: Scope, plan: Plan | None) -> None:
         if plan is None or scope.phase is Phase.FORWARD:
@@ -91,6 +122,9 @@ class CheckingSession(Session):
             self.findings._ops_checked += bool(plan.results and plan.results[0].axes)
         elif not in_bookkeeping(optimizers=False):
             self.findings._ops_unverified += 1
+            if self.watches_ops:
+                where = own_code_location()
+                self.findings._unverified_ops[where and Location(where.file, where.line)] += 1
             if plan.gap:
                 self.unverified(plan.gap)
 
@@ -132,7 +166,7 @@ class CheckingSession(Session):
                 plan = _plan_move(scope, before, move, x.ndim, gradless)
                 remember(scope, key, plan)
             if plan.conflict:
-                refuse(scope, plan.conflict, move.op, [x])
+                refuse(scope, plan.conflict, move.op, [x], is_traced=True)
             self.notify(scope, "before_move", move, x)
             result, after = run(), plan.results[0]
             origin = Origin(_VERBS.get(move.op, move.op), None, move.axis)
@@ -148,7 +182,7 @@ class CheckingSession(Session):
                 record(x, after, origin)
             if memory.tracked:
                 notify_watches([x], [result])
-            self.count(scope, plan)
+            self.note_collective(scope, move.op, plan, [result])
             if (
                 shortcut is not None
                 and plan.verified

@@ -178,7 +178,7 @@ def finish_ranks(
 ) -> int:
     """Print the ranks' failures and findings, and return the exit code.
 
-    A `verdict` replaces the one from types, and `keep` chooses among the ranks' findings.
+    `keep` chooses among the ranks' findings.
     """
     failed = failures(results)
     print_failures(failed)

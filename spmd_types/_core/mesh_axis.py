@@ -175,6 +175,15 @@ def flatten_axes(axes: Iterable[MeshAxis]) -> MeshAxis:
     return axis_from_factors(factor for axis in axes for factor in axis._factors)
 
 
+def spans_world(axes: Iterable[MeshAxis], world_size: int) -> bool:
+    """Whether steps along these axes, which may overlap, lead from any rank to any other."""
+    reach = 1
+    for stride, size in sorted((stride, size) for axis in axes for size, stride in axis._factors):
+        if stride <= reach:
+            reach = max(reach, size * stride)
+    return reach >= world_size
+
+
 def outermost_first(axes: Iterable[MeshAxis]) -> tuple[MeshAxis, ...]:
     return tuple(sorted(axes, key=lambda axis: [(-s, -n) for n, s in axis._factors]))
 

@@ -12,6 +12,7 @@ from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.errors import diagnose
 from .._core.diagnostics.findings import Unverified
 from .._core.diagnostics.locations import Location
+from .._core.diagnostics.verdict import Standing
 from .._launch.failures import format_ranks
 from .._script.merge import Found, merge_ranks
 from .records import CallLog, DryRunSpec, LoggedCall, Replay
@@ -48,9 +49,16 @@ def judge(spec: DryRunSpec, replays: Sequence[Replay]) -> Verdict:
                 diagnostics.append(found)
             break
     has_errors = any(each.severity == "error" for each in diagnostics)
-    if all(each.finished for each in replays) and not has_errors:
-        diagnostics += _nothing_checked(spec, replays)
-    summary = dataclasses.replace(merged.summary, unverified=tuple(unverified))
+    parameters = merged.summary.parameters.despite(diagnostics)
+    if all(each.finished for each in replays) and not (has_errors or parameters.verified):
+        for found in _nothing_checked(spec, replays):
+            diagnostics.append(found)
+            parameters = parameters.explained_by(found.code, standing=Standing.UNKNOWN)
+    if not any(each.summary.parameters.stage for each in replays):  # They stand for the others.
+        parameters = dataclasses.replace(parameters, ranks=spec.world_size)
+    summary = dataclasses.replace(
+        merged.summary, unverified=tuple(unverified), parameters=parameters
+    )
     return Verdict(Found(diagnostics, summary), matched)
 
 
@@ -96,7 +104,8 @@ def _nothing_checked(spec: DryRunSpec, replays: Sequence[Replay]) -> list[Diagno
     else:
         why = "the script declared no type, and used neither DDP nor fully_shard"
         advice = (
-            "declare the types of its parameters and inputs with assert_type, or give --profile"
+            "declare the types of its parameters and inputs with assert_type, or give --profile;\n"
+            "`spmd-types verify --nproc N SCRIPT` measures gradients, and needs no types"
         )
     where = None if spec.is_module else Location(spec.target, 1)
     found = diagnose(Code.NOTHING_CHECKED, f"nothing was checked: {why}", help=advice)

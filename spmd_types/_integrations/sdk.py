@@ -38,6 +38,9 @@ from .._checker.ops.check import as_ordinary_op
 from .._checker.ops.plan import Plan, infer, infer_sharded, operands_of
 from .._checker.routes import Handler, handles, route_for, routes
 from .._checker.session import session_of
+from .._checker.verdict import doubts, gaps
+from .._checker.verdict.trails import stands_for
+from .._checker.verdict.updates import certain_axes
 from .._core.axis_types import AxisType, V
 from .._core.diagnostics.errors import Conflict
 from .._core.mesh_axis import MeshAxis
@@ -82,6 +85,7 @@ __all__ = [  # noqa: RUF022
     # Parameters and gradients.
     "claim_axes", "note_wrapped", "hold_back", "annotation_in", "origin_of", "stamp_parameter",
     "is_parameter", "holds_gradient", "current_gradient", "accumulated", "stamp_gradient",
+    "stands_for", "note_stages", "own_accounting", "not_followed",
     "check_update", "unreduced_gradient", "note_version", "written_unseen",
     # Rules for autograd Functions, and the annotations in which a user would write one.
     "FunctionCall", "as_identity", "as_local", "by_following",
@@ -265,6 +269,29 @@ def claim_axes(scope: Scope, axis: MeshAxis, values: Any) -> tuple[MeshAxis, ...
     return tuple(part for part in spoken if part <= axis)
 
 
+def note_stages(scope: Scope, group: Any) -> None:
+    """The ranks of `group` are pipeline stages, each with parameters of its own."""
+    session = session_of(scope)
+    session.ledger.stage_axes.add(axis_of_group(group))
+    session.findings._stage = group.rank()
+
+
+@contextlib.contextmanager
+def own_accounting(scope: Scope) -> Iterator[None]:
+    """The steps in this block are of master copies. `check_update` has judged the model's own."""
+    ledger = session_of(scope).ledger
+    before, ledger.is_delegated = ledger.is_delegated, True
+    try:
+        yield
+    finally:
+        ledger.is_delegated = before
+
+
+def not_followed(outputs: Iterable[Tensor], what: str) -> None:
+    """No parameter whose gradient passes through these results of `what` is verified."""
+    gaps.mark(outputs, gaps.Gap(doubts.not_followed(what)))
+
+
 def stamp_parameter(parameter: Tensor, typ: TensorType, origin: Origin | None = None) -> None:
     """`stamp`, and hold writes through its aliases to `typ` too."""
     stamp(parameter, typ, origin)
@@ -328,6 +355,8 @@ def typed_outputs(
         results = [typed(output, typ) for output, typ in zip(outputs, types, strict=True)]
     first = next(iter(types), None) or UNKNOWN
     session_of(scope).count(scope, Plan((first,), verified=is_verified(scope, first)))
+    if not is_verified(scope, first):
+        gaps.mark(results, gaps.Gap(known=certain_axes(first, relying=scope.strict)))
     return results
 
 

@@ -116,6 +116,7 @@ def _summary(outcome: Outcome) -> dict[str, Any]:
     counts = {f"{severity}s": outcome.count(severity) for severity in _SARIF_LEVELS}
     ending = {"suppressed": outcome.suppressed, "failed": outcome.failed}
     summary = {**counts, **ending, **_plain(outcome.summary)}
+    summary.pop("parameters", None)
     if outcome.verdict is not None:
         summary["parameters"] = outcome.verdict.counts()
         summary["trained_parameters"] = list(map(_parameter, outcome.verdict.parameters))

@@ -60,4 +60,7 @@ class BlockReport(ReportRecorder):
         failed = isinstance(error, Exception) and not isinstance(error, SpmdTypeError)
         is_first = self._rank == 0 or self._is_fake
         folder = self._folder if is_first else self._folder / f"rank-{self._rank}"
-        write_report(folder, Outcome(tuple(found), self.findings.summary, failed=failed), [job])
+        summary = self.findings.summary
+        verdict = summary.parameters.despite(found)
+        found += filter(None, [verdict.warning()])
+        write_report(folder, Outcome(tuple(found), summary, failed=failed, verdict=verdict), [job])

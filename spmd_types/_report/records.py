@@ -7,6 +7,9 @@ import functools
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
+from .._core.diagnostics.diagnostic import Diagnostic
+from .._core.diagnostics.locations import Location
+
 MOST_STEPS: Final = 5
 MOST_EVENTS: Final = 500_000
 
@@ -42,7 +45,7 @@ Stack = tuple[Frame, ...]
 
 
 class Value(NamedTuple):
-    """A tensor, such as `f32[4, 8]` with the types `(("tp", "P"),)`."""
+    """A tensor, such as `f32[4, 8]` with the types `(("tp", "P"),)`. A guess ends in "?"."""
 
     layout: str
     axes: tuple[tuple[str, str], ...] = ()
@@ -74,6 +77,8 @@ class Module:
     inputs: dict[str, Value] | None = None
     outputs: dict[str, Value] | None = None
     parameters: dict[str, Parameter] = field(default_factory=dict)
+    is_wrapped: bool = False
+    """Whether its parent only wraps it, as DDP does."""
 
     def lineage(self) -> list[Module]:
         """From the outermost module to this one."""
@@ -86,6 +91,11 @@ class Module:
     def path(self) -> str:
         """To be read once recording has ended, since a module's parent may be found late."""
         return ".".join(module.name for module in self.lineage()[1:]) or self.kind
+
+    @functools.cached_property
+    def plain_path(self) -> str:
+        """Its path as a verdict spells it, free of wrappers."""
+        return ".".join(each.name for each in self.lineage()[1:] if not each.is_wrapped)
 
 
 @dataclass(eq=False, slots=True)
@@ -151,3 +161,12 @@ class Recording:
     """How many were completed."""
     is_cut: bool
     """Whether the program went on after recording had reached its limit."""
+    stage: int = 0
+    found_in: dict[object, Module] = field(default_factory=dict)
+    """By `finding_key`, the module that was running when a finding was first made."""
+    unverified_ops: dict[Location | None, int] = field(default_factory=dict)
+    """How many each line made."""
+
+
+def finding_key(found: Diagnostic) -> object:
+    return found.code, found.axis, found.location

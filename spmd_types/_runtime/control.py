@@ -72,6 +72,8 @@ class _Pause:
         block = self._blocks.pop()
         if block is not None:
             block.__exit__(kind, error, traceback)
+            if (session := current_scope().session) is not None:
+                session.note_resumption()
 
     def __call__(self, fn: _F) -> _F:
         @functools.wraps(fn)

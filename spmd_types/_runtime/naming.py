@@ -88,7 +88,8 @@ def _is_module(value: object) -> bool:
 
 
 def all_root_modules() -> list[torch.nn.Module]:
-    modules = [value for value in gc.get_objects() if _is_module(value)]
+    base = torch.nn.Module  # The test is made here first, as the heap is large.
+    modules = [x for x in gc.get_objects() if issubclass(type(x), base) and _is_module(x)]
     children = {id(child) for module in modules for child in module._modules.values()}
     return [module for module in modules if id(module) not in children]
 
@@ -105,19 +106,19 @@ def _name_in_modules(tensor: torch.Tensor, roots: Sequence[torch.nn.Module]) -> 
     return None
 
 
-def _user_variables() -> Iterator[list[tuple[str, Any]]]:
+def user_variables() -> Iterator[list[tuple[str, Any]]]:
     frames = (frame for frame in stack() if not is_library(frame))
     for frame in itertools.islice(frames, _MOST_FRAMES_WITH_VARIABLES):
         yield list(frame.f_locals.items())
 
 
 def variable_holding(module: torch.nn.Module) -> str | None:
-    variables = itertools.chain.from_iterable(_user_variables())
+    variables = itertools.chain.from_iterable(user_variables())
     return next((name for name, value in variables if value is module and name != "self"), None)
 
 
 def variable_name(tensor: torch.Tensor) -> str | None:
-    for everything in _user_variables():
+    for everything in user_variables():
         variables = [(n, v) for n, v in everything if issubclass(type(v), torch.Tensor)]
         for name, value in sorted(variables, key=lambda item: item[1] is not tensor):
             is_related = value is tensor or is_parameter(value)

@@ -86,6 +86,10 @@ class Session(abc.ABC):
         if scope.phase is not Phase.FORWARD:
             self.unverified("checking is paused by no_typecheck")
 
+    @abc.abstractmethod
+    def note_resumption(self) -> None:
+        """The pause that `note_pause` told of has ended."""
+
     def unverified(
         self, reason: str, site: Site | None = None, kind: UnverifiedKind = UnverifiedKind.OTHER
     ) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from .._core.diagnostics.codes import CODES, Code, Layer
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.findings import Summary, Unverified
+from .._core.diagnostics.verdict import ParameterVerdict, Verdict, graver, staged_name
 from .._launch.failures import format_ranks, lost_a_peer
 from .records import RankResult, Results
 
@@ -67,7 +69,26 @@ def merge_ranks(results: Results, started: int) -> Found:
     # A rank that raised is missing from the next collective, which is no news.
     if any(not results[rank].has_died for rank in _first_failures(results)):
         diagnostics = [each for each in diagnostics if each.code != Code.RANK_MISSING.id]
-    return Found(diagnostics, summary)
+    verdict = merge_verdicts([found.summary.parameters for found in found_by.values()], started)
+    return Found(diagnostics, dataclasses.replace(summary, parameters=verdict))
+
+
+def merge_verdicts(of_ranks: Sequence[Verdict], ranks: int) -> Verdict:
+    """A parameter has the gravest verdict that any rank of its pipeline stage gave it."""
+    merged: dict[tuple[int, str], ParameterVerdict] = {}
+    for verdict in sorted(of_ranks, key=operator.attrgetter("stage")):
+        for each in verdict.parameters:
+            key = verdict.stage, each.name
+            merged[key] = graver(merged.get(key), each)
+        if doubted := verdict.handed_on:
+            for key in [key for key in merged if key[0] < verdict.stage]:
+                merged[key] = graver(merged[key], dataclasses.replace(doubted, name=key[1]))
+    holders = Counter(name for _, name in merged)
+    parameters = (
+        each if holders[name] == 1 else dataclasses.replace(each, name=staged_name(name, stage))
+        for (stage, name), each in merged.items()
+    )
+    return Verdict(tuple(parameters), ranks)
 
 
 def failures(results: Results) -> list[str]:

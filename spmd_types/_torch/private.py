@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -51,6 +52,7 @@ FunctionBase: Final = bindings._FunctionBase
 AccumulateGrad: Final = bindings._functions.AccumulateGrad
 running_node: Final[Callable[[], Any]] = bindings._current_autograd_node
 next_node_number: Final[Callable[[], int]] = bindings._autograd._get_sequence_nr
+node_number: Final[Callable[[Any], int]] = operator.methodcaller("_sequence_nr")
 saved_tensors_hooks: Final = bindings._autograd._top_saved_tensors_default_hooks
 in_transform: Final[Callable[[], bool]] = bindings._are_functorch_transforms_active
 is_legacy_batched: Final[Callable[[Any], bool]] = bindings._functorch.is_legacy_batchedtensor

@@ -46,6 +46,7 @@ def test_the_correct_form_passes(path):
     findings = check(path, bug=False, on_error="raise")
     assert findings.diagnostics == []
     assert findings.summary.ops_checked > 0
+    assert findings.summary.parameters.verified == findings.summary.parameters.trained
 
 
 @pytest.mark.parametrize("path", PAIRS, ids=lambda path: path.stem)
@@ -57,8 +58,10 @@ def test_the_fault_is_named(path):
 
 @pytest.mark.parametrize("path", PAIRS, ids=lambda path: path.stem)
 def test_collecting_finds_the_fault_and_no_cascade(path):
-    errors = check(path, bug=True, on_error="collect").errors
-    assert {place(error) for error in errors} == {expected_error(path)}
+    findings = check(path, bug=True, on_error="collect")
+    assert {place(error) for error in findings.errors} == {expected_error(path)}
+    verdict = findings.summary.parameters
+    assert verdict.warning() is None and (verdict.verified < verdict.trained or not verdict.trained)
 
 
 def faults_that_change_nothing(world, paths):

@@ -217,7 +217,8 @@ def test_saving_leaves_real_checkpoints_alone(check, options, tmp_path):
         optimizer.load_state_dict(state["optimizer"])
         optimizer.step()
     """
-    ran = check(NCCL, TYPED, script, options=options).assert_clean()
+    ran = check(NCCL, TYPED, script, options=options)
+    assert (ran.status, ran.codes) == (0, ["SPMD706"]), ran.err  # The model has no types.
     assert ran.summary["held_back"] == ["best.pt", "kept.pt", "last.pt", "other.pt"]
     assert (tmp_path / "last.pt").read_text() == "precious"
     assert {path.name for path in tmp_path.iterdir()} == {".git", "last.pt", "train.py"}

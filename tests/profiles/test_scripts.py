@@ -79,12 +79,14 @@ def test_each_stage_of_a_verified_pipeline_has_its_own_types(cli, tmp_path):
     assert "# Stage 1 of 2 on pp: __main__.Stage, once" in cli("profile", "show", "p.json").out
 
     options = ["--profile", "p.json", "--steps", 1, *json_format]
-    passed = cli("check", "--world-size", 16, *options, script, "--tp", 8).assert_clean()
+    passed = cli("check", "--world-size", 16, *options, script, "--tp", 8)
+    # The target goes through no module, so nothing says that the ranks of `tp` share it.
+    assert (passed.status, passed.codes) == (0, ["SPMD706"]), passed.out
     assert passed.summary["ops_checked"] > 40 and not passed.summary["ops_unverified"]
     # The fault is in the last of three stages. The two that were recorded differ on the middle's.
     (tmp_path / "moved.py").write_text(script.read_text().replace("mix(shared)", "mix(x)"))
     refused = cli("check", "--world-size", 6, "--ranks", "0,2,4", *options, "moved.py")
-    assert sorted(refused.codes) == ["SPMD102", "SPMD705"], refused.out
+    assert sorted(refused.codes) == ["SPMD102", "SPMD705", "SPMD706"], refused.out
 
 
 UNPROVEN = {

@@ -1,11 +1,20 @@
 """The page, in headless Chromium."""
 
+import math
 import os
 import runpy
 import shutil
 
 import pytest
 import torch
+from torch import nn
+
+import spmd_types as spmd
+from spmd_types._core.diagnostics.diagnostic import Diagnostic
+from spmd_types._core.diagnostics.findings import Summary
+from spmd_types._core.diagnostics.verdict import ParameterVerdict, Standing, Verdict
+from spmd_types._output.formats import Outcome
+from spmd_types._report.writing import write_report
 
 playwright = pytest.importorskip("playwright.sync_api")
 
@@ -125,6 +134,8 @@ def test_markup_in_names_and_source_stays_text(show, report_of, tmp_path):
 def test_a_run_with_nothing_in_it(show, report_of, body):
     page = show(report_of(body))
     assert "There were none" in page.inner_text("#collectives")
+    assert "No operation was checked" in page.inner_text("#unverified")
+    assert page.locator("header .good").count() == 0
     assert "NaN" not in page.inner_text("main") and "undefined" not in page.inner_text("main")
 
 
@@ -133,5 +144,144 @@ def test_choosing_other_ranks(show, command, tmp_path):
     script.write_text("import os, torch\nx = torch.ones(256 << int(os.environ['RANK']))\n")
     page = show(command("check", "--world-size", 2, script))
     assert page.locator(".figure").first.inner_text() == "1 KiB"
-    page.select_option("select", "rank 1")
+    page.focus("select")
+    page.keyboard.press("ArrowDown")
+    assert page.evaluate("document.activeElement.value") == "rank 1"
     assert page.locator(".figure").first.inner_text() == "2 KiB"
+
+
+LITTLE = """
+import torch, torch.distributed as dist
+from torch import nn
+dist.init_process_group("gloo")
+model = nn.parallel.DistributedDataParallel(nn.Sequential(*(nn.Linear(8, 8) for _ in range(7))))
+temperature = nn.Parameter(torch.ones(()))
+optimizer = torch.optim.SGD([*model.parameters(), temperature])
+while True:
+    (model(torch.randn(4, 8)) * temperature).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.fixture(scope="module")
+def little(command, tmp_path_factory):
+    script = tmp_path_factory.mktemp("script") / "little.py"
+    script.write_text(LITTLE)
+    return command("check", "--world-size", 2, script)
+
+
+def focused(page):
+    return page.evaluate("document.activeElement.innerText")
+
+
+def test_a_run_in_which_little_was_checked(show, little):
+    page = show(little)
+    assert page.locator("header .good").count() == 0
+    assert page.locator("section").first.get_attribute("id") == "verdict"
+    assert "15 trained parameters on 2 ranks: 14 verified, 1 unknown." in page.inner_text(
+        "#verdict"
+    )
+    first = page.locator("#verdict tbody tr").first
+    assert first.inner_text().startswith("temperature") and "does not reduce" in first.inner_text()
+    first.get_by_text("SPMD706").click()
+    assert "temperature" in page.inner_text(".finding:target")
+    counts = list(map(int, page.locator("#unverified-ops td.right").all_inner_texts()))
+    assert sum(counts[:-1]) == counts[-1] == little.data["opsUnverified"] > 0
+    assert f"{counts[-1]} unverified" in page.inner_text(".tiles")
+    assert page.locator(".outputs .guess").count() > 0 == page.locator(".outputs .type-R").count()
+    assert page.locator("tr.parameter .type-R").count() > 0
+    page.click("text=Show all 15")
+    page.click("#verdict >> text=6.bias")  # Its layer is folded into the first.
+    assert focused(page).startswith("bias")
+
+
+def test_green_only_if_every_parameter_is_verified(show, report_of):
+    def body(mesh):
+        weight = spmd.assert_type(torch.randn(4, requires_grad=True), {"tp": spmd.I})
+        weight.sum().backward()
+        torch.optim.SGD([weight]).step()
+
+    assert show(report_of(body)).inner_text("header .good") == "every parameter verified"
+
+
+def test_a_finding_leads_to_its_layer_and_marks_the_rows_above(show, report_of):
+    def body(mesh):
+        layers = [nn.Sequential(nn.Linear(2, 2), nn.Tanh()) for _ in range(4)]
+        layers[2][0].register_forward_hook(
+            lambda module, x, y: spmd.reinterpret(y, "tp", src=spmd.V, dst=spmd.P)
+        )
+        nn.Sequential(*layers)(spmd.assert_type(torch.randn(2), {"tp": spmd.V}))
+
+    page = show(report_of(body))
+    [marked] = page.locator("tr.module:has(a.pill):has([aria-expanded=false])").all()
+    assert marked.locator(".name").inner_text() == "2" and "SPMD103" in marked.inner_text()
+    page.click(".finding a")
+    assert "Tanh" in focused(page) and "SPMD103" in focused(page)
+    page.click("nav >> text=Unverified")
+    assert page.locator(":target").get_attribute("id") == "unverified"
+
+
+def test_distances_are_in_the_order_of_backward(show, written, tmp_path):
+    rows = (
+        ParameterVerdict("head", Standing.VERIFIED, distance=3e-8),
+        ParameterVerdict(MARKUP, Standing.WRONG, code="SPMD611", distance=0.5),
+        ParameterVerdict("embedding", Standing.WRONG, code="SPMD611", distance=math.inf),
+    )
+    found = [Diagnostic("SPMD611", "error", f"for `{each.name}`") for each in rows[1:]]
+    write_report(tmp_path, Outcome(tuple(found), Summary(0, 0, ()), verdict=Verdict(rows)), [])
+    page = show(written(tmp_path))
+    assert page.locator("#verdict td.place").all_inner_texts() == [each.name for each in rows]
+    assert page.locator("#verdict td.right").all_inner_texts() == ["3.0e-8", "5.0e-1", "not finite"]
+    page.locator("#verdict a").last.click()
+    assert "embedding" in page.inner_text(".finding:target")
+
+
+def test_each_phase_of_an_axis_has_a_subtotal(show, faulty):
+    rows = [row for row in faulty.view["collectives"] if row["axis"] == "tp"]
+    forward = [row["count"] for row in rows if faulty.data["phases"][row["phase"]] == "forward"]
+    subtotal = show(faulty).locator("tr.subtotal", has_text="forward").last
+    assert len(forward) > 1 and subtotal.locator(".right").first.inner_text() == str(sum(forward))
+
+
+def test_pointing_finds_the_nearest_event(show, llama):
+    misses = """() => chart.lanes.flatMap((lane, at) => lane.spans.filter((span, index) => {
+        const next = lane.spans[index + 1], end = span.start + span.length;
+        if (at < 3 || !next || next.start - end < 1) return false;
+        const offsetX = chart.x(next.start - (next.start - end) / 4);
+        const found = chart.details.under({offsetX, offsetY: RULER + at * (LANE + GAP) + 5});
+        window.tried = (window.tried ?? 0) + Boolean(found);
+        return found && found.span !== next;
+    })).length"""
+    page = show(llama)
+    assert page.evaluate(misses) == 0 and page.evaluate("tried") > 50
+
+
+def test_details_by_keyboard_and_by_click(show, faulty):
+    page = show(faulty)
+    page.focus("canvas")
+    for key in ("ArrowRight", "ArrowDown", "ArrowDown"):
+        page.keyboard.press(key)
+    first = page.inner_text(".pinned")
+    assert "transformer.py:" in first
+    page.keyboard.press("ArrowRight")
+    assert page.inner_text(".pinned") not in ("", first)
+    page.keyboard.press("+")
+    assert page.is_enabled("text=Reset zoom")
+    page.keyboard.press("Escape")
+    assert not page.is_visible(".pinned")
+    page.click("canvas", position={"x": 600, "y": 35})
+    page.mouse.move(0, 0)
+    page.locator(".pinned").select_text()
+    assert "estimated" in page.evaluate("getSelection().toString()")
+
+
+def test_on_a_phone_the_finding_is_first_and_nothing_is_off_the_screen(show, faulty):
+    page = show(faulty)
+    page.set_viewport_size({"width": 400, "height": 800})
+    page.wait_for_selector("#findings + #verdict")
+    assert page.locator(".finding .message").bounding_box()["y"] < 400
+    beyond = """[...document.querySelectorAll("td, td *, pre")].filter((each) =>
+        each.getBoundingClientRect().right > 400 || each.scrollWidth > 400).length"""
+    assert page.evaluate(beyond) == 0
+    heading = "cell => getComputedStyle(cell, '::before').content"
+    assert "Count" in page.locator("#collectives td.right").first.evaluate(heading)

@@ -38,6 +38,7 @@ def train(faults):
         os.kill(os.getpid(), signal.SIGKILL)
     if not (is_last and "skip" in faults):
         dist.all_reduce(model.weight.grad)
+        torch.optim.SGD(model.parameters()).step()
     print("trained", rank)
     dist.destroy_process_group()
 
@@ -88,6 +89,12 @@ def test_a_correct_script_passes(target, run):
     assert (status, report["diagnostics"]) == (0, [])
     counts = [report["summary"][key] for key in ("ranks", "collectives_matched", "values_compared")]
     assert counts == [2, 1, 2]
+    assert report["summary"]["parameters"] == {
+        "trained": 1,
+        "verified": 1,
+        "wrong": 0,
+        "unknown": 0,
+    }
     assert errors.count("trained") == 2
 
 
@@ -249,3 +256,29 @@ def test_the_last_update_is_compared_after_the_groups_are_destroyed(run):
     Path("teardown.py").write_text(TEARDOWN)
     status, report, _ = run(target=["teardown.py"])
     assert (status, [each["code"] for each in report["diagnostics"]][:1]) == (1, ["SPMD601"])
+
+
+OUTSIDE_DDP = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+temperature = torch.nn.Parameter(torch.ones(()))
+optimizer = torch.optim.SGD([*model.parameters(), temperature])
+(model(torch.ones(2, 4) + dist.get_rank()) * temperature).sum().backward()
+optimizer.step()
+"""
+
+
+def test_copies_that_part_are_wrong_though_they_have_no_type(run):
+    Path("outside.py").write_text(OUTSIDE_DDP)
+    status, report, _ = run(target=["outside.py"])
+    [found] = report["diagnostics"]
+    assert (status, found["code"], found["line"]) == (1, "SPMD601", 8)
+    standings = {x["name"]: x["standing"] for x in report["summary"]["trained_parameters"]}
+    assert standings == {"weight": "verified", "bias": "verified", "temperature": "wrong"}
+
+
+def test_a_script_that_trains_nothing_gets_a_warning(run):
+    Path("idle.py").write_text("")
+    status, report, _ = run(target=["idle.py"])
+    assert (status, [each["code"] for each in report["diagnostics"]]) == (0, ["SPMD706"])

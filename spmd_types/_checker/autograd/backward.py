@@ -27,8 +27,19 @@ from ..memory.untracked import HiddenWrite, hidden_write_behind
 from ..mode import live_mode
 from ..operands import fresh_alias, notify_watches, on_mesh, read, relied_on
 from ..session import session_of
+from ..verdict import doubts
+from ..verdict.gaps import Gap, Gaps, add, sighted
+from ..verdict.trails import trail_of
+from ..verdict.updates import certain_axes, note_versions, placed_axes
 from . import gradients
-from .gradients import Pending, accumulated, after_hook, current_gradient, gradient_type, misfits
+from .gradients import (
+    Pending,
+    accumulated,
+    after_hook,
+    current_gradient,
+    gradient_type,
+    misfits,
+)
 from .hooks import handed_back, typed_gradient
 
 IMPLICIT: Final = "_spmd_implicit_seed"
@@ -127,8 +138,14 @@ def _run_in_session(given: dict[str, Any], run: Callable[[], Any]) -> Any:
     elif scope.phase is not Phase.FORWARD and not is_nested:
         session.unverified("backward runs while checking is paused")
     seen = live_mode() if session.watches_collectives else contextlib.nullcontext()
-    with enter(scope.replace(paused=True, backward=None)), seen:
-        result = run()
+    # The gradients that `autograd.grad` returns have no type, which is all that need be said.
+    doubt = doubts.UNSEEN_BACKWARD if session.check_backward else doubts.BACKWARD_OFF
+    with contextlib.ExitStack() as stack:
+        with DisableTorchFunction():
+            if given.get("accumulate_grad"):
+                _follow_trails(scope, BackwardPass(roots), sighted(Gap(doubt)), stack)
+        with enter(scope.replace(paused=True, backward=None)), seen:
+            result = run()
     session.notify(scope, "after_backward", roots)
     return result
 
@@ -144,15 +161,24 @@ def _run_checked(scope: Scope, given: dict[str, Any], run: Callable[[], Any]) ->
             starts = list(zip(roots, given["grad_tensors"], strict=False))
             if HiddenWrite.alive and _refuse_hidden_writes(scope, backward, bool(inputs), stack):
                 starts = []  # The loss has its type from the write that was refused.
+            at_start: Gaps = {}
             for root, seed in starts:
-                if isinstance(root, Tensor) and isinstance(seed, Tensor) and not is_dtensor(root):
-                    _check_start(scope, root, seed)
+                if isinstance(root, Tensor) and isinstance(seed, Tensor):
+                    add(at_start, _check_start(scope, root, seed))
+            _follow_trails(scope, backward, at_start, stack)
             stack.enter_context(_following_leaves(scope, backward))
         with enter(scope.replace(phase=Phase.BACKWARD, call=None, backward=backward)), live_mode():
             result = run()
         if given.get("accumulate_grad") or not isinstance(result, tuple):
             return result
         return tuple(map(lambda x, grad: _typed_result(scope, x, grad), inputs, result))
+
+
+def _follow_trails(
+    scope: Scope, backward: BackwardPass, at_start: Gaps, stack: contextlib.ExitStack
+) -> None:
+    note_versions(scope, (node.variable for node in backward.nodes if type(node) is AccumulateGrad))
+    stack.enter_context(session_of(scope).ledger.following(backward.nodes, at_start))
 
 
 def _typed_result(scope: Scope, x: Any, grad: Tensor | None) -> Tensor | None:
@@ -212,8 +238,11 @@ def _refuse_hidden_writes(
     return bool(writes)
 
 
-def _check_start(scope: Scope, root: Tensor, seed: Tensor) -> None:
+def _check_start(scope: Scope, root: Tensor, seed: Tensor) -> Gaps:
+    """What is in doubt at the start is so for every leaf."""
     session = session_of(scope)
+    if is_dtensor(root):
+        return {} if scope.follows else sighted(Gap(known=placed_axes(root)))
     # The tensor's own type, since reducing an alias of a loss for logging leaves its graph alone.
     typ = own_type(root)
     try:
@@ -222,10 +251,19 @@ def _check_start(scope: Scope, root: Tensor, seed: Tensor) -> None:
         else:
             verified = _check_seed(scope, typ, seed)
     except Conflict as conflict:
-        refuse(scope, conflict, "backward", [root, seed])
-        return
+        refuse(scope, conflict, "backward", [root, seed], is_traced=True)
+        return sighted(Gap(code=conflict.code.id))
     if not verified and not scope.follows:
         session.unverified("backward starts from a value or a gradient of unknown type")
+    if scope.follows:
+        return {}
+    if typ is None and root.grad_fn is not None:
+        return sighted(Gap(doubts.UNSEEN_FORWARD))
+    known = certain_axes(typ, relying=scope.strict)
+    gaps = sighted(Gap(known=known))
+    if IMPLICIT not in seed.__dict__ and not (given := read(seed) or UNKNOWN).is_zero:
+        gaps |= sighted(Gap(doubts.UNTYPED_SEED, known=certain_axes(given, relying=scope.strict)))
+    return gaps
 
 
 def _check_loss(scope: Scope, loss: Tensor, typ: TensorType | None) -> bool:
@@ -261,6 +299,7 @@ class _Wrapped(Transient):
 def note_wrapped(parameter: Tensor, axis: MeshAxis) -> None:
     """Remember, for a backward in a later block, that DDP or FSDP reduces this gradient."""
     parameter.__dict__[_WRAPPED] = _Wrapped(axis)
+    trail_of(parameter).reduced_over = axis
 
 
 def _is_reduced_by_wrapper(scope: Scope, loss: Tensor, axis: MeshAxis) -> bool:

@@ -21,6 +21,8 @@ from ..operands import read, stamp_results
 from ..ops.check import as_ordinary_op
 from ..routes import CUSTOM_OPS, handles, route_for, routes
 from ..session import session_of
+from ..verdict import doubts
+from ..verdict.gaps import Gap, mark
 from .function_backward import contract_of, hold_backward
 
 _GENERATED: Final = "GeneratedBackwardFor_"
@@ -68,6 +70,7 @@ def _custom_op(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> An
     results = result if isinstance(result, tuple) else (result,)
     if any(isinstance(value, (list, tuple)) and tensors_in(value) for value in (*args, *results)):
         session_of(scope).unverified(f"the backward of `{invocation.name}` takes or returns lists")
+        mark(outputs, Gap(doubts.not_followed(f"the backward of `{invocation.name}`")))
         return result
     schema = getattr(func, "default", func)._schema
     given = [*args, *(kwargs.get(argument.name) for argument in schema.arguments[len(args) :])]

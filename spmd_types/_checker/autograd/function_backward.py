@@ -23,7 +23,7 @@ from ..._torch.private import DisableTorchFunction
 from ..mode import live_mode, unchecked
 from .backward import BackwardPass, leaves
 from .gradients import Misfit, gradient_type, misfits
-from .hooks import definition_of, handed_back, in_backward_of, typed_gradient
+from .hooks import definition_of, doubt_gradient, handed_back, in_backward_of, typed_gradient
 from .shared_gradients import Holders, holders_of, is_shared
 
 _CONTRACT: Final = "_spmd_contract"
@@ -130,8 +130,16 @@ def _check_returned(scope: Scope, ctx: Any, contract: Contract, result: Any) -> 
         if wrong is None:
             reason = f"`{cls.__name__}.backward` returns a gradient of unknown type"
             scope.session.unverified(reason, definition_of(cls.backward))
+            doubt_gradient(scope, f"{cls.__name__}.backward", cls.backward, _receiver(ctx, at))
         elif wrong:
             _refuse_gradient(scope, cls, contract, at, grad, wrong[0])
+
+
+def _receiver(ctx: Any, at: int) -> Any:
+    """The node that gets the gradient of argument `at`, or None if that cannot be told."""
+    nodes = [node for node, _ in ctx.next_functions if node is not None]
+    places = [place for place, is_needed in enumerate(ctx.needs_input_grad) if is_needed]
+    return nodes[places.index(at)] if at in places and len(nodes) == len(places) else None
 
 
 def _refuse_gradient(

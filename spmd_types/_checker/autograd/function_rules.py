@@ -33,6 +33,8 @@ from ..mode import mode_is_live, unchecked
 from ..operands import is_verified, on_mesh, read, undispatched
 from ..ops.plan import Plan, infer
 from ..session import session_of
+from ..verdict import doubts
+from ..verdict.gaps import Gap, mark
 from .function_call import FunctionCall
 
 Rule: TypeAlias = Callable[[FunctionCall], Any]
@@ -92,7 +94,11 @@ def apply_checked(call: FunctionCall) -> Any:
     session, outputs = session_of(scope), tensors_in(result)
     if outputs and rule is not FunctionCall.run_unchecked:
         typ = own_type(outputs[0]) or UNKNOWN
-        session.count(scope, Plan((typ,), verified=is_verified(scope, typ)))
+        plan = Plan((typ,), verified=is_verified(scope, typ))
+        if rule in (by_hook, _by_typecheck_forward):  # It may communicate.
+            session.note_collective(scope, call.cls.__name__, plan, outputs)
+        else:
+            session.count(scope, plan)
         if Tracing.enabled:
             log_types(call.cls.__name__, call.input_types, typ)
         session.notify(scope, "on_function", call.cls, call.args, result)
@@ -326,5 +332,6 @@ def _undeclared(call: FunctionCall) -> Any:
         )
         fail(scope, error)
     session_of(scope).unverified(f"the autograd Function `{name}` has no declared type")
+    mark(tensors_in(call.result), Gap(doubts.undeclared_function(name)))
     give_up(call)
     return call.result

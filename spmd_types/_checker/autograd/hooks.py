@@ -21,6 +21,8 @@ from ..._runtime.scope import Phase, Scope, current_scope, enter, fail
 from ..._runtime.tags import Origin, is_dtensor
 from ..._torch.private import DisableTorchFunction
 from ..operands import fresh_alias, read
+from ..session import session_of
+from ..verdict import doubts
 from .gradients import gradient_type, misfits
 
 Hook = Callable[..., Any]
@@ -39,6 +41,12 @@ def in_backward_of(
 def definition_of(function: Any) -> Site | None:
     code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
     return None if code is None else Site(code)
+
+
+def doubt_gradient(scope: Scope, name: str, function: Any, receiver: Any = None) -> None:
+    site = definition_of(function)
+    doubt = doubts.unknown_backward(name)._replace(location=site.location() if site else None)
+    session_of(scope).ledger.doubt_in_backward(doubt, receiver)
 
 
 def typed_gradient(grad: Any, typ: TensorType | None) -> Any:
@@ -71,6 +79,7 @@ def _verify(scope: Scope, hook: Hook, expected: TensorType | None, grad: Any) ->
     wrong, site = misfits(scope, expected, grad), definition_of(hook)
     if wrong is None:
         scope.session.unverified("a hook gives a gradient of unknown type", site)
+        doubt_gradient(scope, getattr(hook, "__name__", type(hook).__name__), hook)
     for misfit in (wrong or ())[:1]:
         name = getattr(hook, "__name__", type(hook).__name__)
         error = refusal(

@@ -19,14 +19,29 @@ from ..._runtime.control import is_checking
 from ..._runtime.scope import Scope, current_scope
 from ..._runtime.tags import Transient, is_dtensor, own_type
 from ..._runtime.tracebacks import api_boundary
+from ..._torch.frames import own_code_location
 from ..errors import refuse
 from ..mode import unchecked
 from ..operands import read, relied_on
 from ..routes import handles
 from ..session import session_of
+from ..verdict import doubts
+from ..verdict.ledger import refusal_of
+from ..verdict.trails import local_part, trail_of
+from ..verdict.updates import (
+    NO_AXES,
+    Axes,
+    account,
+    account_idle,
+    account_unknown,
+    certain_axes,
+    held_by,
+    placed_axes,
+)
 from .gradients import aligned, current_gradient, gradient_of, stamp_gradient
 
 _HELD_BACK: Final = "_spmd_held_back"
+_PYTORCHS_OPTIMIZERS: Final = ("torch.optim", "torch.distributed.optim")
 
 
 class _HeldBack(Transient):
@@ -44,64 +59,131 @@ def hold_back(parameter: Tensor, axis: Callable[[], MeshAxis | None]) -> None:
     setattr(parameter, _HELD_BACK, _HeldBack(axis))
 
 
+def note_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    """It has just been made. Its parameters are unknown unless it makes a step."""
+    scope = current_scope()
+    if scope.session is not None and session_of(scope).keeps_verdict:
+        session_of(scope).ledger.unstepped[id(optimizer)] = optimizer, own_code_location()
+
+
+def _takes_gradients_as_they_are(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> bool:
+    """A closure, a hook or a subclass may yet compute or reduce them."""
+    return (
+        type(optimizer).__module__.startswith("torch.optim")
+        and not any(map(callable, (*args[1:], *kwargs.values())))
+        and not optimizer._optimizer_step_pre_hooks
+    )
+
+
 @api_boundary
 def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     scope = current_scope()
     if scope.session is None:
         return
-    session_of(scope).notify(scope, "before_step", optimizer)
-    # A closure, a hook or a subclass may yet compute or reduce the gradients.
-    takes_them_as_they_are = (
-        type(optimizer).__module__.startswith("torch.optim")
-        and not any(map(callable, (*args[1:], *kwargs.values())))
-        and not optimizer._optimizer_step_pre_hooks
-    )
-    if takes_them_as_they_are and is_checking(scope):
-        with unchecked(scope):
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    _check_gradient(scope, parameter)
+    session = session_of(scope)
+    session.notify(scope, "before_step", optimizer)
+    session.ledger.unstepped.pop(id(optimizer), None)
+    if session.ledger.is_delegated:
+        return
+    checking = is_checking(scope)
+    with unchecked(scope):
+        for parameter in held_by(scope, optimizer):
+            trail_of(parameter).written_on = None
+            if not checking:
+                account_unknown(scope, parameter, doubts.UNSEEN_UPDATE)
+            elif _takes_gradients_as_they_are(optimizer, args, kwargs):
+                _check_gradient(scope, parameter)
 
 
 def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     scope = current_scope()
-    if scope.session is not None:
-        session_of(scope).notify(scope, "after_step", optimizer)
+    if scope.session is None:
+        return
+    session = session_of(scope)
+    is_due = not _takes_gradients_as_they_are(optimizer, args, kwargs)
+    if is_due and is_checking(scope) and not session.ledger.is_delegated:
+        is_pytorchs = type(optimizer).__module__.startswith(_PYTORCHS_OPTIMIZERS)
+        with unchecked(scope):
+            for parameter in held_by(scope, optimizer):
+                _account_afterwards(scope, parameter, is_pytorchs)
+    session.notify(scope, "after_step", optimizer)
+
+
+def _account_afterwards(scope: Scope, parameter: Tensor, is_pytorchs: bool) -> None:
+    """The step's own ops have been checked, and any error in them reported."""
+    trail, own = trail_of(parameter), _typed_axes(parameter)
+    if trail.is_spent and trail.is_reached:  # It wraps an optimizer that has been judged.
+        return
+    grad, found = _gradient_and_type(parameter)
+    if grad is not None and (is_pytorchs or is_dtensor(parameter)):
+        typ = relied_on(scope, own_type(local_part(parameter)))
+        conflict = found and _first_objection(typ, aligned(relied_on(scope, found), typ))
+        given = NO_AXES if conflict else _gradient_axes(parameter, found)
+        account(scope, parameter, own, given, code=refusal_of(grad))
+    elif trail.written_on is not None:
+        account(scope, parameter, own, trail.written_on, code=refusal_of(grad))
+    elif grad is not None:
+        account_unknown(scope, parameter, doubts.OPAQUE_UPDATE)
+    else:
+        account_idle(scope, parameter, doubts.NO_GRADIENT)
+
+
+def _gradient_and_type(parameter: Tensor) -> tuple[Tensor | None, TensorType | None]:
+    """Of DTensors, only the axes beyond their mesh are ours to check."""
+    grad: Any = gradient_of(parameter)
+    if is_dtensor(parameter) and is_dtensor(grad):
+        local = grad._local_tensor
+        return local, read(local) if memory.holds_gradient(local) else None
+    return grad, current_gradient(parameter)
+
+
+def _typed_axes(parameter: Tensor) -> Axes:
+    return placed_axes(parameter) | certain_axes(own_type(local_part(parameter)))
+
+
+def _gradient_axes(parameter: Tensor, found: TensorType | None) -> Axes:
+    if found is not None and found.is_zero:
+        return _typed_axes(parameter)
+    return placed_axes(parameter) | certain_axes(found)
 
 
 def _check_gradient(scope: Scope, parameter: Tensor) -> None:
     held = getattr(parameter, _HELD_BACK, None)
     if isinstance(held, _HeldBack) and (waiting := held.axis()) and waiting.size() > 1:
-        refuse(scope, _held_back(waiting), "optimizer.step", [parameter])
+        _refuse_update(scope, _held_back(waiting), parameter)
         return
-    holder: Any = parameter
-    grad: Any = gradient_of(parameter)
-    if is_dtensor(parameter) and is_dtensor(grad):
-        # Only the axes beyond their mesh are ours to check.
-        holder, grad = holder._local_tensor, grad._local_tensor
-        found = read(grad) if memory.holds_gradient(grad) else None
+    grad, found = _gradient_and_type(parameter)
+    if grad is None:
+        account_idle(scope, parameter, doubts.NO_GRADIENT)
+    elif found and not is_dtensor(parameter) and (a := _merged_shards(own_type(parameter), found)):
+        _refuse_update(scope, _same_update(a), parameter, grad)
     else:
-        found = current_gradient(parameter)
-        if found is not None and (axis := _merged_shards(own_type(parameter), found)):
-            refuse(scope, _same_update(axis), "optimizer.step", [parameter, grad], others=[grad])
-            stamp_gradient(grad, UNKNOWN)
-            return
-    if found is not None and grad is not None:
-        check_update(scope, parameter, relied_on(scope, own_type(holder)), grad, found)
+        typ = relied_on(scope, own_type(local_part(parameter)))
+        check_update(scope, parameter, typ, grad, found or UNKNOWN)
 
 
 def check_update(
     scope: Scope, parameter: Tensor, typ: TensorType, grad: Tensor, found: TensorType
 ) -> None:
-    """Refuse to update a parameter of type `typ` with a gradient of type `found`."""
-    if found.is_zero:
-        return
-    found = aligned(relied_on(scope, found), typ)
-    for axis, kind in typ.axes.items():
-        if conflict := _objection(axis, kind, found):
-            refuse(scope, conflict, "optimizer.step", [parameter, grad], others=[grad])
-            stamp_gradient(grad, UNKNOWN)
-            return
+    """Refuse to update a parameter of type `typ` with a gradient of type `found`, or account."""
+    relied = found if found.is_zero else aligned(relied_on(scope, found), typ)
+    if conflict := _first_objection(typ, relied):
+        _refuse_update(scope, conflict, parameter, grad)
+    else:
+        own, given = _typed_axes(parameter), _gradient_axes(parameter, found)
+        account(scope, parameter, own, given, code=refusal_of(grad))
+
+
+def _first_objection(typ: TensorType, gradient: TensorType) -> Conflict | None:
+    conflicts = (_objection(axis, kind, gradient) for axis, kind in typ.axes.items())
+    return None if gradient.is_zero else next(filter(None, conflicts), None)
+
+
+def _refuse_update(scope: Scope, conflict: Conflict, parameter: Tensor, *grad: Tensor) -> None:
+    account(scope, parameter, NO_AXES, NO_AXES, code=conflict.code.id)
+    refuse(scope, conflict, "optimizer.step", [parameter, *grad], others=grad, is_traced=True)
+    for each in grad:
+        stamp_gradient(each, UNKNOWN)
 
 
 def _merged_shards(typ: TensorType | None, gradient: TensorType) -> MeshAxis | None:

@@ -34,6 +34,8 @@ from ..operands import is_verified, notify_watches, read, settled, stamp_result,
 from ..ops.plan import Plan
 from ..routes import handles, operator_name
 from ..session import session_of
+from ..verdict import doubts
+from ..verdict.gaps import Gap, mark, unseen
 from .fallbacks import FALLBACKS, CollectiveAttempt
 from .intercept import WITH_ROWS, WITHOUT_ROWS
 
@@ -62,6 +64,7 @@ def _unchecked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> An
     if call is None:
         return func(*args, **kwargs)
     result = _issue(scope, call, func, args, kwargs, checked=False)
+    unseen.communicates = True
     for target in call.outputs:
         # It goes on reporting its type, but that is no longer relied on.
         typ = memory.type_of(target)
@@ -238,7 +241,8 @@ class _CollectiveCheck:
             verified = is_verified(scope, self.before or UNKNOWN)
             is_accounted_for = self.before or CALLER.is_pytorchs_collective
             gap = None if is_accounted_for else "a collective's input has no type"
-            session_of(scope).count(scope, Plan((self.before or UNKNOWN,), None, gap, verified))
+            plan = Plan((self.before or UNKNOWN,), None, gap, verified)
+            session_of(scope).note_collective(scope, name, plan, [*returned, *self.targets])
         if Tracing.enabled:
             log_types(name, [self.before], own_type(returned[0]) if returned else None)
 
@@ -256,6 +260,7 @@ class _CollectiveCheck:
                 axis=self.axis,
             )
             session_of(self.scope).warn(warning)
+            mark(cut, Gap(doubts.cut(self.call.name)))
 
 
 def _outcome(typ: TensorType, call: RawCall, scope: Scope, strict: bool) -> TensorType | Conflict:
@@ -281,6 +286,8 @@ def _unknown_call(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) ->
     stamp_results(result, UNKNOWN)
     name = operator_name(func) or func.__name__
     session_of(scope).unverified(f"`{name}` may communicate, and has no rule")
+    mark(tensors_in((args, kwargs, result)), Gap(doubts.not_followed(f"`{name}`")))
+    session_of(scope).ledger.doubt_in_backward(doubts.not_followed(f"`{name}`"))
     return result
 
 

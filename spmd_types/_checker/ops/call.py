@@ -91,7 +91,8 @@ class OpCall:
             conflict = plan.conflict
         call = BoundCall(self.invocation.op, self.args, self.kwargs)
         operands = [value for _, value in call.operands]
-        refuse(self.scope, conflict, self.invocation.name, operands, (self.args, self.kwargs))
+        shown = self.args, self.kwargs
+        refuse(self.scope, conflict, self.invocation.name, operands, shown, is_traced=True)
         return plan
 
     def _plan_in(

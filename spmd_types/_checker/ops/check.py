@@ -14,14 +14,16 @@ from ..._ops import BoundCall, Invocation
 from ..._runtime import memory
 from ..._runtime.scalar import without_scalars
 from ..._runtime.scope import Scope
-from ..._runtime.tags import TYPE, own_type
+from ..._runtime.tags import TYPE, is_dtensor, own_type
 from ..._runtime.trace_log import Tracing, log_types
 from ..._torch.arguments import tensors_in
 from ..memo import remember
 from ..memory.untracked import note_reads
 from ..operands import notify_watches, stamp_results, undispatched
 from ..routes import route_for, routes
+from ..verdict.updates import note_write
 from .call import OpCall
+from .gaps import mark_gaps
 from .results import stamp_new, stamp_views
 from .writes import Writes
 
@@ -42,6 +44,7 @@ def operate(
         return _operate_on_lists(scope, invocation, func, args, kwargs)
     operation = Operation(scope, invocation, func, args, kwargs)
     if operation.is_foreign:
+        operation.note_foreign_write()
         return func(*args, **kwargs)
     if invocation.inplace and invocation.op.view:
         return _reshape_in_place(scope, invocation, func, args, kwargs)
@@ -79,7 +82,9 @@ def _operate_on_lists(
     result = func(*args, **kwargs)
     is_list = isinstance(result, (list, tuple)) and len(result) == len(operations)
     for at, operation in enumerate(operations):
-        if not operation.is_foreign:
+        if operation.is_foreign:
+            operation.note_foreign_write()
+        else:
             operation.finish(result[at] if is_list else None)
     return result
 
@@ -118,6 +123,11 @@ class Operation(OpCall):
         if self.known is None:
             self.writes = Writes(self)
 
+    def note_foreign_write(self) -> None:
+        """DTensor sees to the axes of its own mesh."""
+        if self.invocation.inplace and self.args and is_dtensor(target := self.args[0]):
+            note_write(self.scope, target, None, None)
+
     def _recall(self) -> Any:
         assert self.scope.memo is not None
         known = self.scope.memo.get(self.key)
@@ -137,8 +147,12 @@ class Operation(OpCall):
             session.findings._ops_checked += 1
             if self.known is not _REWRITE:
                 stamp_results(result, self.known)
-            elif type(self.args[0]) is not Parameter and memory.memory_of(self.args[0]):
-                memory.note_version(self.args[0])
+                return
+            target = self.args[0]
+            if target.requires_grad:
+                note_write(self.scope, target, own_type(target), own_type(target))
+            if type(target) is not Parameter and memory.memory_of(target):
+                memory.note_version(target)
             return
         outputs, name, writes = tensors_in(result), self.invocation.name, self.writes
         reads_tracked = bool(memory.tracked) and not self.only_views(outputs)
@@ -160,6 +174,8 @@ class Operation(OpCall):
         if writes.is_plain_rewrite():
             remember(self.scope, self.key, _REWRITE)
         session.count(self.scope, plan)
+        if plan is not None and plan.results and torch.is_grad_enabled():
+            mark_gaps(self, plan, outputs, [write.target for write in writes.items])
         if Tracing.enabled and outputs:
             log_types(name, self.types, own_type(outputs[0]))
         if session.watches_ops:

@@ -14,6 +14,7 @@ from ..._ops import lookup
 from ..._runtime import memory
 from ..._runtime.scope import Phase, Scope
 from ..._runtime.tags import EPOCH, ORIGIN, TYPE, OriginKind, is_dtensor, origin_of, own_type
+from ..._torch.frames import called_from
 from ..autograd import gradients
 from ..autograd.hooks import ActivationHook
 from ..errors import refuse
@@ -23,6 +24,7 @@ from ..memory.write_rules import record, written_type
 from ..operands import notify_watches, on_mesh, read, undispatched
 from ..routes import handles, never_check
 from ..session import session_of
+from ..verdict.updates import note_write
 from .check import Operation, as_ordinary_op, operate
 
 _Tensor: Any = Tensor
@@ -98,6 +100,8 @@ def _set_data(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
     before, after = own_type(tensor), read(data)
     if is_dtensor(tensor) or not isinstance(data, Tensor):
         return func(*args)
+    if not called_from("torch.", within_module=True):  # `Module.to` and FSDP1 only move it.
+        note_write(scope, tensor, before, after)
     if before is not None and memory.is_parameter(tensor):
         try:
             value = on_mesh(scope.replace(phase=Phase.BACKWARD), after)

@@ -18,6 +18,7 @@ from ..._torch.functorch import requires_grad
 from ..errors import refuse
 from ..memory.segments import Segment, cut_into_pieces, record_pieces
 from ..memory.write_rules import as_part_of_shard, beside_the_rest, commit, written_type
+from ..verdict.updates import note_write
 from .call import OpCall
 from .plan import Plan
 
@@ -35,14 +36,23 @@ class Writes:
         self.items: list[PlannedWrite] = []
         self.plan: Plan | None = None
         """The plan for what is written, if it also serves for the call's result."""
+        self._values: Plan | None = None
+        self._is_refused = False
         self._check()
 
     def record(self) -> None:
         for target, typ, pieces in self.items:
+            self._note_update(target)
             if pieces:
                 record_pieces(target, pieces)
             else:
                 commit(target, typ, f"written by `{self.call.invocation.name}`")
+
+    def _note_update(self, target: Tensor) -> None:
+        plan = self._values
+        if plan is not None and not (torch.is_grad_enabled() and target.requires_grad):
+            is_refused = self._is_refused or plan.conflict is not None
+            note_write(self.call.scope, target, memory.type_of(target), plan.result(0), is_refused)
 
     def _check(self) -> None:
         """Decide what the call's writes will do, so that a refused one does not happen."""
@@ -68,6 +78,7 @@ class Writes:
         self.plan = plan if targets or op.pointwise else None
         if not plan.results:
             return
+        self._values = plan
         for at, target in enumerate(targets):
             after = self._written(
                 target, self.call.type_in(types, target), plan.result(at), replaces
@@ -97,6 +108,8 @@ class Writes:
         parts = []
         for piece in pieces:
             self.plan = self.call.plan([target], piece.types, receiver, before_running=True)
+            if self._values is None or self._values.verified:
+                self._values = self.plan
             before, value = self.call.type_in(piece.types, target), self.plan.result(0)
             parts.append((piece, self._written(target, before, value, replaces, piece)))
         self.items.append(PlannedWrite(target, None, parts))
@@ -133,7 +146,7 @@ class Writes:
         except Conflict as conflict:
             others = [value for value in self.call.values if value is not target][:3]
             operands = [target, *(others or [target])]  # A conflict may also be about the value.
-            shown = (self.call.args, self.call.kwargs)
+            shown, self._is_refused = (self.call.args, self.call.kwargs), True
             refuse(
                 self.call.scope,
                 conflict,
@@ -141,6 +154,7 @@ class Writes:
                 operands,
                 shown,
                 others,
+                is_traced=not takes_gradient,
             )
             return None if memory.is_parameter(target) else UNKNOWN
 

@@ -13,6 +13,7 @@ from ..._core.diagnostics.codes import CODES, Code, Layer
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.findings import Unverified, UnverifiedKind
 from ..._core.diagnostics.locations import Location
+from ..._core.diagnostics.verdict import Verdict as Parameters
 from ..._dryrun.matching import Verdict, judge
 from ..._dryrun.records import DryRunSpec, Replay
 from ..._launch.failures import format_ranks
@@ -127,13 +128,18 @@ def main(options: argparse.Namespace) -> int:
     status = finish(
         diagnostics,
         CheckSummary(
-            tuple(map(_summary_of, runs)), **vars(summary), held_back=held_back_by(replays)
+            tuple(map(_summary_of, runs)),
+            summary.ops_checked,
+            summary.ops_unverified,
+            summary.unverified,
+            held_back_by(replays),
         ),
         options,
         files=sorted({file for replay in replays for file in replay.lines}),
         could_find=lambda code, lines: any(_could_find(run, code, lines) for run in runs),
         failed=any(replay.failure for replay in replays),
         cut_short=not all(replay.finished for replay in replays),
+        verdict=_parameters_of(runs),
         publish=report.write,
     )
     return unless_interrupted(status, replays)
@@ -252,6 +258,19 @@ def _merge_runs(runs: Sequence[Checked]) -> Found:
 
     found_by = {at: run.verdict.found for at, run in enumerate(runs)}
     return merge(found_by, note, total=sum, pick=lambda regions: regions[-1])
+
+
+def _parameters_of(runs: Sequence[Checked]) -> Parameters:
+    """Each configuration trains parameters of its own."""
+    if len(runs) == 1:
+        return runs[0].verdict.found.summary.parameters
+    return Parameters(
+        tuple(
+            dataclasses.replace(each, name=f"{run.name}: {each.name}")
+            for run in runs
+            for each in run.verdict.found.summary.parameters.parameters
+        )
+    )
 
 
 def _summary_of(run: Checked) -> DryRunSummary:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import enum
 import threading
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .diagnostic import Diagnostic
 from .locations import Location, Site
+from .verdict import ParameterVerdict, Verdict, graver, told_apart
 
 _MOST_MERGED_MESSAGES = 8
 
@@ -52,6 +54,10 @@ class Summary:
     ops_unverified: int
     """Operations on values whose type is unknown or undeclared."""
     unverified: tuple[Unverified, ...]
+    parameters: Verdict = dataclasses.field(
+        default=Verdict(), kw_only=True, compare=False, repr=False
+    )
+    """How many parameters were `trained`, and of those `verified`, `wrong` and `unknown`."""
 
     def __str__(self) -> str:
         head = f"{self.ops_checked} ops checked, {self.ops_unverified} unverified"
@@ -68,6 +74,14 @@ class Findings:
         self._unverified: dict[
             tuple[str, object, int], tuple[Site | None, int, UnverifiedKind]
         ] = {}
+        self._unverified_ops: Counter[Location | None] = Counter()
+        """By line. They are counted so only for an observer of every op."""
+        self._updated: dict[int, ParameterVerdict] = {}
+        self._idle: dict[int, ParameterVerdict] = {}
+        """What holds of a parameter unless it is updated after all."""
+        self._stage = 0
+        self._handed_on: ParameterVerdict | None = None
+        self._is_one_rank_of_many = False
         self._lock = threading.Lock()
 
     @property
@@ -89,10 +103,25 @@ class Findings:
             counts[key] = counts.get(key, 0) + count
             kinds[reason] = kind
         regions = tuple(Unverified(*key, n)._of_kind(kinds[key[0]]) for key, n in counts.items())
-        return Summary(self._ops_checked, self._ops_unverified, regions)
+        verdict = Verdict(
+            tuple(self._parameters().values()), stage=self._stage, handed_on=self._handed_on
+        )
+        # A command has yet to hear from the other ranks.
+        verdict = verdict if self._is_one_rank_of_many else verdict.despite(self.diagnostics)
+        return Summary(self._ops_checked, self._ops_unverified, regions, parameters=verdict)
 
     def __str__(self) -> str:
-        return "\n\n".join([*map(str, self.diagnostics), str(self.summary)])
+        summary = self.summary
+        verdict = f"\n{summary.parameters}" if summary.parameters.trained else ""
+        return "\n\n".join([*map(str, self.diagnostics), f"{summary}{verdict}"])
+
+    def _parameters(self) -> dict[int, ParameterVerdict]:
+        idle = {key: each for key, each in self._idle.items() if key not in self._updated}
+        known = self._updated | idle
+        return dict(zip(known, told_apart(known.values()), strict=True))
+
+    def _add_update(self, key: int, verdict: ParameterVerdict) -> None:
+        self._updated[key] = graver(self._updated.get(key), verdict)
 
     def _add(self, found: Diagnostic) -> bool:
         """Record a finding, and return whether it is the first of its kind from its line."""
@@ -128,5 +157,10 @@ class Findings:
     def _add_summary_of(self, nested: Findings) -> None:
         self._ops_checked += nested._ops_checked
         self._ops_unverified += nested._ops_unverified
+        self._unverified_ops += nested._unverified_ops
+        self._idle, self._stage = nested._idle | self._idle, nested._stage or self._stage
+        self._handed_on = self._handed_on or nested._handed_on
+        for key, verdict in nested._updated.items():
+            self._add_update(key, verdict)
         for (reason, _, _), (site, count, kind) in list(nested._unverified.items()):
             self._add_unverified(reason, site, count, kind)

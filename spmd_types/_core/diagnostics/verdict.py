@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final, NamedTuple
 
-from .codes import Code
+from .codes import CODES, Code, Layer
 from .diagnostic import Diagnostic
 from .locations import Location
 
@@ -37,7 +38,7 @@ class ParameterVerdict:
     doubt: Doubt | None = None
     """For one that is unknown."""
     code: str | None = None
-    """That of the finding, for one that is wrong."""
+    """That of the finding which makes it wrong, or which left it unknown."""
     distance: float | None = None
     """From its true gradient, relative to that, if it was measured."""
 
@@ -48,6 +49,26 @@ class Verdict:
 
     parameters: tuple[ParameterVerdict, ...] = ()
     ranks: int = 1
+    stage: int = 0
+    """Of one rank's verdict. Ranks of one pipeline stage hold the same parameters."""
+    handed_on: ParameterVerdict | None = None
+    """Of one rank's verdict: what holds of earlier stages, if it sends them a doubtful gradient."""
+
+    @property
+    def trained(self) -> int:
+        return len(self.parameters)
+
+    @property
+    def verified(self) -> int:
+        return self.count(Standing.VERIFIED)
+
+    @property
+    def wrong(self) -> int:
+        return self.count(Standing.WRONG)
+
+    @property
+    def unknown(self) -> int:
+        return self.count(Standing.UNKNOWN)
 
     def count(self, standing: Standing) -> int:
         return sum(each.standing is standing for each in self.parameters)
@@ -65,10 +86,10 @@ class Verdict:
         return f"{trained} trained parameter{'s' * (trained != 1)}{ranks}: {parts}."
 
     def warning(self) -> Diagnostic | None:
-        """One for all that are unknown."""
+        """One for all that are unknown, except those for which an error has been reported."""
         names: dict[Doubt, list[str]] = {}
         for each in self.parameters:
-            if each.standing is Standing.UNKNOWN and each.doubt:
+            if each.standing is Standing.UNKNOWN and each.doubt and not each.code:
                 names.setdefault(each.doubt, []).append(each.name)
         if not names:
             return None
@@ -81,8 +102,64 @@ class Verdict:
         ]
         code = Code.UNKNOWN_PARAMETERS
         message = f"{listed(unknown)} could not be verified"
-        advice = ";\n".join(dict.fromkeys(doubt.remedy for doubt in names))
+        remedies = [part for doubt in names for part in doubt.remedy.split(";\n")]
+        # One that several share, as a last resort, comes once and last.
+        advice = ";\n".join(list(dict.fromkeys(remedies[::-1]))[::-1])
         return Diagnostic(code.id, code.severity, message, where, tuple(notes), advice)
+
+    def explained_by(self, code: str, *, standing: Standing) -> Verdict:
+        """Those that have this standing are unknown, for a finding that is about the whole run."""
+        doubt = hidden_by(code)
+        return replace(
+            self,
+            parameters=tuple(
+                replace(each, standing=Standing.UNKNOWN, doubt=each.doubt or doubt, code=code)
+                if each.standing is standing and not each.code
+                else each
+                for each in self.parameters
+            ),
+        )
+
+    def despite(self, diagnostics: Iterable[Diagnostic]) -> Verdict:
+        """Some errors undo what types have proved of the other parameters.
+
+        Ranks that differ break the premise, unless the parameters at fault are known. A factor
+        that varies shows in the update of a copy, but not in that of a shard.
+        """
+        pinned = {each.code for each in self.parameters if each.standing is Standing.WRONG}
+        errors = (each.code for each in diagnostics if each.severity == "error")
+        codes = [
+            code
+            for code in errors
+            if code == Code.PARAMETER_OVERWRITTEN.id
+            or (CODES[code].layer is Layer.RANKS and code not in pinned)
+        ]
+        return self.explained_by(codes[0], standing=Standing.VERIFIED) if codes else self
+
+
+def hidden_by(code: str) -> Doubt:
+    return Doubt(f"it was not followed past the error {code}", f"fix {code} first")
+
+
+def graver(first: ParameterVerdict | None, second: ParameterVerdict) -> ParameterVerdict:
+    """Of two accounts of one parameter, the one that holds."""
+    return second if first is None or second.standing > first.standing else first
+
+
+def staged_name(name: str, stage: int) -> str:
+    """For a name that several stages of a pipeline use."""
+    return f"{name} (stage {stage})"
+
+
+def told_apart(parameters: Iterable[ParameterVerdict]) -> tuple[ParameterVerdict, ...]:
+    """A name that comes again gets a number."""
+    seen: Counter[str] = Counter()
+    renamed = []
+    for each in parameters:
+        seen[each.name] += 1
+        count = seen[each.name]
+        renamed.append(each if count == 1 else replace(each, name=f"{each.name} #{count}"))
+    return tuple(renamed)
 
 
 def listed(names: Iterable[str], most: int = _MOST_NAMED) -> str:

@@ -23,6 +23,7 @@ from ..._torch.private import in_backward
 from .. import sdk
 from ..replicas import require_replicated
 from ..sdk import Original, Scope
+from .meshes import pipeline_group
 from .package import megatron
 
 _DDP: Final = "distributed.distributed_data_parallel:DistributedDataParallel"
@@ -208,12 +209,20 @@ def _step(original: Original, optimizer: Any, /, *args: Any, **kwargs: Any) -> A
     if sdk.is_checking(scope):
         with sdk.unchecked(scope):
             _forget_unseen_writes()
+            if stages := pipeline_group():
+                sdk.note_stages(scope, stages)
             for parameter, is_sharded in _updated_by(optimizer):
                 _check_main_grad(scope, parameter, is_sharded)
         sdk.unverified(
             "Megatron's optimizer has its gradients checked, but not its clipping or its update"
         )
-    return _keeping_types(original, optimizer, *args, **kwargs)
+    return _update(original, optimizer, *args, **kwargs)
+
+
+def _update(original: Original, *args: Any, **kwargs: Any) -> Any:
+    scope = sdk.current_scope()
+    with sdk.own_accounting(scope) if sdk.is_checking(scope) else contextlib.nullcontext():
+        return _keeping_types(original, *args, **kwargs)
 
 
 def _check_main_grad(scope: Scope, parameter: Any, is_sharded: bool) -> None:
@@ -224,6 +233,7 @@ def _check_main_grad(scope: Scope, parameter: Any, is_sharded: bool) -> None:
     typ = sdk.own_type(parameter)
     if typ is None or found is None or found.content is Content.OPAQUE:
         sdk.unverified("a gradient comes from an untyped tensor, or from out of sight")
+        sdk.check_update(scope, parameter, UNKNOWN, grad, UNKNOWN)
         return
     if is_sharded:  # It gathers the parts that the ranks have updated.
         parts = [a for a, kind in typ.axes.items() if kind is R and found.axes.get(a) is V]
@@ -233,7 +243,7 @@ def _check_main_grad(scope: Scope, parameter: Any, is_sharded: bool) -> None:
 
 for _name in ("FP32Optimizer", "MixedPrecisionOptimizer", "ChainedOptimizer"):
     megatron.patch(f"optimizer.optimizer:{_name}", "step", "prepare_grads")(_step)
-    megatron.patch(f"optimizer.optimizer:{_name}", "step_with_ready_grads")(_keeping_types)
+    megatron.patch(f"optimizer.optimizer:{_name}", "step_with_ready_grads")(_update)
 megatron.patch(
     "optimizer.optimizer", "get_grad_norm_fp32", "clip_grad_by_total_norm_fp32", "count_zeros_fp32"
 )(_keeping_types)

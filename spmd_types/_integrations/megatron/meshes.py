@@ -11,6 +11,7 @@ from ..sdk import Original
 from .package import megatron
 
 _is_initialized: Final = megatron.find("parallel_state:model_parallel_is_initialized")
+_stages: Final = megatron.find("parallel_state:get_pipeline_model_parallel_group")
 _GROUPS: Final = [
     megatron.find(f"parallel_state:get_{name}_parallel_group")
     for name in ("data", "context", "tensor_model", "expert_data", "expert_model", "expert_tensor")
@@ -49,6 +50,11 @@ def current_axes() -> Axes | None:
         return Axes(*(sdk.axis_of_group(group()) for group in _GROUPS))
     except (KeyError, ValueError):  # Megatron still holds groups that have been destroyed.
         return None
+
+
+def pipeline_group() -> Any:
+    """None until `initialize_model_parallel` has been called."""
+    return _stages() if _stages and current_axes() else None
 
 
 def _default_mesh() -> Mesh | None:

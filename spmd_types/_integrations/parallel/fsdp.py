@@ -141,6 +141,7 @@ def _type_parameters(group: Any, inputs: Any) -> None:
             if not _is_typed_by_torch(fsdp_param):
                 sdk.assume(whole, axes, R, "gathered by FSDP")
                 _type_shard(fsdp_param, sdk.own_type(whole))
+            sdk.stands_for(whole, fsdp_param.sharded_param)
             sdk.note_wrapped(whole, axis)
             owners = weakref.ref(group), weakref.ref(fsdp_param)
             sdk.hold_back(fsdp_param.sharded_param, functools.partial(_unreduced_axis, *owners))

@@ -55,6 +55,7 @@ def _forward(original: Original, stage: Any, /, *args: Any, **kwargs: Any) -> An
             if sdk.own_type(x) is None:
                 sdk.stamp(x, UNKNOWN)
         # Each stage has its own parameters and its own data.
+        sdk.note_stages(scope, _group_of(stage))
         axes = sdk.claim_axes(scope, sdk.axis_of_group(_group_of(stage)), ())
         state = (*stage.submod.parameters(), *stage.submod.buffers()) if axes else ()
         for tensor in (*state, *tensors_in((args, kwargs))):

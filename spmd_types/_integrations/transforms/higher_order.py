@@ -54,6 +54,7 @@ def run_checked(scope: Scope, name: str, args: Sequence[Any], run: Callable[[], 
     if failure or len(types) != len(places):
         why = f": {failure} on fake tensors" if failure else ""
         sdk.unverified(f"the body of `{name}` could not be followed{why}")
+        sdk.not_followed(outputs, f"the body of `{name}`")
         types = [UNKNOWN] * len(places)
     else:
         _forget_written(name, list(effects.written.values()))

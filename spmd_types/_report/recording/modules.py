@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._checker.autograd.gradients import current_gradient, gradient_of
 from ..._checker.events import ModuleCall
+from ..._checker.module_paths import only_wraps
 from ..._checker.modules import model_around
 from ..._runtime.memory import is_leaf
 from ..._runtime.tags import is_dtensor
@@ -77,6 +78,8 @@ class Modules:
                 self._add(child, child_name, record)
             elif known.parent is None and known not in record.lineage():  # It was called first.
                 known.name, known.parent = child_name, record
+            if self._known[child].parent is record:
+                self._known[child].is_wrapped = only_wraps(module, child_name)
         self._read_parameters(module, record)
 
     def _tensors(self, tree: Any) -> dict[str, Value]:

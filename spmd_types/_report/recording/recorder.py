@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..._checker.events import Collective, ModuleCall, Observer
 from ..._checker.session import session_of
+from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.findings import Findings
 from ..._core.mesh import Mesh
 from ..._core.rules.moves import Move
@@ -21,7 +22,17 @@ from ..._runtime.scope import current_scope
 from ..._torch.arguments import tensors_in
 from ..._torch.patching import while_checking
 from ..._torch.private import in_backward
-from ..records import MOST_EVENTS, MOST_STEPS, Call, Recording, StepPhase, TimelineEvent, Use
+from ..records import (
+    MOST_EVENTS,
+    MOST_STEPS,
+    Call,
+    Module,
+    Recording,
+    StepPhase,
+    TimelineEvent,
+    Use,
+    finding_key,
+)
 from . import costs
 from .allocations import Allocations
 from .call_stacks import CallStacks
@@ -52,6 +63,7 @@ class ReportRecorder(Observer):
         self._moved = ""
         """The input of the running move, as it was before."""
         self._is_cut = False
+        self._found_in: dict[object, Module] = {}
         self.findings = Findings()
 
     def result(self) -> Recording:
@@ -65,9 +77,16 @@ class ReportRecorder(Observer):
             device,
             min(self._progress.completed, MOST_STEPS),
             self._is_cut,
+            self.findings._stage,
+            self._found_in,
+            dict(self.findings._unverified_ops),
         )
 
     result_so_far = result
+
+    def on_finding(self, diagnostic: Diagnostic) -> None:
+        if (module := self._modules.current) is not None:
+            self._found_in.setdefault(finding_key(diagnostic), module)
 
     def on_enter(self) -> None:
         self.findings = session_of(current_scope()).findings

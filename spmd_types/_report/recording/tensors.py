@@ -53,7 +53,8 @@ class TensorLabels:
             return Value(layout, remark="unknown" if is_unknown else "untyped")
         key = layout, typ, current_scope().mesh
         if key not in self._values:
-            axes = tuple((axis_label(axis), typ.label(axis)) for axis in typ.axes)
+            kinds = {axis: typ.label(axis) + "?" * (axis in typ.loose) for axis in typ.axes}
+            axes = tuple((axis_label(axis), kind) for axis, kind in kinds.items())
             self._values[key] = Value(layout, axes)
         return self._values[key]
 

@@ -13,11 +13,13 @@ from typing import Any, Final
 
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.locations import Location
+from ..._core.diagnostics.verdict import Verdict
 from ..._output.escaping import printable
 from ..._output.formats import Outcome, tool_version
 from ..records import StepPhase, Use
 from ..views import View
 from . import charts
+from .parameters import verdict_table
 from .tree import module_tree
 
 # These are shared among the views, and keep the page small at any size of model.
@@ -26,11 +28,12 @@ MOST_MEMORY_POINTS: Final = 12_000
 _CONTEXT_LINES: Final = 2
 _LONGEST_TEXT: Final = 1000
 _ASSETS: Final = Path(__file__).with_name("assets")
-_SCRIPTS: Final = ("text.js", "chart.js", "page.js")
+_SCRIPTS: Final = ("text.js", "chart.js", "details.js", "verdict.js", "tree.js", "page.js")
 
 
 def as_page(title: str, outcome: Outcome, views: Sequence[View]) -> bytes:
     summary: Any = outcome.summary
+    verdict = outcome.verdict or Verdict()
     data = {
         "title": title,
         "version": tool_version(),
@@ -38,6 +41,7 @@ def as_page(title: str, outcome: Outcome, views: Sequence[View]) -> bytes:
         "suppressed": outcome.suppressed,
         "opsChecked": summary.ops_checked,
         "opsUnverified": summary.ops_unverified,
+        "verdict": verdict_table(verdict, outcome.diagnostics),
         "diagnostics": list(map(_diagnostic, outcome.diagnostics)),
         "unverified": [
             {"reason": each.reason, "count": each.count, **_source(each.location, 0)}
@@ -45,7 +49,10 @@ def as_page(title: str, outcome: Outcome, views: Sequence[View]) -> bytes:
         ],
         "phases": [phase.value for phase in StepPhase],
         "uses": [use.value for use in Use],
-        "views": [_view(view, len(views)) for view in views],
+        "views": [
+            _view(view, len(views)) | module_tree(view, verdict, outcome.diagnostics)
+            for view in views
+        ],
     }
     script = "\n".join(_asset(name) for name in _SCRIPTS)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -118,5 +125,8 @@ def _view(view: View, count: int) -> dict[str, Any]:
         "timeline": charts.timeline(view, MOST_EVENTS_DRAWN // count),
         "memory": charts.memory_curve(view, max(MOST_MEMORY_POINTS // count, 2)),
         "peak": charts.peak(view),
-        "tree": module_tree(view),
+        "unverifiedOps": [
+            {"count": count, **_source(where, 0)}
+            for where, count in sorted(recording.unverified_ops.items(), key=lambda x: -x[1])
+        ],
     }

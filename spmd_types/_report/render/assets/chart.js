@@ -11,10 +11,10 @@ class Chart {
     this.totals = view.memory.map((row) => sum(row.slice(1)));
     this.highest = largest(this.totals);
     this.canvas = styled(el("canvas"), { height: `${this.top + CURVE + 6}px` });
-    this.canvas.setAttribute("role", "img");
-    this.canvas.ariaLabel = "Timeline and memory. The tables below give the totals.";
-    this.tooltip = el("div.tooltip");
-    this.tooltip.hidden = true;
+    this.canvas.setAttribute("role", "application");
+    this.canvas.tabIndex = 0;
+    this.canvas.ariaLabel = "Timeline and memory. Arrow keys move among the events. The tables below give the totals.";
+    this.details = new Details(this);
     this.reset = el("button", "Reset zoom");
     this.reset.onclick = this.canvas.ondblclick = () => this.show(0, this.whole);
     this.listen();
@@ -42,18 +42,20 @@ class Chart {
       canvas.setPointerCapture(event.pointerId);
     };
     canvas.onpointermove = (event) => {
-      if (!this.drag) return this.explain(event);
+      if (!this.drag) return this.details.point(event);
       this.drag[1] = event.offsetX;
-      this.tooltip.hidden = true;
+      this.details.tooltip.hidden = true;
       this.draw();
     };
-    canvas.onpointerup = canvas.onpointercancel = () => {
+    canvas.onpointerup = canvas.onpointercancel = (event) => {
       const [left, right] = (this.drag ?? [0, 0]).sort((a, b) => a - b);
       this.drag = null;
       if (right - left > 4) this.show(this.time(left), this.time(right));
+      else if (event.type === "pointerup") this.details.pin(this.details.under(event));
       else this.draw();
     };
-    canvas.onpointerleave = () => (this.tooltip.hidden = true);
+    canvas.onkeydown = (event) => this.details.press(event);
+    canvas.onpointerleave = () => (this.details.tooltip.hidden = true);
     canvas.onwheel = (event) => {
       if (event.ctrlKey || event.metaKey) {
         const at = this.time(event.offsetX), factor = Math.exp(event.deltaY / 200);
@@ -87,10 +89,20 @@ class Chart {
     pen.clip();
     this.lanes.forEach((lane, at) => this.drawLane(lane, RULER + at * (LANE + GAP)));
     this.drawMemory();
+    this.drawChosen();
     if (this.drag) {
       pen.globalAlpha = 0.18;
       this.box("text", this.drag[0], RULER, this.drag[1] - this.drag[0], canvas.clientHeight);
     }
+  }
+
+  drawChosen() {
+    if (!this.details.chosen) return;
+    const { lane, span } = this.details.chosen, left = this.x(span.start);
+    const [y, height] = span.sizes ? [this.top, CURVE] : [RULER + lane * (LANE + GAP), LANE];
+    this.pen.strokeStyle = this.paint("text");
+    this.pen.lineWidth = 2;
+    this.pen.strokeRect(left, y, Math.max(this.x(span.start + span.length) - left, 1), height);
   }
 
   box(name, ...place) {
@@ -197,22 +209,6 @@ class Chart {
     this.box("text", x - 0.5, y - 20, 1, 20);
     this.write("text", `peak ${bytes(this.highest)}`, x + (isRight ? -6 : 6), y - 14, isRight ? "right" : "left");
   }
-
-  explain(event) {
-    const time = this.time(event.offsetX), slack = (2 * (this.to - this.from)) / this.width;
-    const lane = this.lanes[Math.floor((event.offsetY - RULER) / (LANE + GAP))];
-    const near = (margin) => (span) => span.start - margin <= time && time <= span.start + span.length + margin;
-    const span = lane?.spans.find(near(0)) ?? lane?.spans.find(near(slack));
-    const row = event.offsetY > this.top && this.view.memory.findLast((each) => each[0] <= time);
-    const { tooltip } = this;
-    tooltip.hidden = event.offsetX < GUTTER || !(span || row);
-    if (tooltip.hidden) return;
-    tooltip.replaceChildren(span ? aboutSpan(span, this.view) : aboutMemory(row));
-    const left = Math.min(event.clientX + 14, innerWidth - tooltip.offsetWidth - 12);
-    const below = event.clientY + 18 + tooltip.offsetHeight < innerHeight;
-    const top = below ? event.clientY + 18 : event.clientY - tooltip.offsetHeight - 10;
-    styled(tooltip, { left: `${Math.max(left, 0)}px`, top: `${top}px` });
-  }
 }
 
 function roundStep(least) {
@@ -231,20 +227,4 @@ function lanesOf({ timeline, axes }) {
   }
   const blocks = timeline.blocks.length ? [{ name: "module", spans: timeline.blocks.map(plain) }] : [];
   return [{ name: "phase", spans: timeline.phases.map(plain) }, ...blocks, ...lanes];
-}
-
-function aboutSpan(span, view) {
-  const time = `${micros(span.length)} ${view.hardware ? "estimated" : "measured"}`;
-  const amounts = [time, span.size && bytes(span.size), span.work && flops(span.work)];
-  return el("div",
-    el("div.row", el("b", span.name), span.layout && el("code", span.layout), span.name !== span.phase && swatch(span.phase)),
-    el("div", amounts.filter(Boolean).join(" · ")),
-    span.types && el("div.mono", span.types),
-    el("div.mono.faint", [span.module, span.place].filter(Boolean).join(" · ")));
-}
-
-function aboutMemory([, ...sizes]) {
-  const rows = sizes.map((size, use) =>
-    size > 0 && el("div.row", swatch(report.uses[use]), el("span.grow"), bytes(size)));
-  return el("div", el("b", bytes(sum(sizes))), rows.reverse());
 }

@@ -3,17 +3,6 @@
 const MOST_PLACES = 2;
 let chart = null;
 
-function section(id, title, remarks, ...body) {
-  return Object.assign(el("section", el("div.row", el("h2", title), remarks), body), { id });
-}
-
-// A heading that ends in ">" is for a column of numbers.
-function table(headings, rows) {
-  const cells = headings.map((text) => el(text.endsWith(">") ? "th.right" : "th", text.replace(/>$/, "")));
-  return el("div.scroll", el("table", el("thead", el("tr", cells)), el("tbody", rows)));
-}
-
-const remark = (...text) => el("span.faint.small", text);
 const basis = (view) => el(view.hardware ? "span.pill.warning" : "span.pill", view.hardware ? "estimated" : "measured");
 const period = (view) => (view.step ? `step ${view.step}` : "the whole run");
 const bar = (part, whole, name) =>
@@ -37,7 +26,10 @@ function header(view) {
   const ranks = el("select", report.views.map((each) => el("option", each.label)));
   ranks.ariaLabel = "Ranks";
   ranks.selectedIndex = report.views.indexOf(view);
-  ranks.onchange = () => render(report.views[ranks.selectedIndex]);
+  ranks.onchange = () => {
+    render(report.views[ranks.selectedIndex]);
+    document.querySelector("select").focus();
+  };
   const facts = view ? [
     counted(view.worldSize, "rank"),
     view.mesh.map(([axis, size]) => `${axis} ${number(size)}`).join(" × "),
@@ -45,8 +37,7 @@ function header(view) {
     view.ranksRecorded < view.worldSize && "the others were not recorded",
   ] : ["No rank left a recording."];
   return el("header",
-    el("div.row", el("h1", view?.title ?? report.title), counts,
-      report.failed ? el("span.pill.error", "the run failed") : !counts[0] && el("span.pill.good", "no type errors"),
+    el("div.row", el("h1", view?.title ?? report.title), counts, standing(),
       el("span.grow"), report.views.length > 1 && ranks, theme),
     el("div.faint", facts.filter(Boolean).join("  ·  ")));
 }
@@ -70,30 +61,8 @@ function tiles(view) {
     tile("Communication per rank", figure(bytes(total("bytes"))), byPhase(collectives, (row) => row.bytes),
       `${counted(total("count"), "collective")} · ${seconds(total("seconds"))}`),
     tile("Operations checked", figure(number(report.opsChecked)),
-      [["good", report.opsChecked], ["warning", report.opsUnverified]],
-      `${number(report.opsUnverified)} unverified · ${counted(report.unverified.length, "place")} not followed`));
-}
-
-function source({ lines, line, columns: [from, to] }) {
-  return el("pre.source", lines.map(([at, text]) => {
-    const letters = [...text], cut = (...ends) => letters.slice(...ends).join("");
-    const end = to ? to - 1 : letters.length;
-    const parts = at === line && from ? [cut(0, from - 1), el("mark", cut(from - 1, end)), cut(end)] : text;
-    return el(at === line ? "div.culprit" : "div", el("span.number", at), parts);
-  }));
-}
-
-function findings() {
-  const order = (found) => ["error", "warning", "hint"].indexOf(found.severity);
-  const items = [...report.diagnostics].sort((a, b) => order(a) - order(b)).map((found) =>
-    el(`div.finding.${found.severity}`,
-      el("div.row", el("span.pill", `${found.severity} ${found.code}`), el("span.message", withCode(found.message))),
-      el("div.mono.faint", found.place, found.count > 1 && ` · seen ${number(found.count)} times`),
-      found.lines.length > 0 && source(found),
-      found.notes.length > 0 && el("pre", found.notes.join("\n")),
-      found.help && el("p", el("b", "Help: "), withCode(found.help))));
-  const hidden = report.suppressed > 0 && remark(`${number(report.suppressed)} suppressed`);
-  return (items.length > 0 || hidden) && section("findings", "Findings", hidden, items);
+      [["good", report.opsChecked], ["warning", opsUnverified(view)]],
+      link("unverified", `${number(opsUnverified(view))} unverified`)));
 }
 
 function timeline(view) {
@@ -102,8 +71,8 @@ function timeline(view) {
   const seen = report.phases.filter((_, phase) => phases.some((span) => span[2] === phase));
   const used = report.uses.filter((_, use) => view.memory.some((row) => row[use + 1]));
   return section("timeline", "Timeline and memory",
-    [basis(view), remark("Drag to zoom. Point at anything for its types and its source."), el("span.grow"), chart.reset],
-    chart.canvas, chart.tooltip,
+    [basis(view), remark("Drag to zoom. Point for types and source; click to keep them. Keys: arrows, + and −."), el("span.grow"), chart.reset],
+    chart.canvas, chart.details.tooltip, chart.details.pinned,
     el("p.row.small",
       el("span.row.grow", remark("Phases"), seen.map(swatch)),
       el("span.row", remark("Memory"), used.map(swatch))),
@@ -116,13 +85,19 @@ function collectives(view) {
     ([shown, field]) => el("td.right", shown(sum(rows.map((row) => row[field])))));
   const rows = view.axes.map(([axis, size]) => {
     const own = view.collectives.filter((row) => row.axis === axis);
+    const inPhase = (name, phase) => {
+      const parts = own.filter((row) => row.phase === phase), isAlone = parts.length === 1;
+      return [
+        parts.length > 1 && el("tr.subtotal", el("td"), el("td", swatch(name)), el("td.faint", "all"), amounts(parts), el("td"), el("td")),
+        parts.map(({ places, ...row }) => el("tr",
+          el("td"), el("td", isAlone && swatch(name)), el("td.mono", row.kind), amounts([row]), bar(row.seconds, most, name),
+          el("td.mono.faint", places.slice(0, MOST_PLACES).join(", "),
+            places.length > MOST_PLACES && ` and ${places.length - MOST_PLACES} more`))),
+      ];
+    };
     return own.length > 0 && [
       el("tr.total", el("td.nowrap", axis, " ", remark(counted(size, "rank"))), el("td"), el("td"), amounts(own), el("td"), el("td")),
-      own.map(({ places, ...row }) => el("tr",
-        el("td"), el("td", swatch(report.phases[row.phase])), el("td.mono", row.kind), amounts([row]),
-        bar(row.seconds, most, report.phases[row.phase]),
-        el("td.mono.faint", places.slice(0, MOST_PLACES).join(", "),
-          places.length > MOST_PLACES && ` and ${places.length - MOST_PLACES} more`))),
+      report.phases.map(inPhase),
     ];
   });
   const time = view.hardware ? "Estimated time>" : "Time>";
@@ -142,75 +117,24 @@ function atPeak({ peak }) {
         el("tr", el("td.mono", place || "before recording"), el("td.faint.nowrap", report.uses[use]), amounts(size, use))))));
 }
 
-function types([, axes, why]) {
-  const chips = axes.map(([axis, kind]) => el(`span.type.type-${kind[0]}`, `${axis}: ${kind}`));
-  return [chips, why && el("span.type", why)];
-}
+const opsUnverified = (view) => (view ? sum(view.unverifiedOps.map((line) => line.count)) : report.opsUnverified);
 
-const value = (name, tensor) => el("div.value", name && remark(name, " "), el("code", tensor[0]), types(tensor));
-
-function parameterRow(parameter, indent) {
-  const { afterBackward, atStep } = parameter;
-  const gradients = [afterBackward, atStep].filter(Boolean);
-  const isReduced = gradients.length === 2 && String(afterBackward) !== String(atStep);
-  return el(parameter.isSuspect ? "tr.parameter.suspect" : "tr.parameter",
-    styled(el("td", el("span.mono", parameter.name), parameter.isSuspect && el("span.pill.error", "not summed")), indent),
-    el("td", value("", parameter.value)),
-    el("td", gradients.length > 0 &&
-      el("div.value", remark("grad"), types(gradients[0]), isReduced && [remark(" →"), types(atStep)])),
-    el("td.right.faint", bytes(parameter.bytes)), el("td"), el("td"));
-}
-
-// Rows are made when their module is opened. Returns those that are visible now.
-function moduleRows(node, depth, isOpen) {
-  const indent = (extra) => ({ paddingLeft: `${18 * depth + extra}px` });
-  const toggle = el("button.toggle");
-  const tensors = (named) => el("td", named.map(([name, tensor]) => value(named.length > 1 && name, tensor)));
-  const row = el("tr.module",
-    styled(el("td", toggle, el("span.name", node.name), node.kind !== node.name && remark(node.kind),
-      node.copies > 1 && el("span.pill", `× ${node.copies}`)), indent(0)),
-    tensors(node.inputs), tensors(node.outputs),
-    el("td.right", node.bytes > 0 && bytes(node.bytes)),
-    el("td.right", node.sent > 0 && bytes(node.sent)),
-    el("td.right", node.seconds > 0 && seconds(node.seconds)));
-  const inner = () => {
-    const biggest = node.children.reduce((a, b) => (b.bytes * b.copies > a.bytes * a.copies ? b : a), node.children[0]);
-    // The way to a fault is open, or else the way to the bulk of the model.
-    const leads = (child) => child.isSuspect || (!node.isSuspect && (child === biggest || !child.children.length));
-    return [
-      ...node.parameters.map((parameter) => parameterRow(parameter, indent(38))),
-      ...node.children.flatMap((child) => moduleRows(child, depth + 1, leads(child))),
-    ].map((each) => Object.assign(each, { depth: each.depth ?? depth + 1 }));
-  };
-  row.depth = depth;
-  toggle.ariaLabel = `Show the parts of ${node.name}`;
-  toggle.ariaExpanded = isOpen;
-  if (!node.parameters.length && !node.children.length) toggle.style.visibility = "hidden";
-  toggle.onclick = () => {
-    toggle.ariaExpanded = isOpen = !isOpen;
-    while (row.nextSibling?.depth > depth) row.nextSibling.remove();
-    if (isOpen) row.after(...inner());
-  };
-  return [row, ...(isOpen ? inner() : [])];
-}
-
-function modules(view) {
-  const headings = ["Module", "Inputs, or parameter", "Outputs, or gradient (after backward → at the update)",
-    "Parameters>", "Collectives>", view.hardware ? "Est. time>" : "Time>"];
-  const tree = table(headings, view.tree.flatMap((node) => moduleRows(node, 0, node.isSuspect || node.bytes > 0)));
-  tree.classList.add("tree");
-  const key = [["R", "replicated"], ["I", "invariant"], ["V", "varying"], ["S(d)", "sharded"], ["P", "pending sum"]];
-  return view.tree.length > 0 && section("modules", "Modules",
-    [remark("Shapes are local. A folded layer shows the figures of one copy."), el("span.grow"),
-      key.map(([kind, word]) => remark(el(`span.type.type-${kind[0]}`, kind), " ", word))], tree);
-}
-
-function unverified() {
-  const rows = report.unverified.map((region) => el("tr",
-    el("td.mono.nowrap", region.place), el("td", withCode(region.reason)),
-    el("td.mono.faint", region.lines[0]?.[1].trim()), el("td.right", number(region.count))));
-  return section("unverified", "Unverified", remark(rows.length ? "Types or values could not be followed here." : "Nothing was left out."),
-    rows.length > 0 && table(["Place", "Reason", "Source", "Times>"], rows));
+function unverified(view) {
+  const place = (region) => el("td.mono.place", region.place || "unknown");
+  const text = (region) => el("td.mono.faint", region.lines[0]?.[1].trim());
+  const times = (count) => el("td.right", number(count));
+  const lines = (view?.unverifiedOps ?? []).map((line) => el("tr", place(line), text(line), times(line.count)));
+  const regions = report.unverified.map((region) =>
+    el("tr", place(region), el("td", withCode(region.reason)), text(region), times(region.count)));
+  const count = opsUnverified(view);
+  const summary = count ? `${counted(count, "operation")} had an operand whose type is missing or guessed.`
+    : !report.opsChecked ? "No operation was checked."
+    : !regions.length && "Every operation that was seen had its types.";
+  return section("unverified", "Unverified", summary && remark(summary),
+    lines.length > 0 && withId("unverified-ops", table(["Place", "Source", "Operations>"],
+      [lines, el("tr.total", el("td", "Total"), el("td"), times(count))])),
+    regions.length > 0 && [el("h3", "Where types or values could not be followed"),
+      table(["Place", "Reason", "Source", "Times>"], regions)]);
 }
 
 function method(view) {
@@ -233,11 +157,23 @@ function render(view) {
   document.title = `${report.title} · spmd-types`;
   const files = ["trace.json", "memory.pickle"].map((name) => Object.assign(el("a", name), { href: name, download: name }));
   document.querySelector("main")?.remove();
-  document.body.append(el("main", header(view), view && tiles(view), findings(),
-    view && [timeline(view), collectives(view), modules(view), atPeak(view)], unverified(), view && method(view),
+  const lead = [verdict(view), findings(view)];
+  const parts = [
+    narrow.matches ? lead.reverse() : lead,
+    view && [tiles(view), timeline(view), collectives(view), modules(view), atPeak(view)], unverified(view), view && method(view),
+  ].flat().filter(Boolean);
+  const contents = parts.filter((part) => part.id).map((part) => link(part.id, part.querySelector("h2").textContent));
+  document.body.append(el("main", header(view), Object.assign(el("nav.small", contents), { ariaLabel: "Sections" }), parts,
     el("footer.faint.small", `spmd-types ${report.version}. Open `, files[0], " in Perfetto, and ", files[1], " in PyTorch's memory visualiser.")));
 }
 
 const darkness = matchMedia("(prefers-color-scheme: dark)");
 darkness.onchange = () => chart?.draw();
+// On a phone, the table would push the finding off the first screen.
+const narrow = matchMedia("(max-width: 640px)");
+narrow.onchange = () => {
+  const [table, found] = ["verdict", "findings"].map((id) => document.getElementById(id));
+  if (found) (narrow.matches ? found : table).after(narrow.matches ? table : found);
+};
 render(report.views[0]);
+document.getElementById(location.hash.slice(1))?.scrollIntoView();

@@ -37,3 +37,25 @@ const percent = (part, whole) => `${whole ? Math.round((100 * part) / whole) : 0
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), 0);
 const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? el("code", part) : part));
+const remark = (...text) => el("span.faint.small", text);
+const withId = (id, element) => Object.assign(element, { id });
+const link = (id, ...text) => Object.assign(el("a", text), { href: `#${id}` });
+
+function section(id, title, remarks, ...body) {
+  return withId(id, el("section", el("div.row", el("h2", title), remarks), body));
+}
+
+// A heading that ends in ">" is for a column of numbers.
+function table(headings, rows) {
+  const cells = headings.map((text) => el(text.endsWith(">") ? "th.right" : "th", text.replace(/>$/, "")));
+  return el("div.scroll", el("table", el("thead", el("tr", cells)), el("tbody", labelled(headings, rows))));
+}
+
+// A narrow screen has no room for columns, so there each number is shown with its heading.
+function labelled(headings, rows) {
+  const all = rows.flat(Infinity).filter(Boolean);
+  for (const row of all) {
+    headings.forEach((text, at) => text.endsWith(">") && (row.cells[at].dataset.label = text.slice(0, -1)));
+  }
+  return all;
+}

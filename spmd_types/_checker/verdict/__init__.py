@@ -1,0 +1,1 @@
+"""Accounting for each trained parameter: gaps in forward, trails in backward, then updates."""

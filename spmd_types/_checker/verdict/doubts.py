@@ -1,0 +1,101 @@
+"""Why a parameter is unknown, and what would settle it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Final
+
+from ..._core.diagnostics.verdict import Doubt
+
+_VERIFY: Final = "`spmd-types verify --nproc N SCRIPT` measures gradients, and needs no types"
+
+
+def _or_verify(remedy: str) -> str:
+    return f"{remedy};\n{_VERIFY}"
+
+
+def _on(axes: Sequence[str]) -> str:
+    return f"on {' and '.join(f'`{axis}`' for axis in axes)}" if axes else "across the job's ranks"
+
+
+def _declaration(axes: Sequence[str]) -> str:
+    return "{" + (", ".join(f'"{axis}": ...' for axis in axes) or "group: ...") + "}"
+
+
+def untyped_parameter(axes: Sequence[str], is_left_out: bool) -> Doubt:
+    """`is_left_out` says that DDP or FSDP reduces the gradients of other parameters."""
+    declare = f"declare it R (a copy) or V (a shard) with assert_type(p, {_declaration(axes)})"
+    if is_left_out:
+        reason = f"DDP or FSDP does not reduce its gradient, and it has no type {_on(axes)}"
+        return Doubt(reason, _or_verify(f"make it part of the wrapped model, or {declare}"))
+    return Doubt(f"nothing says whether it is a copy or a shard {_on(axes)}", _or_verify(declare))
+
+
+def untyped_value(axes: Sequence[str]) -> Doubt:
+    return Doubt(
+        f"a value on the way to the loss has no type {_on(axes)}, or only a guessed one",
+        _or_verify(f"declare the inputs and weights with assert_type(x, {_declaration(axes)})"),
+    )
+
+
+def untyped_gradient(axes: Sequence[str]) -> Doubt:
+    return Doubt(
+        f"what it is updated with has no type {_on(axes)}, or only a guessed one",
+        _or_verify("compute its update with checking on, from tensors that have types"),
+    )
+
+
+def unverified_collective(name: str) -> Doubt:
+    return Doubt(
+        f"its gradient passes `{name}`, whose input has no certain type",
+        _or_verify("declare that input with assert_type"),
+    )
+
+
+def undeclared_function(name: str) -> Doubt:
+    return Doubt(
+        f"its gradient passes the autograd Function `{name}`, which has no declared type",
+        _or_verify(f"declare `{name}` with @register_local_autograd_function or @typed_collective"),
+    )
+
+
+def unknown_backward(name: str) -> Doubt:
+    return Doubt(
+        f"`{name}` returns a gradient of unknown type",
+        _or_verify(f"declare that gradient with assert_type in `{name}`"),
+    )
+
+
+def not_followed(what: str) -> Doubt:
+    return Doubt(f"its gradient passes {what}, which types cannot follow", _VERIFY)
+
+
+def cut(name: str) -> Doubt:
+    return Doubt(
+        f"`{name}` takes a value computed from it, and sends no gradient back",
+        "use a differentiable collective, or pass x.detach() if no gradient is wanted",
+    )
+
+
+_CHECK_IT: Final = _or_verify("run it inside typecheck(), and outside no_typecheck()")
+
+UNSEEN_FORWARD: Final = Doubt("part of its forward ran while checking was off", _CHECK_IT)
+UNSEEN_BACKWARD: Final = Doubt("its backward ran while checking was off", _CHECK_IT)
+UNSEEN_UPDATE: Final = Doubt("its update ran while checking was off", _CHECK_IT)
+UNTYPED_SEED: Final = Doubt(
+    "backward starts from a gradient that has no type",
+    _or_verify("declare that gradient with assert_type"),
+)
+OPAQUE_UPDATE: Final = Doubt("its optimizer updates it in a way that cannot be seen", _VERIFY)
+BACKWARD_OFF: Final = Doubt("backward is not checked", "leave out backward=False")
+ONE_RANK: Final = Doubt(
+    "it was trained on one rank, with no process group to check", "run it on two ranks or more"
+)
+NO_GRADIENT: Final = Doubt(
+    "it had no gradient at any step",
+    "give it inputs that use the parameter, or freeze that with requires_grad_(False)",
+)
+NO_STEP: Final = Doubt(
+    "its optimizer never made a step",
+    "let the script reach that step; for `check`, raise --steps",
+)
