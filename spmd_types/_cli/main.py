@@ -8,6 +8,7 @@ imports to its `main`.
 from __future__ import annotations
 
 import argparse
+import errno
 import importlib
 import io
 import os
@@ -20,6 +21,7 @@ from .._output.formats import tool_version
 from .usage import EXIT_FAILED, EXIT_INTERRUPTED, UsageError
 
 COMMANDS: Final[tuple[str, ...]] = ("lint", "check", "run", "verify", "profile", "explain")
+_RUN_SCRIPTS: Final = ("check", "run", "verify")
 
 
 class _PrintVersion(argparse.Action):
@@ -53,6 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     options = build_parser().parse_args(argv)
     try:
+        if options.command in _RUN_SCRIPTS and not hasattr(os, "fork"):
+            raise UsageError("it needs Linux or macOS; on Windows, run it in WSL")
         status: int = options.main(options)
         sys.stdout.flush()
     except UsageError as error:
@@ -60,8 +64,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return EXIT_FAILED
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
-    except BrokenPipeError:
-        # The reader left, as `head` does. Python flushes again at exit, which must not fail.
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            print(f"spmd-types {options.command}: error: {printable(str(error))}", file=sys.stderr)
+        elif not isinstance(error, BrokenPipeError):  # The reader left, as `head` does.
+            raise
+        # Python flushes again at exit, which must not fail.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return EXIT_FAILED
     return status

@@ -26,7 +26,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_itemcollected(item: pytest.Item) -> None:
     names = getattr(item, "fixturenames", None)
     if names is not None and "spmd_mesh" not in names and item.get_closest_marker("spmd"):
-        names.append("spmd_mesh")
+        # The cases of one function share the list.
+        item.fixturenames = [*names, "spmd_mesh"]  # type: ignore[attr-defined]
 
 
 @pytest.fixture

@@ -45,8 +45,9 @@ class AuditedSummary(Summary):
 
     def __str__(self) -> str:
         return (
-            f"{counted(self.ranks, 'rank')}: {self.collectives_matched} collectives matched, "
-            f"{self.values_compared} values compared, {super().__str__()}"
+            f"{counted(self.ranks, 'rank')}: "
+            f"{counted(self.collectives_matched, 'collective')} matched, "
+            f"{counted(self.values_compared, 'value')} compared, {super().__str__()}"
         )
 
 

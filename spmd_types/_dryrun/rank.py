@@ -15,8 +15,8 @@ from .._checker.loader import load_integrations
 from .._launch.fork_server import SocketChannel
 from .._script import executed_lines
 from .._script.cards import CARDS
-from .._script.files.exempt import let_through
 from .._script.files.holding import hold_back_writes
+from .._script.files.own import let_through
 from .._script.run import run_script
 from .._script.watch import LineToParent
 from . import dataless, loops

@@ -33,9 +33,14 @@ _COMMUNICATES: Final = re.compile(
 
 def lint_file(file: str) -> list[Diagnostic]:
     try:
-        return lint_source(read_source(file))
+        source, errors = read_source(file).without_broken_cells()
+        return sorted([*map(_unreadable, errors), *lint_source(source)], key=_position)
     except Unreadable as error:
-        return [diagnose(Code.UNREADABLE_SOURCE, f"cannot read: {error}", location=error.location)]
+        return [_unreadable(error)]
+
+
+def _unreadable(error: Unreadable) -> Diagnostic:
+    return diagnose(Code.UNREADABLE_SOURCE, f"cannot read: {error}", location=error.location)
 
 
 def lint_source(source: Source) -> list[Diagnostic]:

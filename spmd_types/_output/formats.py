@@ -106,6 +106,13 @@ def _path(file: str) -> str:
     return (path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path).as_posix()
 
 
+def _repository_path(file: str) -> str:
+    """GitHub looks for a file from the repository's root, wherever the command was run."""
+    here, path = Path.cwd(), Path(os.path.abspath(file))
+    root = next((each for each in (here, *here.parents) if (each / ".git").exists()), here)
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+
+
 def as_json(outcome: Outcome) -> str:
     diagnostics = [_plain(found) for found in outcome.diagnostics]
     report = {"version": JSON_VERSION, "diagnostics": diagnostics, "summary": _summary(outcome)}
@@ -179,13 +186,15 @@ def as_github(outcome: Outcome) -> str:
     lines = []
     for found in outcome.diagnostics:
         properties: dict[str, object] = {}
+        prose = _prose(found)
         if found.location:
             region = _region(found.location, "line", "col", "endColumn")
-            properties = {"file": _path(found.location.file), **region}
+            properties = {"file": _repository_path(found.location.file), **region}
+            prose += f"\nat {printable(str(found.location))}"  # The job's log shows no properties.
         properties["title"] = found.code
         listed = ",".join(f"{key}={annotation_property(str(v))}" for key, v in properties.items())
         level = _GITHUB_LEVELS[found.severity]
-        lines.append(f"::{level} {listed}::{annotation_message(_prose(found))}")
+        lines.append(f"::{level} {listed}::{annotation_message(prose)}")
     return "\n".join([*lines, printable_lines(_closing(outcome))])
 
 
@@ -218,12 +227,12 @@ def _result(found: Diagnostic, rule_index: int) -> dict[str, Any]:
         "ruleId": found.code,
         "ruleIndex": rule_index,
         "level": _SARIF_LEVELS[found.severity],
-        # In SARIF's plain text, `[text](target)` is a link.
-        "message": {"text": _prose(found).replace("](", "] (")},
+        # In SARIF's plain text, `[text](target)` is a link, and `{0}` a placeholder.
+        "message": {"text": re.sub("[{}]", r"\g<0>\g<0>", _prose(found).replace("](", "] ("))},
         "occurrenceCount": found.count,
     }
     if found.location:
-        path = _path(found.location.file)
+        path = _repository_path(found.location.file)
         uri = Path(path).as_uri() if os.path.isabs(path) else quote(os.fsencode(path))
         region = _region(found.location, "startLine", "startColumn", "endColumn")
         place = {"artifactLocation": {"uri": uri}, "region": region or {"startLine": 1}}

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from .._core.diagnostics.errors import SpmdTypeError
 from .._core.diagnostics.locations import user_location
 from .._output.formats import Outcome
-from .._script.files.exempt import let_through
+from .._script.files.own import let_through
 from .hardware import Hardware
 from .recording.recorder import ReportRecorder
 from .views import Job

@@ -28,8 +28,8 @@ from .._torch.patching import Original, Patches
 from .._torch.private import PrefixStore, Store
 from .cards import CARDS
 from .files import journal
-from .files.exempt import let_through
 from .files.holding import hold_back_writes
+from .files.own import let_through
 from .records import RankResult, Results, ScriptSpec, ShowProgress
 from .run import run_script
 from .watch import ENDINGS, LineToParent, Watch, with_earlier_observations

@@ -45,3 +45,8 @@ def test_nothing_is_left_behind():
 def test_the_plugin_does_not_import_torch():
     code = "import sys, spmd_types._cli.pytest_plugin; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize("marked", [False, pytest.param(True, marks=pytest.mark.spmd(tp=2)), False])
+def test_one_case_may_be_marked(marked):
+    assert spmd.is_type_checking() == marked

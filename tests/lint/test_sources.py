@@ -83,6 +83,12 @@ def test_types_flow_between_the_cells_of_a_notebook(tmp_path):
     assert "cell 5, line 2" in found.notes[0]
 
 
+def test_a_broken_cell_hides_nothing_in_the_others(tmp_path):
+    cells = notebook("import torch.distributed as d", "def f(:", "d.all_reduce(x, async_op=True)")
+    found = [(each.code, each.location.cell) for each in findings(tmp_path / "a.ipynb", cells)]
+    assert found == [("SPMD501", 3), ("SPMD505", 4)]
+
+
 def test_a_result_that_a_cell_displays_is_not_dropped(tmp_path):
     call = "spmd.all_reduce(x, 'tp', dst=spmd.R)\n"
     (found,) = findings(tmp_path / "a.ipynb", notebook(HEAD, call + call + "# Shown.", call))

@@ -1,8 +1,14 @@
 import json
+import os
+import runpy
+import sys
 from importlib import metadata
 
 import jsonschema
 import pytest
+
+from spmd_types._core.diagnostics.diagnostic import Diagnostic
+from spmd_types._core.diagnostics.locations import user_location
 
 ERROR = "import torch.distributed as dist\ndist.all_reduce(x, async_op=True)\n"
 NOTEBOOK = json.dumps({"cells": [{"cell_type": "code", "source": s} for s in ("1", ERROR)]})
@@ -71,3 +77,40 @@ def test_names_and_source_lines_stay_text(cli, output, commands):
     assert "\x1b" not in out
     assert "##[" not in out
     assert output == "text" or out.startswith("::error file=a%2Cb%3A 100%25%0A%3A%3Aerror")
+
+
+def test_github_gets_paths_from_the_repositorys_root(cli, tmp_path, monkeypatch):
+    (tmp_path / "src").mkdir()
+    monkeypatch.chdir(tmp_path / "src")
+    annotation = cli("lint", "--format", "github", files={"src/a.py": ERROR}).out.splitlines()[0]
+    assert annotation.startswith("::error file=src/a.py,") and annotation.endswith("at a.py:2")
+    assert '"uri": "src/a.py"' in cli("lint", "--format", "sarif").out
+
+
+def test_sarif_doubles_braces(cli):
+    log = json.loads(cli("lint", "--format", "sarif", files={"a.py": "{"}).out)
+    assert "'{{'" in log["runs"][0]["results"][0]["message"]["text"]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs a device that is full")
+def test_a_full_disk_is_no_finding(cli, monkeypatch):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        ran = cli("lint", files={"a.py": ERROR})
+    assert (ran.status, ran.err.count("\n")) == (2, 1) and "No space left" in ran.err
+
+
+def test_without_fork_a_command_says_what_it_needs(cli, monkeypatch):
+    monkeypatch.delattr(os, "fork")
+    ran = cli("check", "--world-size", 2, "a.py", files={"a.py": ""})
+    assert ran.status == 2 and "WSL" in ran.err
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="code has no columns")
+def test_columns_of_a_run_count_characters(tmp_path):
+    (tmp_path / "a.py").write_text("名前 = user_location()\n", encoding="utf-8")
+    where = runpy.run_path(str(tmp_path / "a.py"), {"user_location": user_location})["名前"]
+    assert (where.column, where.end_column) == (6, 21)
+    assert str(Diagnostic("SPMD101", "error", "", location=where)).endswith(
+        "|" + " " * 8 + "^" * 15
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import unicodedata
 from dataclasses import dataclass
 
 from .codes import Severity
@@ -50,5 +51,11 @@ def _excerpt(location: Location, gutter: str) -> list[str]:
     before, marked = source[:start].expandtabs(4), source[start:end]
     return [
         f"{location.line} | {source.expandtabs(4)}",
-        f"{gutter} | {' ' * len(before)}{'^' * max(len(marked), 1)}",
+        f"{gutter} | {' ' * _width(before)}{'^' * max(_width(marked), 1)}",
     ]
+
+
+def _width(text: str) -> int:
+    """In a terminal's cells."""
+    shown = [each for each in text if not unicodedata.combining(each)]
+    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in shown)

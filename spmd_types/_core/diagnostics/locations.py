@@ -82,6 +82,7 @@ class Site:
             positions = itertools.islice(self.code.co_positions(), self.offset // 2, None)
             line, end_line, start, end = next(positions, (None,) * 4)
             if line is not None and start is not None and end is not None:
+                start, end = (_characters_before(file, line, at) for at in (start, end))
                 return Location(file, line, start + 1, end + 1 if end_line == line else None)
         lines = (line for start, end, line in self.code.co_lines() if start <= self.offset < end)
         return Location(file, next(lines, None) or self._line_of_def())
@@ -93,6 +94,12 @@ class Site:
             if not linecache.getline(self.code.co_filename, line).lstrip().startswith(("@", "#")):
                 return line
         return first
+
+
+def _characters_before(file: str, line: int, offset: int) -> int:
+    """Python counts columns in bytes."""
+    text = linecache.getline(file, line)
+    return offset if text.isascii() else len(text.encode()[:offset].decode(errors="ignore"))
 
 
 def user_location() -> Location | None:

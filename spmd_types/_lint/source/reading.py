@@ -71,6 +71,18 @@ class Source:
         end = next((first - 1 for first, _ in self.cells if first > after), len(self.lines))
         return all(line.lstrip()[:1] in ("", "#") for line in self.lines[after:end])
 
+    def without_broken_cells(self) -> tuple[Source, list[Unreadable]]:
+        """A notebook's cells run one by one, so a broken one does not stop the others."""
+        lines, errors = list(self.lines), []
+        ends = [first for first, _ in self.cells[1:]] + [len(lines) + 1]
+        for (first, number), end in zip(self.cells, ends, strict=False):
+            try:
+                Source(self.file, "\n".join(lines[first - 1 : end - 1]), ((1, number),)).parse()
+            except Unreadable as error:
+                errors.append(error)
+                lines[first - 1 : end - 1] = [""] * (end - first)
+        return (Source(self.file, "\n".join(lines), self.cells) if errors else self), errors
+
     def parse(self) -> ast.Module:
         try:
             return _parse(self.text)

@@ -5,15 +5,14 @@ from __future__ import annotations
 import getpass
 import os
 import posix
+import stat
 import tempfile
 import time
 from collections.abc import Iterable
 from typing import Final
 
+from .own import own_folders
 from .places import Place, is_kernels
-
-own_folders: Final[list[str]] = []
-"""Resolved paths that hold this package's output, or scratch files."""
 
 # Each variable, and the caches under it. Scripts keep checkpoints in ~/.cache too.
 _HUGGING_FACE: Final = ("hub", "datasets", "modules", "xet", "assets")
@@ -43,10 +42,6 @@ _CACHES: Final = {
 }
 
 
-def let_through(folder: str | os.PathLike[str]) -> None:
-    own_folders.append(os.path.realpath(folder))
-
-
 class Exemptions:
     def __init__(self) -> None:
         self._start, self._directory = time.time(), posix.getcwd()
@@ -62,8 +57,13 @@ class Exemptions:
         if _is_under(place.path, own_folders):
             return True
         return _is_under(place.path, self._current_caches()) and (
-            place.real is None or posix.lstat(place.real).st_mtime >= self._start - 1
+            place.real is None or self._is_disposable(posix.lstat(place.real))
         )
+
+    def _is_disposable(self, status: os.stat_result) -> bool:
+        """It is new, or it is a lock, which must be the one that other processes take."""
+        is_empty = stat.S_ISREG(status.st_mode) and not status.st_size
+        return is_empty or status.st_mtime >= self._start - 1
 
     def _current_caches(self) -> list[str]:
         """Scripts set these variables themselves."""

@@ -18,8 +18,8 @@ from typing import Any, Final
 from ..._torch.patching import Original, for_good
 from . import native
 from .calls import Calls
-from .exempt import let_through, own_folders
 from .overlay import Overlay
+from .own import let_through, own_folders
 
 _CAPABILITIES: Final = (
     os.supports_dir_fd,
