@@ -96,7 +96,10 @@ def test_hints_are_printed_and_can_be_suppressed(command, script, capfd):
     assert (report.codes, report.data["suppressed"]) == ([], 1)
 
 
-@pytest.mark.parametrize(("ending", "views"), [("x @ x; 1 / 0", 1), ("import os; os._exit(3)", 0)])
+@pytest.mark.parametrize(
+    ("ending", "views"),
+    [("x @ x; 1 / 0", 1), ("import os; os._exit(3)", 1), ("import os; os.kill(os.getpid(), 9)", 0)],
+)
 def test_a_script_that_fails_has_a_report_that_says_so(command, script, ending, views):
     report = command("check", "--world-size", 2, script(ending))
     assert (report.status, report.data["failed"], len(report.data["views"])) == (2, True, views)
