@@ -124,6 +124,17 @@ def variable_name(tensor: torch.Tensor) -> str | None:
             is_related = value is tensor or is_parameter(value)
             if is_related and name.isidentifier() and (found := _relation(tensor, value, name)):
                 return found
+    return _distant_name(tensor) if is_parameter(tensor) else None
+
+
+def _distant_name(parameter: torch.Tensor) -> str | None:
+    """One that no module holds may be a global, or an attribute of a trainer."""
+    for frame in (each for each in stack() if not is_library(each)):
+        owner = frame.f_locals.get("self")
+        attributes = vars(owner) if type(owner).__dictoffset__ else {}
+        for name, value in (*frame.f_locals.items(), *attributes.items(), *frame.f_globals.items()):
+            if value is parameter and name.isidentifier():
+                return str(name)
     return None
 
 

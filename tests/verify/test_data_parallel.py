@@ -307,3 +307,72 @@ def test_local_sgd():
 
 def test_nothing_that_trains_is_an_error():
     assert [each.code for each in judged(lambda mesh: mlp()(torch.ones(6))).errors] == ["SPMD701"]
+
+
+def test_a_tied_weight_has_one_name_whichever_layer_reads_it_first():
+    def step(mesh):
+        torch.manual_seed(0)
+        model = nn.ModuleDict({"first": nn.Linear(6, 6), "last": nn.Linear(6, 6)})
+        model.last.weight = model.first.weight
+        order = [model.first, model.last][:: 1 if dist.get_rank() else -1]
+        train(
+            model,
+            lambda: average(model.parameters()),
+            loss=lambda x: loss_of(order[0](x)) + loss_of(order[1](x).tanh()),
+        )
+
+    assert named(passes(step), "VERIFIED") == {"first.weight", "first.bias", "last.bias"}
+
+
+def test_a_shard_that_is_read_for_the_log_is_no_weight_of_its_own():
+    def step(mesh):
+        model = fully_shard(mlp(), mesh=mesh)
+
+        def log():
+            dist.all_reduce(sum(each.to_local().square().sum() for each in model.parameters()))
+
+        train(model, log)
+
+    assert passes(step).parameters.counts()["trained"] == 4
+
+
+class Trainer:
+    def __init__(self):
+        self.model, self.gain = ddp(mlp()), nn.Parameter(torch.ones(4))
+
+    def fit(self):
+        optimizer = torch.optim.SGD([*self.model.parameters(), self.gain], lr=0.1)
+        train(self.model, loss=lambda x: loss_of(self.model(x) * self.gain), optimizer=optimizer)
+
+
+def test_a_parameter_is_named_by_the_attribute_that_holds_it():
+    finds(611, lambda mesh: Trainer().fit(), wrong="gain")
+
+
+def test_a_loss_that_is_reduced_in_place_for_the_log_keeps_its_gradient():
+    def step(mesh, op):
+        model = ddp(mlp())
+
+        def loss(x):
+            value = loss_of(model(x))
+            dist.all_reduce(value.detach(), op)
+            return value
+
+        train(model, loss=loss)
+
+    for op in (dist.ReduceOp.SUM, dist.ReduceOp.MAX):
+        assert passes(step, op).multiple == "the gradient of the mean of the ranks' losses"
+
+
+def test_a_constant_that_overwrites_an_activation_cuts_its_gradient():
+    def step(mesh):
+        model = ddp(mlp())
+
+        def loss(x):
+            output = model(x)
+            output[1:] = torch.full((3, 4), 0.5)
+            return loss_of(output)
+
+        train(model, loss=loss)
+
+    passes(step)

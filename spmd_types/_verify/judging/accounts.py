@@ -21,8 +21,8 @@ _UNINFORMATIVE: Final[Mapping[Outcome, Doubt]] = {
         "mend the error, and run again",
     ),
     Outcome.DROWNED: Doubt(
-        "rounding may be as large as the gradient itself",
-        "run it in float32, or from weights that are further from an optimum",
+        "its gradient is a sum that nearly cancels, so that rounding is a large part of it",
+        "run more steps, with a shorter warm-up, or from other weights; leave out --no-widen",
     ),
     Outcome.NOT_FINITE: Doubt(
         "its gradient was never finite", "run more steps, or mend the overflow"
@@ -56,6 +56,8 @@ class _Account:
     """One that no other update can lift."""
     code: str | None = None
     distance: float | None = None
+    rounding: float = math.inf
+    """At the update that shows it best."""
     order: tuple[int, int] = _NEVER_USED
     site: Site = None
 
@@ -86,6 +88,8 @@ class Accounts:
                 account.order = -self._job.copies.role_of[piece.weight].stage, places[piece.weight]
             if (distance := _distance(judgement, comparison)) is not None:
                 account.distance = max(account.distance or 0.0, distance)
+            if comparison.outcome is Outcome.RIGHT:
+                account.rounding = min(account.rounding, comparison.rounding)
             account.doubt = account.doubt or _doubt(judgement.truth, comparison)
 
     def open_the_rest(self) -> None:
@@ -120,6 +124,9 @@ class Accounts:
                 self._of[job.name_of(weight)].site = doubt.location
         for account in self._of.values():
             account.doubt = account.doubt or doubt
+
+    def precision(self) -> float:
+        return max((x.rounding for x in self._of.values() if x.rounding < math.inf), default=0.0)
 
     def accuse(self, names: Iterable[str], code: str) -> None:
         for account in filter(None, map(self._of.get, names)):

@@ -175,7 +175,7 @@ def _fit(job: TapedJob, judgement: Judgement, each: Comparison, members: Sequenc
 def _culprits(
     job: TapedJob, judgement: Judgement, ailments: Sequence[Ailment]
 ) -> Iterator[tuple[Entry, set[Copies]]]:
-    """The places, nearest to the loss first, behind which nothing is right."""
+    """The places behind which nothing is right. Those that explain most come first."""
     behind: dict[Entry, set[Copies]] = defaultdict(set)
     for weight, marks in judgement.truth.marks.items():
         for mark in marks:
@@ -186,12 +186,14 @@ def _culprits(
     right -= ailing.keys()
     suspects = [mark for mark, own in behind.items() if own & ailing.keys() and not own & right]
     position, rank_of = job.schedule.position, job.schedule.rank_of
-    # A layer is blamed for a missing sum only where no Function stands ready to make it.
-    stages = job.copies.stages
-    suspects.sort(
-        key=lambda x: (isinstance(x, OpEntry), -stages.get(rank_of[x], 0), rank_of[x], -position[x])
-    )
-    for mark in suspects:
+
+    def precedence(mark: Entry) -> tuple[int, ...]:
+        """A layer is blamed for a missing sum only where no Function stands ready to make it."""
+        explained, rank = len(behind[mark] & ailing.keys()), rank_of[mark]
+        stage = job.copies.stages.get(rank, 0)
+        return -explained, isinstance(mark, OpEntry), -stage, rank, -position[mark]
+
+    for mark in sorted(suspects, key=precedence):
         own = [each for copies, each in ailing.items() if copies in behind[mark]]
         if _could_cause(job, judgement, mark, own[0], bool(right)):
             yield mark, behind[mark]
@@ -233,7 +235,7 @@ def _work_alike(job: TapedJob, copies: Copies, ailment: Ailment) -> bool:
 def shards_meeting_one_input(job: TapedJob, op: OpEntry) -> list[WeightId]:
     """The shards of this layer's weight, if they are all applied to the same input."""
     rank = job.schedule.rank_of[op]
-    for operand in op.operands:
+    for operand in sorted(op.operands, key=lambda each: -len(each.value.shape)):
         weight = job.weight_read_by(rank, operand.source)
         if weight in job.copies.of:
             assert weight is not None

@@ -54,7 +54,6 @@ class Concluder:
         self._hints: dict[object, Diagnostic] = {}
         self._intakes: list[tuple[int, dict[int, batches.Intake]]] = []
         self._losses: dict[int, list[Loss]] = {}
-        self._precision = 0.0
 
     def conclude(self) -> Conclusion:
         job, accounts = self._job, self._accounts
@@ -82,7 +81,7 @@ class Concluder:
             verdict,
             job.rounds.aligned,
             None if is_all_wrong else self._multiples.in_words(),
-            self._precision,
+            accounts.precision(),
             self._intakes,
             self._losses,
         )
@@ -115,7 +114,6 @@ class Concluder:
         for each in judgement.comparisons:
             if each.outcome is Outcome.RIGHT:
                 (self._merged if each.is_merged else self._apart).add(each.copies)
-                self._precision = max(self._precision, each.rounding)
         for key, hint in _taken_as_meant(job, judgement):
             self._hints.setdefault(key, hint)
         # What is kept of a judgement is for its wording alone.

@@ -81,6 +81,7 @@ class Comparison:
     is_merged: bool = False
     is_edited: bool = False
     rounding: float = 0.0
+    """Its distance from the true gradient, if it takes rounding to explain that."""
 
     @property
     def best_fit(self) -> Fit:
@@ -165,7 +166,7 @@ class _Judge:
             each.outcome = self._outcome(each)
         self._excuse_edits()
         if judgement.wrong and self._multiple is not None:
-            self._bound_rounding()
+            self._bound_rounding(self._multiple)
         if judgement.clips_unequally:
             for each in judgement.comparisons:
                 if each.outcome is Outcome.RIGHT and self._is_scaled(each.piece):
@@ -340,7 +341,7 @@ class _Judge:
                 comparison.fit, comparison.scaling = fit, scaling
                 return
 
-    def _bound_rounding(self) -> None:
+    def _bound_rounding(self, multiple: float) -> None:
         """A gradient may be all rounding, as that of a bias before a softmax or a norm is."""
         judgement, truth = self.judgement, self._truth
         rounded = self._job.truth(judgement.passes, by_forward=self._by_forward, rounds=True)
@@ -355,17 +356,15 @@ class _Judge:
                 if fit is None or not math.isfinite(error):
                     continue
                 # With few elements, one sample of the error says little of the next.
-                slack = error * (3 + 12 / math.sqrt(fit.size)) + 1e-8 * largest * math.sqrt(
-                    fit.size
-                )
+                root_size = math.sqrt(fit.size)
+                slack = error * (3 + 12 / root_size) + 1e-8 * largest * root_size
                 if not self._is_right(each, fit, slack):
                     continue
-                is_zero_on_paper = math.sqrt(fit.tt) < slack and slack < 1e-3 * largest * math.sqrt(
-                    fit.size
-                )
+                is_zero_on_paper = math.sqrt(fit.tt) < slack < 1e-3 * largest * root_size
                 each.is_merged = fit is not each.fit
-                each.rounding = 0.0 if is_zero_on_paper else slack / math.sqrt(fit.tt or 1e-300)
-                each.outcome = Outcome.DROWNED if each.rounding > 0.25 else Outcome.RIGHT
+                each.rounding = 0.0 if is_zero_on_paper else fit.distance(multiple * each.scaling)
+                is_close = each.rounding <= _SAME_DIRECTION
+                each.outcome = Outcome.RIGHT if is_close else Outcome.DROWNED
                 break
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..rewinding.functions import FunctionCalls, RewindWithFunctions
+from ..rewinding.idle_reads import without_idle_reads
 from ..rewinding.rewind import Truth, Weighing, WeightId
 from ..rewinding.schedule import Schedule
 from ..tape import BackwardEntry, CollectiveEntry, Entry, Source, Surroundings, Weight, read_tape
@@ -22,7 +23,8 @@ _Entry = TypeVar("_Entry", bound=Entry)
 class TapedJob:
     def __init__(self, folder: Path, world_size: int) -> None:
         self.world_size = world_size
-        self.schedule = Schedule([read_tape(folder, rank) for rank in range(world_size)])
+        tapes = [read_tape(folder, rank) for rank in range(world_size)]
+        self.schedule = Schedule(without_idle_reads(Schedule(tapes)))
         self._weighing = Weighing(self.schedule)
         self.weights = self._weighing.weights
         self.rounds = Rounds(self.schedule)

@@ -96,15 +96,11 @@ class Weights:
         return weight
 
     def _find(self, tensor: Tensor) -> tuple[str | None, nn.Module | None]:
-        """Its path, and the model that it is a path in."""
+        """Its first path, so that a tied one has one name, and the model that it is a path in."""
         tree, running = self._tree, running_module()
-        if running is not None and running in tree:
-            for name, each in running._parameters.items():
-                if each is tensor:
-                    path = f"{tree.path_of(running)}.{name}".lstrip(".")
-                    return path, tree.root_of(running)
+        current = [tree.root_of(running)] if running is not None and running in tree else []
         for is_last_try in (False, True):
-            for root in all_root_modules() if is_last_try else tree.roots:
+            for root in all_root_modules() if is_last_try else [*current, *tree.roots]:
                 for path, module in paths_in(root):
                     for name, each in module._parameters.items():
                         if each is tensor:
