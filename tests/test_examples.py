@@ -73,3 +73,4 @@ def test_the_demo_shows_its_fault():
     done = subprocess.run([sys.executable, path], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert "error[SPMD201]: the optimizer would update `layers.1.mlp_norm.weight`" in done.stdout
+    assert "19 trained parameters: 19 verified." in done.stdout

@@ -6,6 +6,7 @@ import gc
 import pickle
 import warnings
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -450,10 +451,11 @@ def test_names_of_several_models_and_of_bare_tensors(dp):
     with collecting() as findings:
         actor, critic = declared(nn.Linear(4, 4, False)), declared(nn.Linear(4, 4, False))
         gains = [spmd.assert_type(torch.randn(4, requires_grad=True), {"dp": V})]
-        backward(lambda x: critic(actor(x)) * gains[0])
+        trainer = SimpleNamespace(scale=spmd.assert_type(nn.Parameter(torch.randn(4)), {"dp": V}))
+        backward(lambda x: critic(actor(x)) * gains[0] * trainer.scale)
         reduce(actor, dp), reduce(critic, dp)
-        torch.optim.SGD([actor.weight, critic.weight, *gains]).step()
-    assert_verified(findings, ["actor.weight", "critic.weight", "gains[0]"])
+        torch.optim.SGD([actor.weight, critic.weight, *gains, trainer.scale]).step()
+    assert_verified(findings, ["actor.weight", "critic.weight", "gains[0]", "scale"])
 
 
 def test_an_observer_hears_of_each_update(dp):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -55,12 +57,16 @@ def _label(root: nn.Module) -> str:
 
 
 def _variables() -> Iterator[tuple[str, Any]]:
-    """The user's tensors, and then those in the user's lists and dicts."""
+    """The user's tensors, and then those in the user's lists, dicts and objects."""
     variables = [each for scope in user_variables() for each in scope if each[0].isidentifier()]
     items: list[tuple[str, Any]] = []
     for name, value in variables:
         if type(value) in (list, tuple, dict):
             pairs = value.items() if type(value) is dict else enumerate(value)
             items += [(f"{name}[{key!r}]", x) for key, x in pairs if issubclass(type(x), Tensor)]
+        elif not issubclass(type(value), (type, ModuleType, Tensor)):
+            with contextlib.suppress(AttributeError):
+                held = object.__getattribute__(value, "__dict__")  # This wakes no lazy proxy.
+                items += [(key, x) for key, x in held.items() if issubclass(type(x), Tensor)]
     yield from ((name, x) for name, x in variables if issubclass(type(x), Tensor))
     yield from items

@@ -103,7 +103,7 @@ def account_unknown(scope: Scope, tensor: Tensor, doubt: Doubt) -> None:
 def account_idle(scope: Scope, tensor: Tensor, doubt: Doubt) -> None:
     """It was not updated. That is its verdict only if it never is."""
     session, trail = _session(scope), trail_of(tensor)
-    if session.keeps_verdict:
+    if session.keeps_verdict and tensor.numel():  # Another rank may hold all of a sharded one.
         where = doubt.location or own_code_location()
         name = name_for(trail, session.ledger, _stand_in(tensor, where))
         verdict = ParameterVerdict(name, Standing.UNKNOWN, doubt._replace(location=where))

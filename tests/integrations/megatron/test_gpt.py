@@ -55,6 +55,8 @@ def test_a_correct_step_passes_with_nothing_unverified(build, flags, config):
         step()
     assert gaps(findings) == []
     assert findings.summary.ops_checked > 100
+    verdict = findings.summary.parameters
+    assert verdict.verified == verdict.trained == len([*step.model.parameters()]), verdict.warning()
 
 
 @pytest.mark.parametrize(
