@@ -4,6 +4,7 @@ To add one, write `explanations/<CODE>.md` like its neighbours: a first line tha
 examples run, some prose, and two blocks of Python under `Faulty:` and `Fixed:`. The first line is
 
     with: fake_mesh(tp=2), typecheck()       the blocks are the body of this `with`, or
+    call: verify(step, mesh={"dp": 2})       the blocks are the body of `step(mesh)`, or
     command: spmd-types lint example.py      the blocks are whole files, which it is given
 
 Then run `python -m spmd_types explain --markdown > docs/diagnostics.md`.
@@ -26,10 +27,10 @@ import torch.distributed as dist
 
 import spmd_types as spmd
 from spmd_types import I, P, R, S, V, assert_type, typecheck
-from spmd_types.testing import fake_mesh
+from spmd_types.testing import fake_mesh, verify
 """
 _LAYOUT: Final = re.compile(
-    r"(with|command): ([^\n]+)\n\n(.+?)\n\n"
+    r"(with|call|command): ([^\n]+)\n\n(.+?)\n\n"
     r"Faulty:\n\n```python\n(.+?)```\n\nFixed:\n\n```python\n(.+?)```\n",
     re.DOTALL,
 )
@@ -43,6 +44,7 @@ class Explanation:
     fixed: str
     """Each example follows `IMPORTS`, unless it is a whole file for `command`."""
     command: str | None
+    needs_ranks: bool
 
 
 def explanation(code: Code) -> Explanation | None:
@@ -55,4 +57,8 @@ def explanation(code: Code) -> Explanation | None:
     kind, how, prose, *examples = match.groups()
     if kind == "with":
         examples = [f"with {how}:\n{textwrap.indent(each, '    ')}" for each in examples]
-    return Explanation(code, prose, examples[0], examples[1], how if kind == "command" else None)
+    elif kind == "call":
+        bodies = (textwrap.indent(each, "    ") for each in examples)
+        examples = [f"def step(mesh):\n{body}\n\nprint({how})\n" for body in bodies]
+    command = how if kind == "command" else None
+    return Explanation(code, prose, examples[0], examples[1], command, kind == "call")

@@ -200,6 +200,7 @@ class Weight(Entry):
     model: Model | None
     is_parameter: bool
     made_at: Site
+    drawn_at: Site
     wrapper: str | None = None
     """`DDP` or `FSDP`, if one of them has it."""
     is_dtensor: bool = False

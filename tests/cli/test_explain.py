@@ -1,5 +1,6 @@
 """Every code is explained, and its examples do what the explanation says."""
 
+import functools
 import runpy
 import shlex
 import textwrap
@@ -13,6 +14,7 @@ from spmd_types._core.diagnostics.codes import CODES, Code
 from spmd_types._core.diagnostics.errors import SpmdTypeError, SpmdTypeWarning
 from spmd_types._lint.linter import lint_source
 from spmd_types._lint.source.reading import Source
+from spmd_types.testing import verify
 from tests.helpers import ROOT
 
 ENTRIES = [entry for code in Code if (entry := catalogue.explanation(code))]
@@ -40,7 +42,21 @@ def test_every_code_has_an_explanation():
     assert {path.stem for path in catalogue.FOLDER.iterdir()} == set(CODES)
 
 
-@each([entry for entry in ENTRIES if not entry.command])
+@each([entry for entry in ENTRIES if entry.needs_ranks])
+def test_examples_under_verify(entry):
+    def codes(example):
+        printed = []
+        collecting = functools.partial(verify, on_error="collect")
+        names = {"__name__": "example"}
+        exec(catalogue.IMPORTS, names)
+        exec(example, names | {"verify": collecting, "print": printed.append})
+        return {found.code for found in printed[0].diagnostics}
+
+    assert codes(entry.faulty) == {entry.code.id}
+    assert codes(entry.fixed) == set()
+
+
+@each([entry for entry in ENTRIES if not (entry.command or entry.needs_ranks)])
 def test_examples_under_the_checker(entry, tmp_path):
     assert checker_codes(entry.faulty, tmp_path) == {entry.code.id}
     assert checker_codes(entry.fixed, tmp_path) == set()

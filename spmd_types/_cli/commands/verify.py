@@ -60,7 +60,9 @@ class VerifiedSummary(AuditedSummary):
                 f"What the script asks for in {' and '.join(self.widened)} ran in float32."
             )
         if self.precision:
-            lines.append(f"Rounding could hide an error of up to {self.precision:.1%}.")
+            lines.append(
+                f"Some gradients are off by up to {self.precision:.1%}, which rounding explains."
+            )
         if self.multiple:
             lines.append(f"The updates receive {self.multiple}.")
         if self.matches_reference:

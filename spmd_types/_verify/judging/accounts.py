@@ -118,10 +118,10 @@ class Accounts:
 
     def doubt_all(self, doubt: Doubt) -> None:
         """Faults such as a gradient that is never cleared show only at a later update."""
-        job = self._job
-        for weight in () if self._of else job.copies.read:
-            if job.weights[weight].is_parameter:
-                self._of[job.name_of(weight)].site = doubt.location
+        for weight, entry in () if self._of else self._job.weights.items():
+            name = self._job.name_of(weight) if weight in self._job.copies.of else entry.name
+            if entry.is_parameter:
+                self._of[name or f"parameter #{entry.number}"].site = doubt.location
         for account in self._of.values():
             account.doubt = account.doubt or doubt
 

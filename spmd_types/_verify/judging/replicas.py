@@ -221,7 +221,8 @@ def equal_starts(job: TapedJob, apart: Collection[Copies]) -> Iterator[Accusatio
         ranks = format_ranks(
             sorted({rank for each in (first, *first.twins) for rank in each.ranks})
         )
-        site = job.weights[first.members[0]].made_at or job.rounds.updates_in(0)[0].site
+        weight = job.weights[first.members[0]]
+        site = weight.drawn_at or weight.made_at or job.rounds.updates_in(0)[0].site
         if is_across:
             message = f"{names} start with equal values on different pipeline stages"
             notes = ["their gradients are not added together"]

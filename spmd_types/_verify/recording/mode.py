@@ -233,6 +233,8 @@ class TapingMode(KernelMode):
                 notes.tied_over = None
             if not read and not writer.rounds:
                 notes.made_at = notes.made_at or own_code_location()
+            if traits.is_random and not writer.rounds:
+                notes.drawn_at = own_code_location()
 
     def _add_copies(
         self,
@@ -255,6 +257,7 @@ class TapingMode(KernelMode):
             route = routes.get(id(source), by_storage[old.number])
             pairs.append((Source(writer.region(source), route), writer.region(target)))
             new.was_received, new.made_at = old.was_received, new.made_at or old.made_at
+            new.drawn_at = old.drawn_at or new.drawn_at
             from_weight = traits.name == "copy_" and isinstance(named["src"], torch.nn.Parameter)
             new.tied_over = () if from_weight else old.tied_over
         cuts = any(routes.get(id(each)) is not None for each in traits.written(named))

@@ -56,7 +56,7 @@ class Taper(Observer):
         writer = self._writer = TapeWriter(taping.folder, int(os.environ["RANK"]), taping.limit)
         weights = self._weights = Weights(writer, self._tree)
         routes, gradients = Routes(writer, weights), GradientWatch(writer)
-        origins = self._origins = Origins(writer, self._tree)
+        origins = self._origins = Origins(writer, self._tree, keeps_draws=taping.keeps_modules)
         self._widening = Widening() if taping.widens else None
         self._mode = TapingMode(writer, routes, gradients, origins, self._widening)
         self._functions = Functions(writer, routes, gradients)

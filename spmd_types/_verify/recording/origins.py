@@ -21,8 +21,9 @@ _SELECTING: Final = ("index", "index_select", "gather")
 
 
 class Origins:
-    def __init__(self, writer: TapeWriter, tree: ModuleTree) -> None:
+    def __init__(self, writer: TapeWriter, tree: ModuleTree, *, keeps_draws: bool) -> None:
         self._writer, self._tree = writer, tree
+        self._largest_draw_kept = _LARGEST_DRAW_KEPT if keeps_draws else 0
         self._state: dict[tuple[int, str], int] = {}
         self._state_origins: set[int] = set()
         self._last_seen: dict[int, tuple[int, int]] = {}
@@ -58,7 +59,7 @@ class Origins:
         is_draw = traits.is_random and "attention" not in traits.name
         if is_draw and outputs and not isinstance(outputs[0], nn.Parameter):
             drawn = outputs[0]
-            value = writer.values.keep(drawn, digest_only=drawn.numel() > _LARGEST_DRAW_KEPT)
+            value = writer.values.keep(drawn, digest_only=drawn.numel() > self._largest_draw_kept)
             draw = DrawEntry(writer.new_number(), traits.family, value, own_code_location())
             writer.add(draw)
             origins |= {draw.origin}

@@ -87,6 +87,7 @@ class Weights:
             None if root is None else self._model(root),
             is_parameter,
             notes.made_at,
+            notes.drawn_at,
             is_dtensor=is_dtensor(tensor),
             tied_over=notes.tied_over,
         )

@@ -39,6 +39,7 @@ class StorageNotes(Transient):
     writer: object
     number: int
     made_at: Site = None
+    drawn_at: Site = None
     is_derived: bool = False
     """Whether the tape says how it depends on weights."""
     version: int = 0
