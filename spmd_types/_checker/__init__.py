@@ -3,8 +3,9 @@
 from . import patches  # noqa: F401
 from .autograd import custom_ops, under_transforms  # noqa: F401
 from .context import SpmdTypeMode, typecheck
-from .distributed import check  # noqa: F401
+from .distributed import check, objects  # noqa: F401
 from .memory import buckets  # noqa: F401
+from .numbers import uses  # noqa: F401
 from .ops import tensor_methods  # noqa: F401
 
 __all__ = ["SpmdTypeMode", "typecheck"]

@@ -19,6 +19,7 @@ from .._runtime.tracebacks import filter_traceback
 from .._torch.patching import missing, while_checking
 from .events import Observer
 from .loader import load_integrations
+from .memory.owners import drop_debts, settle_debts
 from .mode import live_mode, unchecked
 from .modules import module_events_for
 from .session import CheckingSession, session_of
@@ -90,7 +91,7 @@ class Checking(Generic[_Given]):
         outer = current_scope()
         scope = self._scope(outer, added)
         assert scope.session is not None
-        error = None
+        error, has_own_findings = None, outer.session is None or self._on_error is not None
         with while_checking.applied(), module_events_for(added), enter(scope):
             load_integrations()
             if not is_checking(outer):
@@ -101,6 +102,9 @@ class Checking(Generic[_Given]):
                         observer.on_enter()
                 with enter(_with_default_mesh(scope)), live_mode():
                     yield scope.session.findings
+                    if has_own_findings:
+                        with unchecked(scope):
+                            settle_debts(scope)
             except BaseException as raised:
                 error = raised
                 raise
@@ -110,7 +114,9 @@ class Checking(Generic[_Given]):
                 if outer.session is None:
                     with unchecked(scope):
                         account_unstepped(scope)
-                if outer.session is None or self._on_error is not None:
+                if has_own_findings:
+                    with unchecked(scope):
+                        drop_debts(scope)
                     scope.session.findings._add_missing_targets(missing)
                 if outer.session is not None and self._on_error is not None:
                     outer.session.findings._add_summary_of(scope.session.findings)

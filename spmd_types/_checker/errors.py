@@ -17,8 +17,8 @@ from .._runtime.naming import describe, module_name, name_of, tabulate
 from .._runtime.scalar import Scalar
 from .._runtime.scope import Phase, Scope, fail
 from .._torch.frames import called_from
+from .own_losses import MISUSES_OF_P
 
-_MISUSES_OF_P = (Code.PARTIAL_NONLINEAR, Code.PARTIAL_AFFINE, Code.PARTIAL_VARYING)
 _MOST_ARGUMENTS_SHOWN = 12
 _ROLES = {"backward": ("the loss", "the seed"), "optimizer.step": ("a parameter", "its gradient")}
 _MIXES_WITH_V = (Code.INVARIANT_MIXED, Code.PARTIAL_VARYING)
@@ -71,7 +71,7 @@ def _error(
     ]
     if conflict.code in _MIXES_WITH_V and op == "mul" and called_from("torch.amp.grad_scaler"):
         conflict = _as_varying_scale(conflict)
-    elif conflict.code in _MISUSES_OF_P:
+    elif conflict.code in MISUSES_OF_P:
         conflict = _as_unreduced(conflict, operands, names, own_names)
     elif conflict.code is Code.MISSING_TYPE and isinstance(rows[0][1], Parameter):
         conflict = _as_undeclared_parameter(conflict)

@@ -11,6 +11,7 @@ from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.optim import optimizer as optimizer_module
 from torch.utils.hooks import BackwardHook
 
+from .._core.diagnostics.errors import error_for
 from .._runtime import memory
 from .._runtime.control import is_type_checking
 from .._runtime.scope import current_scope
@@ -174,8 +175,13 @@ def _state_of_tensor(original: _Original, tensor: Any) -> Any:
 def _load_state(original: _Original, module: Any, *args: Any, **kwargs: Any) -> Any:
     """With `assign=True`, loading replaces the module's tensors by ones from a file."""
     before = module._parameters | module._buffers
+    session = current_scope().session
+    if session is not None:
+        session.raised = None
     result = original(module, *args, **kwargs)
-    if current_scope().session is not None:
+    if session is not None:
+        if session.raised is not None:  # PyTorch has caught it, to blame the tensor's shape.
+            raise error_for(session.raised)
         for name, new in (module._parameters | module._buffers).items():
             old = before.get(name)
             if new is old or new is None or is_dtensor(new) or (typ := own_type(old)) is None:

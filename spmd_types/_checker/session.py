@@ -32,8 +32,10 @@ from .memory.segments import whole_type
 from .memory.untracked import note_reads
 from .memory.write_rules import record
 from .mode import pop_mode, push_mode, unchecked
+from .numbers.reads import Reads
 from .operands import is_verified, notify_watches, settled, stamp_result
 from .ops.plan import Plan
+from .traffic import Traffic
 from .verdict import doubts
 from .verdict.gaps import Gap, mark, unseen
 from .verdict.ledger import Ledger
@@ -56,6 +58,7 @@ class CheckingSession(Session):
         self.ledger = Ledger()
         self.keeps_verdict = False
         """Whether anyone could read it. Finding the parameters' names takes time."""
+        self.traffic, self.reads = Traffic(), Reads()
 
     def memo_for(self, scope: Scope) -> Memo:
         return table_for(scope, self.watches_ops, self.ambient)
@@ -167,6 +170,7 @@ class CheckingSession(Session):
                 remember(scope, key, plan)
             if plan.conflict:
                 refuse(scope, plan.conflict, move.op, [x], is_traced=True)
+            self.traffic.note(move.op, move.axis, [x])
             self.notify(scope, "before_move", move, x)
             result, after = run(), plan.results[0]
             origin = Origin(_VERBS.get(move.op, move.op), None, move.axis)
@@ -187,6 +191,7 @@ class CheckingSession(Session):
                 shortcut is not None
                 and plan.verified
                 and before is shortcut[0]
+                and not self.traffic.must_hear(move.op, gradless)
                 and not (is_identity(move.op, move.src, move.dst) or in_transform())
                 and not (memory.allows_more(before, after) or after.is_zero or scope.follows)
             ):

@@ -184,6 +184,21 @@ def spans_world(axes: Iterable[MeshAxis], world_size: int) -> bool:
     return reach >= world_size
 
 
+def remainder(whole: MeshAxis, part: MeshAxis) -> MeshAxis | None:
+    """The axis that flattens with `part` to `whole`, if there is one."""
+    if not part < whole:
+        return None
+    gaps = []
+    for size, reach in whole._factors:
+        end = size * reach
+        for count, stride in (*reversed(part._factors), (1, end)):
+            if reach <= stride <= end and (stride < end or count == 1):
+                gaps.append((stride // reach, reach))
+                reach = count * stride
+    rest = axis_from_factors(gaps)
+    return rest if rest.isorthogonal(part) and flatten_axes([rest, part]) is whole else None
+
+
 def outermost_first(axes: Iterable[MeshAxis]) -> tuple[MeshAxis, ...]:
     return tuple(sorted(axes, key=lambda axis: [(-s, -n) for n, s in axis._factors]))
 
@@ -212,6 +227,12 @@ def _label_in_mesh(axis: MeshAxis) -> str | None:
         return str.__str__(names[axis])
     if parts := parts_among(axis, names):
         return "(" + ", ".join(str.__str__(names[part]) for part in parts) + ")"
+    for whole, name in names.items():
+        if axis < whole and len(axis._factors) == len(whole._factors) == 1:
+            # As a slice of its ranks: `dp[:8]` inside a node, and `dp[::8]` across nodes.
+            step = axis._factors[0][1] // whole._factors[0][1]
+            end = "" if axis.size() * step == whole.size() else axis.size() * step
+            return f"{str.__str__(name)}[:{end}{f':{step}' * (step > 1)}]"
     return None
 
 

@@ -39,7 +39,10 @@ class TensorType:
     literal: frozenset[MeshAxis]
     """R axes on which the value came from Python numbers, and so may be summed."""
     mixed: frozenset[MeshAxis]
-    """P axes on which a share was added to a gradient that had been reduced already."""
+    """P axes on which a share was added to a gradient that had been reduced already.
+
+    Such an axis is R once that has been summed, until it is divided by the number of ranks.
+    """
     loose: frozenset[MeshAxis]
     """Axes whose type is a guess. A declaration may replace it; only strict mode relies on it."""
     _dual: TensorType | None
@@ -59,7 +62,7 @@ class TensorType:
         if spec is not None:
             spec = tuple(tuple(axis for axis in entry if axes.get(axis) is V) for entry in spec)
         literal = frozenset(axis for axis in literal if axes.get(axis) is R)
-        mixed = frozenset(axis for axis in mixed if axes.get(axis) is P)
+        mixed = frozenset(axis for axis in mixed if axes.get(axis) in (P, R))
         loose = frozenset(axis for axis in loose if axis in axes)
         key = (frozenset(axes.items()), spec, content, open, literal, mixed, loose)
         if key not in _interned:

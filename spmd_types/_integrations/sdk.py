@@ -83,6 +83,7 @@ __all__ = [  # noqa: RUF022
     "own_type", "type_of", "read", "relied_on", "is_dtensor", "axis_of_group", "Origin",
     "stamp", "record_write", "clear_tags", "carry_types", "assume", "assume_sharded",
     # Parameters and gradients.
+    "allow_own_loss",
     "claim_axes", "note_wrapped", "hold_back", "annotation_in", "origin_of", "stamp_parameter",
     "is_parameter", "holds_gradient", "current_gradient", "accumulated", "stamp_gradient",
     "stands_for", "note_stages", "own_accounting", "not_followed",
@@ -252,6 +253,11 @@ def assume_sharded(tensor: Tensor, axis: MeshAxis, dim: int, what: str) -> None:
 
 
 # Parameters and gradients.
+
+
+def allow_own_loss(scope: Scope, axis: MeshAxis) -> None:
+    """Let each rank of `axis` start backward from a loss of its own."""
+    session_of(scope).reduced_axes.add(axis)
 
 
 def claim_axes(scope: Scope, axis: MeshAxis, values: Any) -> tuple[MeshAxis, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -119,6 +119,27 @@ def _selection(call: BoundCall) -> _Selection:
 def _getitem(call: BoundCall) -> DimMap | None:
     source, index, result, _ = _selection(call)
     return relate(call, {"input": source, "index": index, "indices": index}, result)
+
+
+def by_position(call: BoundCall, is_positions: Callable[[Any], bool]) -> DimMap | None:
+    """The rule for `x[arange(len(x)), y]`, in which the first index ties a dim to the result's."""
+    dims = (_setitem if "values" in call.arguments else _getitem)(call)
+    items, x = _index_of(call), call["input"]
+    if dims is None or any(map(_is_mask, items)):
+        return None
+    source, index, _, _ = _selection(call)
+    spare = x.ndim - sum(map(_dims_taken, items))
+    labels, dim = list(source), 0
+    for item in items:
+        if is_positions(item):
+            given = _as_index(item)
+            long = [at for at, size in enumerate(given.shape) if size != 1] or [given.ndim - 1]
+            if len(long) == 1 and given.numel() == x.shape[dim] and callable(index):
+                label = index(given)[long[0]]
+                labels[dim] = getattr(label, "label", label)
+        dim += spare if item is ... else _dims_taken(item)
+    outputs = [labels] if "values" in call.arguments else dims.outputs
+    return dims._replace(inputs=[labels, *dims.inputs[1:]], outputs=outputs)
 
 
 def _setitem(call: BoundCall) -> DimMap | None:

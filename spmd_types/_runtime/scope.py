@@ -54,6 +54,8 @@ class Session(abc.ABC):
         self.on_error, self.findings, self.check_backward = on_error, findings, check_backward
         self.wrapped_axes: set[MeshAxis] = set()
         """Those over which DDP or FSDP reduces gradients."""
+        self.raised: Diagnostic | None = None
+        """That of the last error that was raised, which a library may have swallowed."""
 
     @abc.abstractmethod
     def memo_for(self, scope: Scope) -> Memo:
@@ -289,6 +291,7 @@ def fail(scope: Scope, error: SpmdTypeError) -> None:
         scope.function.tolerate(error)
     elif session.on_error == "raise":
         session.found(error.diagnostic)
+        session.raised = error.diagnostic
         raise error
     else:
         session.warn(error.diagnostic)

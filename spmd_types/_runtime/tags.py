@@ -49,7 +49,7 @@ class OriginKind(enum.Enum):
 class Origin(Transient):
     """The call that gave a tensor its type, such as "declared" or "summed over `dp`"."""
 
-    __slots__ = ("axis", "kind", "site", "what")
+    __slots__ = ("axis", "is_of_loss", "kind", "site", "what")
 
     def __init__(
         self,
@@ -59,6 +59,8 @@ class Origin(Transient):
         kind: OriginKind = OriginKind.DERIVED,
     ) -> None:
         self.what, self.site, self.axis, self.kind = what, site or Site.here(), axis, kind
+        self.is_of_loss = False
+        """Whether backward has started from the pending sum that began here."""
 
     def __str__(self) -> str:
         what = self.what if self.axis is None else f"{self.what} over `{axis_label(self.axis)}`"

@@ -69,6 +69,7 @@ flatten_dense_tensors: Final = bindings._nn.flatten_dense_tensors
 unflatten_dense_tensors: Final = bindings._nn.unflatten_dense_tensors
 
 # Process groups.
+Future: Final = bindings.Future
 register_comm_hook: Final = bindings._distributed_c10d._register_comm_hook
 work_from_future: Final = bindings._distributed_c10d._create_work_from_future
 

@@ -249,6 +249,7 @@ CALLS = {
     "all_to_all": "dist.all_to_all_single(torch.empty_like(x), x, group=ctx.group)",
     "helper": "total(x, ctx.group)",
     "average": "dist.all_reduce(x); x = x / 2",
+    "sliced sum": "dist.all_reduce(x); x = x.chunk(2)[dist.get_rank()]",
     "unknown": "unknown(x)",
 }
 FUNCTION = """
@@ -320,6 +321,32 @@ def test_undeclared_functions_must_use_duals(lint, forward, backward):
     }
     wanted = "" if backward in (*duals[forward], "unknown") else "warning 204"
     assert verdict(lint, forward, backward) == wanted
+
+
+def test_a_sum_that_is_sliced_is_a_reduce_scatter(lint):
+    assert verdict(lint, "sliced sum", "all_gather") == ""
+
+
+@pytest.mark.parametrize(
+    ("leaves", "calls", "is_found"),
+    [
+        ("not together and dist.get_rank() != 0", "together", False),
+        ("dist.get_rank() and args.alone", "not args.alone and x", False),
+        ("together and dist.get_rank() != 0", "together", True),
+        ("not together or dist.get_rank() != 0", "together", True),
+        ("not again and dist.get_rank() != 0", "again", True),
+    ],
+)
+def test_ranks_that_leave_only_when_nobody_calls(lint, leaves, calls, is_found):
+    code = f"""
+    def validate(x, together, again, args):
+        if {leaves}:
+            return
+        again = True
+        if {calls}:
+            dist.broadcast(x, src=0)
+    """
+    assert [each.code for each in lint(code)] == ["SPMD504"] * is_found
 
 
 def test_a_local_function_that_sums(lint):

@@ -75,6 +75,7 @@ def test_each_stage_of_a_verified_pipeline_has_its_own_types(cli, tmp_path):
     mix = {
         name: each["parameters"]["__main__.Stage"]["mix.weight"] for name, each in stages.items()
     }
+    assert not any("variables" in each for each in stages.values())
     assert mix == {"0 of 2": {"pp": "V", "tp": "I"}, "1 of 2": {"pp": "V", "tp": "S(0)"}}
     assert "# Stage 1 of 2 on pp: __main__.Stage, once" in cli("profile", "show", "p.json").out
 

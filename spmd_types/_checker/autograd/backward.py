@@ -14,7 +14,7 @@ from ..._core.axis_types import R, V
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import Conflict
 from ..._core.mesh_axis import MeshAxis
-from ..._core.rules.local import missing_type
+from ..._core.rules.local import missing_type, mixed_gradient
 from ..._core.tensor_type import UNKNOWN, TensorType
 from ..._runtime import memory
 from ..._runtime.control import is_checking
@@ -26,6 +26,7 @@ from ..errors import refuse
 from ..memory.untracked import HiddenWrite, hidden_write_behind
 from ..mode import live_mode
 from ..operands import fresh_alias, notify_watches, on_mesh, read, relied_on
+from ..own_losses import note_loss
 from ..session import session_of
 from ..verdict import doubts
 from ..verdict.gaps import Gap, Gaps, add, sighted
@@ -73,6 +74,10 @@ class LeafGradient:
         if grads[0] is not None:
             with DisableTorchFunction():
                 old = current_gradient(self.tensor)
+            for axis in old.mixed if old and current_scope().backward else ():
+                if old and old.axes[axis] is R:  # It was summed, and has not been divided.
+                    grad = gradients.gradient_of(self.tensor)
+                    refuse(current_scope(), mixed_gradient(0, axis), "backward()", [grad])
             typ = accumulated(old, share) if current_scope().backward else UNKNOWN
             gradients.pending[id(self.tensor)] = Pending(self.tensor, typ, self.origin)
 
@@ -128,6 +133,9 @@ def _run_in_session(given: dict[str, Any], run: Callable[[], Any]) -> Any:
     scope, roots = current_scope(), given["tensors"]
     session = session_of(scope)
     is_nested = scope.backward is not None or in_backward()
+    with DisableTorchFunction():
+        for root in roots:
+            note_loss(root)
     session.notify(scope, "before_backward", roots)
     if scope.memo is not None and is_checking(scope) and scope.phase is not Phase.FORWARD:
         if session.check_backward:

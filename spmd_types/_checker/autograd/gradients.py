@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -30,6 +31,9 @@ pending: Final[dict[int, Pending]] = {}
 """What the `.grad` of some leaves will be once autograd, which we cannot follow there, has added
 to it."""
 
+unreduced: Final[weakref.WeakValueDictionary[int, Tensor]] = weakref.WeakValueDictionary()
+"""The gradients that have been pending sums, and may still be."""
+
 
 def gradient_type(scope: Scope, typ: TensorType | None) -> TensorType:
     """The type of the gradient of a value of type `typ`."""
@@ -50,6 +54,8 @@ def stamp_gradient(grad: Tensor, typ: TensorType, origin: Origin | None = None) 
             memory.stamp(grad, typ, origin)
         else:
             memory.record_write(grad, typ, origin)
+        if P in typ.axes.values():
+            unreduced[id(grad)] = grad
         if found is not None:
             found.holds_gradient = True
             memory.note_version(grad)

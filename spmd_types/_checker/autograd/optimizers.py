@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._core.axis_types import I, P, R, V
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import Conflict
-from ..._core.mesh_axis import MeshAxis
+from ..._core.mesh_axis import MeshAxis, parts_among
 from ..._core.rules.local import mixed_gradient
 from ..._core.tensor_type import UNKNOWN, TensorType
 from ..._runtime import memory
@@ -22,6 +22,7 @@ from ..._runtime.tracebacks import api_boundary
 from ..._torch.frames import own_code_location
 from ..errors import refuse
 from ..mode import unchecked
+from ..numbers.uses import check_step
 from ..operands import read, relied_on
 from ..routes import handles
 from ..session import session_of
@@ -87,8 +88,11 @@ def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
         return
     checking = is_checking(scope)
     with unchecked(scope):
+        doubt = check_step(scope, optimizer) if checking else None
         for parameter in held_by(scope, optimizer):
             trail_of(parameter).written_on = None
+            if doubt is not None:
+                account_unknown(scope, parameter, doubt)
             if not checking:
                 account_unknown(scope, parameter, doubts.UNSEEN_UPDATE)
             elif _takes_gradients_as_they_are(optimizer, args, kwargs):
@@ -155,10 +159,14 @@ def _check_gradient(scope: Scope, parameter: Tensor) -> None:
     grad, found = _gradient_and_type(parameter)
     if grad is None:
         account_idle(scope, parameter, doubts.NO_GRADIENT)
-    elif found and not is_dtensor(parameter) and (a := _merged_shards(own_type(parameter), found)):
-        _refuse_update(scope, _same_update(a), parameter, grad)
+    elif found and not is_dtensor(parameter) and (axis := _merged_shards(scope, parameter, found)):
+        _refuse_update(scope, _same_update(axis), parameter, grad)
     else:
         typ = relied_on(scope, own_type(local_part(parameter)))
+        if found is not None:  # An owner's update is judged when the parameter is next used.
+            owned = [a for a, kind in typ.axes.items() if kind in (R, I) and found.known(a) is V]
+            has_owners = session_of(scope).traffic.has_owners
+            found = found.with_axes(dict.fromkeys(filter(has_owners, owned), R))
         check_update(scope, parameter, typ, grad, found or UNKNOWN)
 
 
@@ -175,7 +183,9 @@ def check_update(
 
 
 def _first_objection(typ: TensorType, gradient: TensorType) -> Conflict | None:
-    conflicts = (_objection(axis, kind, gradient) for axis, kind in typ.axes.items())
+    # A sum that stopped half way leaves the gradient on parts of an axis.
+    kinds = {a: k for axis, k in typ.axes.items() for a in parts_among(axis, gradient.axes)}
+    conflicts = (_objection(axis, kind, gradient) for axis, kind in kinds.items())
     return None if gradient.is_zero else next(filter(None, conflicts), None)
 
 
@@ -186,11 +196,16 @@ def _refuse_update(scope: Scope, conflict: Conflict, parameter: Tensor, *grad: T
         stamp_gradient(each, UNKNOWN)
 
 
-def _merged_shards(typ: TensorType | None, gradient: TensorType) -> MeshAxis | None:
-    """An axis that shards the parameter, but on which its gradient was made the same."""
+def _merged_shards(scope: Scope, parameter: Tensor, gradient: TensorType) -> MeshAxis | None:
+    """An axis that shards the parameter, but on which its gradient was made the same.
+
+    A plain V may be a copy that is tied or takes local steps, unless tokens are sent to it.
+    """
+    typ, has_experts = own_type(parameter), session_of(scope).traffic.has_experts
     if typ is None or gradient.is_zero:
         return None
-    equal = (axis for axis in typ.sharded if gradient.known(axis) is R)
+    experts = [a for a, kind in typ.certain().axes.items() if kind is V and has_experts(a)]
+    equal = (axis for axis in (*typ.sharded, *experts) if gradient.known(axis) is R)
     return next((a for a in equal if a not in gradient.literal | gradient.loose), None)
 
 

@@ -27,6 +27,7 @@ from ..._torch.c10d import ParsedCall, parse_call
 from ..._torch.frames import CALLER
 from ..errors import refuse
 from ..events import Collective
+from ..memory.owners import note_overwritten
 from ..memory.segments import Segment, cut_into_pieces, record_pieces, whole_type
 from ..memory.untracked import note_hidden_write, note_unfinished
 from ..memory.write_rules import commit, written_type
@@ -66,6 +67,7 @@ def _unchecked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> An
     result = _issue(scope, call, func, args, kwargs, checked=False)
     unseen.communicates = True
     for target in call.outputs:
+        note_overwritten(target, None)
         # It goes on reporting its type, but that is no longer relied on.
         typ = memory.type_of(target)
         if typ is not None and not _belongs_to_parameter(target):
@@ -152,6 +154,7 @@ class _CollectiveCheck:
             self.axis,
             reduction and reduction.name,
             is_differentiable and self.sources[0].requires_grad,
+            session_of(scope).traffic.is_averaged(self.axis),
         )
         typ = typ or EMPTY
         strict = scope.strict and not scope.follows
@@ -160,9 +163,10 @@ class _CollectiveCheck:
         found = _outcome(typ, described, scope, strict)
         for fallback in FALLBACKS:
             if isinstance(found, Conflict):
-                retry = fallback(CollectiveAttempt(scope.phase, strict), found, CALLER)
+                attempt = CollectiveAttempt(scope, strict, typ, described, self.sources)
+                retry = fallback(attempt, found, CALLER)
                 if isinstance(retry, CollectiveAttempt):
-                    found = _outcome(typ, described, scope, retry.strict)
+                    found = _outcome(retry.type, described, scope, retry.strict)
                 elif retry is not None:
                     found = retry
         if isinstance(found, Conflict):
@@ -220,6 +224,11 @@ class _CollectiveCheck:
     def finish(self, returned: Sequence[Tensor]) -> None:
         scope, name, axis = self.scope, self.call.name, self.axis
         origin = Origin("reduced" if self.call.kind in REDUCING else name, None, axis)
+        session_of(scope).traffic.note(self.call.kind, axis, self.sources)
+        if self.call.kind is Kind.RECV and scope.phase is Phase.PROGRAM:
+            # As in a pipeline, whose last stage has a loss that no other rank has.
+            kinds = received(None, axis, scope.mesh, _peer_offsets(self.call)).axes
+            session_of(scope).reduced_axes.update(kinds)
         if self.pieces:
             record_pieces(self.targets[0], self.pieces)
         for target, typ in zip(self.targets, self.writes, strict=False):

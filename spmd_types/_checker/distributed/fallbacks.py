@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple, TypeAlias
 
+from torch import Tensor
+
+from ..._core.axis_types import V
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import Conflict
+from ..._core.rules.raw import RawCall
 from ..._core.tensor_type import UNKNOWN, TensorType
-from ..._runtime.scope import Phase
+from ..._runtime.scope import Phase, Scope
 from ..._torch.frames import Caller
+from ..own_losses import is_own_loss
 
 
 class CollectiveAttempt(NamedTuple):
-    phase: Phase
+    scope: Scope
     strict: bool
+    type: TensorType
+    call: RawCall
+    sources: Sequence[Tensor]
 
 
 _Fallback: TypeAlias = Callable[
@@ -35,7 +43,35 @@ def in_pytorchs_hook(
     attempt: CollectiveAttempt, conflict: Conflict, caller: Caller
 ) -> TensorType | None:
     """PyTorch's own hooks fill their buckets where we cannot see."""
-    return UNKNOWN if attempt.phase is Phase.BACKWARD and caller.is_pytorchs_collective else None
+    is_hook = attempt.scope.phase is Phase.BACKWARD and caller.is_pytorchs_collective
+    return UNKNOWN if is_hook else None
 
 
-FALLBACKS: Final[tuple[_Fallback, ...]] = (on_pytorchs_tensor, in_pytorchs_hook)
+def of_own_loss(
+    attempt: CollectiveAttempt, conflict: Conflict, caller: Caller
+) -> CollectiveAttempt | None:
+    """The ranks' own losses may be gathered, or the largest of them logged."""
+    if conflict.code is not Code.WRONG_SOURCE or attempt.call.takes_gradient:
+        return None
+    if not all(is_own_loss(x) for x in attempt.sources) or conflict.axis is None:
+        return None
+    return attempt._replace(type=attempt.type.with_axes({conflict.axis: V}))
+
+
+def on_overlapping_group(
+    attempt: CollectiveAttempt, conflict: Conflict, caller: Caller
+) -> TensorType | None:
+    """In permissive mode, a group that cuts across the typed axes is a gap, and no error."""
+    scope, group = attempt.scope, attempt.call.axis
+    if conflict.code is not Code.MESH_MISMATCH or scope.strict or scope.session is None:
+        return None
+    scope.session.unverified("a collective runs on a group that overlaps the axes of its input")
+    return attempt.type.without_axes(a for a in attempt.type.axes if not a.isorthogonal(group))
+
+
+FALLBACKS: Final[tuple[_Fallback, ...]] = (
+    on_pytorchs_tensor,
+    in_pytorchs_hook,
+    of_own_loss,
+    on_overlapping_group,
+)

@@ -25,6 +25,7 @@ from ..._torch.frames import frame_at
 from ..._torch.patching import while_checking
 from ..._torch.private import count_dispatch_modes, operator_names
 from ..mode import mode_is_live
+from . import between_blocks  # noqa: F401 (its patch must come first)
 
 
 def _expose(owner: Any, name: str, spelling: Spelling | None) -> Any:

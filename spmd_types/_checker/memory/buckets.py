@@ -18,6 +18,7 @@ from ..._torch.private import flatten_dense_tensors, unflatten_dense_tensors
 from ..operands import read
 from ..ops.check import as_ordinary_op
 from ..routes import handles
+from ..session import session_of
 from .segments import Segment, record_pieces
 
 
@@ -86,7 +87,11 @@ def _pack_metrics(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) ->
 def _stack(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if args and isinstance(args[0], (list, tuple)) and _is_list_of_metrics(scope, args[0]):
         return _pack_metrics(scope, func, args, kwargs)
-    return as_ordinary_op(scope, func, args, kwargs)
+    result, session = as_ordinary_op(scope, func, args, kwargs), session_of(scope)
+    if session.reads.has_exported and args and type(args[0]).__module__ == "numpy":
+        memory.stamp(result, UNKNOWN)
+        session.unverified("a NumPy array may hold a gradient that differs between ranks")
+    return result
 
 
 def _label_parts(flat: Tensor, tensors: Any, types: Any) -> None:

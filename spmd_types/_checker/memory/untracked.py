@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Final
@@ -20,7 +21,9 @@ from ..._core.tensor_type import Content, TensorType
 from ..._runtime import memory
 from ..._runtime.naming import quoted_name
 from ..._runtime.scope import Scope, current_scope, fail
+from ..._torch.frames import called_from, module_of, stack
 from ..._torch.patching import while_checking
+from ..._torch.private import Future, bindings, in_backward
 
 _MARK: Final = "spmd_types.hidden_write"
 
@@ -140,7 +143,7 @@ def _watch(tensor: Tensor, on_read: Any) -> list[tuple[memory.Memory, memory.Wat
 
 def note_hidden_write(tensor: Tensor, op: str, axis: MeshAxis) -> None:
     if tensor.requires_grad:
-        if not tensor.is_leaf:
+        if not memory.is_leaf(tensor if tensor._base is None else tensor._base):
             _watch(tensor, HiddenWrite(op, quoted_name(tensor, "a tensor"), axis).on_read)
         return
     found = memory.memory_of(tensor)
@@ -198,10 +201,43 @@ def _watch_waits() -> None:
         note_finished(work)
         return original(work, *args, **kwargs)
 
-    for kind in (Work, *Work.__subclasses__()):
-        for name in ("wait", "get_future", "is_completed", "block_current_stream", "synchronize"):
+    def poll(original: Callable[..., Any], work: Any) -> Any:
+        is_done = original(work)
+        if is_done and not _is_our_own_call():
+            note_finished(work)
+        return is_done
+
+    def hand_on(original: Callable[..., Any], work: Any) -> Any:
+        future = original(work)
+        if in_backward() or called_from("torch.distributed"):  # DDP's reducer waits out of sight.
+            note_finished(work)
+        elif work in _unfinished:
+            _unfinished.setdefault(future, []).extend(_unfinished[work])
+        return future
+
+    def finish_all(original: Callable[..., Any], futures: Any) -> Any:
+        for future in futures:
+            note_finished(future)
+        return original(futures)
+
+    # What a callback reads is ready. Whether anyone waits for the callback is not followed.
+    waits = ("wait", "block_current_stream", "synchronize", "then", "add_done_callback")
+    wrappers: dict[str, Callable[..., Any]] = {
+        **dict.fromkeys(waits, finish),
+        "get_future": hand_on,
+    }
+    wrappers |= {"is_completed": poll, "done": poll}
+    for kind in (Work, *Work.__subclasses__(), Future):
+        for name, wrapper in wrappers.items():
             if name in vars(kind):
-                while_checking.wrap(kind, name)(finish)
+                while_checking.wrap(kind, name)(wrapper)
+    while_checking.wrap(bindings, "_collect_all")(finish_all)
+
+
+def _is_our_own_call() -> bool:
+    """The audit polls every handle, which tells the program nothing."""
+    callers = (frame for frame in stack() if module_of(frame) != __name__)
+    return module_of(next(itertools.islice(callers, 1, None))).startswith("spmd_types._audit")
 
 
 def note_finished(work: Any) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from ..._runtime.scope import Phase, Scope, current_scope
 from ..._runtime.tags import Origin, own_type
 from ..operands import on_mesh, settled
 from ..ops.plan import infer
+from .owners import is_own_share, note_overwritten, note_share_written
 from .untracked import changes_gradient
 
 
@@ -32,15 +33,21 @@ def written_type(
     replaces: bool,
     takes_gradient: bool = False,
     region: Region | None = None,
+    rebinds: bool = False,
 ) -> TensorType | None:
     """The type of `target` once `value` is written to it, or None if it is bound to a parameter's.
 
-    `replaces` says that the old values play no part. Raises a `Conflict` about operand 0.
+    `replaces` says that the old values play no part, and `rebinds` that `target` gets other memory.
+    Raises a `Conflict` about operand 0.
     """
     if memory.is_parameter(target):
-        return value.firm() if before is None else _parameter_type(scope, before, value)
+        if before is None:
+            return value.firm()
+        value = _less_own_share(scope, target, [] if rebinds else [before], value, replaces, region)
+        return _parameter_type(scope, before, value)
     if parameters := memory.parameter_types(target, region):
-        kept = [_parameter_type(scope, typ, value, same_dims=False) is typ for typ in parameters]
+        shared = _less_own_share(scope, target, parameters, value, replaces, region)
+        kept = [_parameter_type(scope, typ, shared, same_dims=False) is typ for typ in parameters]
         if before is not None and before.content is Content.DATA:
             for axis in before.sharded:  # The alias has dims of its own.
                 _require_same_shard(before, value, axis)
@@ -56,6 +63,29 @@ def written_type(
         raise
     after = _changed_type(scope, target, old, value, replaces, takes_gradient)
     return before if after is old else after
+
+
+def _less_own_share(
+    scope: Scope,
+    target: Tensor,
+    parameters: Iterable[TensorType],
+    value: TensorType,
+    replaces: bool,
+    region: Region | None,
+) -> TensorType:
+    """`value`, as if it were R where it is an owner's update, which is judged later."""
+    owned = {
+        axis: _overwritten(typ, value, axis)
+        for typ in parameters
+        if typ is not value and typ.content is value.content is Content.DATA
+        for axis, kind in typ.certain().axes.items()
+        if kind in (R, I) and value.axes.get(axis) is V and is_own_share(scope, target, axis)
+    }
+    for conflict in owned.values():
+        note_share_written(scope, target, region, conflict)
+    if replaces and memory.tracked:
+        note_overwritten(target, region, but=owned)
+    return value.with_axes(dict.fromkeys(owned, R)) if owned else value
 
 
 def beside_the_rest(
@@ -196,7 +226,7 @@ def _overwritten(typ: TensorType, value: TensorType, axis: MeshAxis) -> Conflict
         if is_replica
         else None,
         help="reduce what is written over `{axis}` first, or declare the parameter V there;\n"
-        "to update it shard by shard, keep the shard in a tensor of its own and all-gather that"
+        "to update it shard by shard, write only this rank's part of it, and then all-gather that"
         if is_replica
         else 'redistribute what is written: redistribute(x, "{axis}", src=..., dst=...)',
     )

@@ -83,6 +83,9 @@ class OpCall:
                 return retry
             if retry is not None:
                 self.scope, self.is_keyed = retry.scope, self.is_keyed and retry.types == types
+                if retry.op is not self.invocation.op:
+                    self.invocation, self.is_keyed = self.invocation._replace(op=retry.op), False
+                    self.key = (*self.key, None)
                 plan = self._plan_in(self.scope, outputs, retry.types, replaced, before_running)
                 if retry.leaves_open:
                     plan = plan._replace(results=tuple(t.replace(open=True) for t in plan.results))

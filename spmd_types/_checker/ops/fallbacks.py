@@ -6,9 +6,12 @@ itself, or None if it does not apply. A scope that one has relaxed stays so for 
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 from ..._core.axis_types import P
@@ -16,14 +19,20 @@ from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import Conflict
 from ..._core.tensor_type import UNKNOWN, TensorType
 from ..._ops import Op
+from ..._ops.indexing import by_position
 from ..._runtime import memory
 from ..._runtime.scope import Phase, Scope
 from ..._runtime.tags import own_type
 from ..._torch.frames import Caller
+from ..._torch.functorch import requires_grad
 from ..operands import ZERO
+from ..own_losses import MISUSES_OF_P, as_own, is_own_loss
+from ..traffic import finer_mesh
 from .plan import Plan
+from .positions import is_positions
 from .zero_terms import is_zero_term
 
+_TESTS_OF_FINITENESS: Final = ("isfinite", "isnan", "isinf", "isposinf", "isneginf")
 _EXCUSED_IN_BOOKKEEPING: Final = (
     Code.MISSING_TYPE,
     Code.MESH_MISMATCH,
@@ -82,6 +91,43 @@ def without_zero_terms(attempt: Attempt, conflict: Conflict, caller: Caller) -> 
     return None if types == attempt.types else attempt._replace(types=types)
 
 
+def indexed_by_position(attempt: Attempt, conflict: Conflict, caller: Caller) -> Attempt | None:
+    """`x[arange(len(x)), y]` takes from each row of a piece what it would from the whole."""
+    is_indexing = attempt.op.name in ("getitem", "index", "setitem", "index_put")
+    if not (is_indexing and conflict.code is Code.NEEDS_WHOLE_DIM):
+        return None
+    types = tuple(
+        typ.replace(literal=typ.axes) if typ and is_positions(value) else typ
+        for value, typ in zip(attempt.values, attempt.types, strict=True)
+    )
+    rule = functools.partial(by_position, is_positions=is_positions)
+    return attempt._replace(op=dataclasses.replace(attempt.op, dims=rule), types=types)
+
+
+def as_own_loss(attempt: Attempt, conflict: Conflict, caller: Caller) -> Attempt | None:
+    """A loss that is P is also this rank's own loss, which it may log or test."""
+    if conflict.code not in MISUSES_OF_P or attempt.scope.follows:
+        return None
+    is_differentiated = torch.is_grad_enabled() and any(map(requires_grad, attempt.outputs))
+    if is_differentiated and conflict.code is not Code.PARTIAL_NONLINEAR:
+        return None  # Terms are added to make another loss.
+    is_test = attempt.op.name in _TESTS_OF_FINITENESS
+    types = tuple(
+        as_own(typ, is_differentiated)
+        if typ and is_own_loss(x, is_differentiated, is_test)
+        else typ
+        for x, typ in zip(attempt.values, attempt.types, strict=True)
+    )
+    return None if types == attempt.types else attempt._replace(types=types)
+
+
+def on_finer_mesh(attempt: Attempt, conflict: Conflict, caller: Caller) -> Attempt | None:
+    """Between a reduction inside nodes and one across them, a type has two axes for one."""
+    scope = attempt.scope
+    mesh = finer_mesh(scope, attempt.types) if conflict.code is Code.MESH_MISMATCH else None
+    return None if mesh is None else attempt._replace(scope=scope.replace(mesh=mesh))
+
+
 def in_constructor(attempt: Attempt, conflict: Conflict, caller: Caller) -> Attempt | None:
     """A module that is being built, or a distribution, uses values that nobody could declare."""
     if conflict.code is Code.MISSING_TYPE and caller.makes_own_values:
@@ -131,6 +177,9 @@ def as_mixed_gradient(attempt: Attempt, conflict: Conflict, caller: Caller) -> P
 FALLBACKS: Final[tuple[Fallback, ...]] = (
     on_flat_bucket,
     without_zero_terms,
+    indexed_by_position,
+    as_own_loss,
+    on_finer_mesh,
     in_constructor,
     in_initialiser,
     in_torch_bookkeeping,

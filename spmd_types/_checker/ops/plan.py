@@ -15,7 +15,7 @@ from ..._core.diagnostics.errors import Conflict, DTensorPropagationError
 from ..._core.mesh_axis import MeshAxis
 from ..._core.rules.axis import LinearGroups
 from ..._core.rules.local import Operand, infer_local
-from ..._core.rules.sharding import DimMap, Sharding, propagate, require_specs
+from ..._core.rules.sharding import DimMap, Sharding, Whole, propagate, require_specs
 from ..._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
 from ..._ops import BoundCall, Invocation, Result, dtensor_query
 from ..._runtime.scalar import Scalar
@@ -297,6 +297,8 @@ def _sharded(
     axes = _sharding_axes(scope, typ, types)
     if axes is None:
         return Plan((typ.replace(open=True),))
+    if typ.literal and _depends_on_position(call):
+        typ = typ.replace(literal=())
     if not axes or not (question.outputs or (call.op.writes and call.op.dims)):
         return Plan((typ,))
     shardings = _shardings(question, call, types, axes)
@@ -315,6 +317,15 @@ def _sharded(
         )
     gap = f"`{question.invocation.name}` has no rule for sharded operands"
     return Plan((typ.without_axes(axes),), gap=gap)
+
+
+def _depends_on_position(call: BoundCall) -> bool:
+    """As `tril` and `cumsum` do. Their result is no piece of what they would give at full size."""
+    if call.op.view or call.op.pointwise or len(call.operands) != 1 or not call.outputs:
+        return False
+    dims = call.op.dims(call) if call.op.dims else None
+    labels = [Whole()] if dims is None else dims.inputs[0] or ()
+    return call.outputs[0].numel() > 1 and any(isinstance(label, Whole) for label in labels)
 
 
 def _sharding_axes(

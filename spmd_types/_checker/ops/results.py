@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ..._core.axis_types import P
 from ..._core.tensor_type import UNKNOWN
+from ..._ops import Result
 from ..._runtime import memory
+from ..._runtime.scope import Phase
 from ..._runtime.tags import ORIGIN, TYPE, Origin, is_dtensor, origin_of, own_type
 from ..._torch.arguments import tensors_in
 from ..memo import remember
@@ -18,6 +20,7 @@ from ..memory.segments import cut_into_pieces, record_pieces
 from ..memory.untracked import unrecorded_change
 from .call import OpCall
 from .plan import Plan
+from .positions import note_positions
 
 
 def stamp_views(call: OpCall, outputs: Sequence[Tensor]) -> bool:
@@ -66,6 +69,8 @@ def stamp_new(
     call.types = types = call.types or call.read(outs)
     plan = call.plan(outputs, types)
     if not plan.results:
+        if call.invocation.op.result is Result.READ and call.scope.phase is not Phase.FORWARD:
+            call.scope.session.reads.note(types)  # type: ignore[union-attr]
         return plan
     origin = _origin(call, plan)
     for at, output in enumerate(outputs):
@@ -75,6 +80,8 @@ def stamp_new(
                 setattr(output, ORIGIN, origin)
             if plan.result(at).is_zero and not call.invocation.op.view:
                 _vouch_for(output)
+    if not call.scope.local and note_positions(call.invocation.op, call.args, call.kwargs, outputs):
+        return plan
     typ = plan.results[0]
     if outs or wrote or any(other is not typ for other in plan.results) or not call.is_plain(plan):
         return plan

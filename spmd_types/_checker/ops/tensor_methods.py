@@ -21,6 +21,7 @@ from ..errors import refuse
 from ..memory.segments import whole_type
 from ..memory.untracked import changes_gradient
 from ..memory.write_rules import record, written_type
+from ..numbers.reads import unequal_axes
 from ..operands import notify_watches, on_mesh, read, undispatched
 from ..routes import handles, never_check
 from ..session import session_of
@@ -105,7 +106,7 @@ def _set_data(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
     if before is not None and memory.is_parameter(tensor):
         try:
             value = on_mesh(scope.replace(phase=Phase.BACKWARD), after)
-            after = written_type(scope, tensor, before, value, replaces=True)
+            after = written_type(scope, tensor, before, value, replaces=True, rebinds=True)
         except Conflict as conflict:
             refuse(scope, conflict, "assigning .data", [tensor, data], others=[data])
             after = before
@@ -171,6 +172,8 @@ def _expose(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
         memory.record_write(tensor, typ.replace(content=Content.OPAQUE))
     elif memory.tracked and func is not Tensor.data_ptr:
         notify_watches([tensor], [])
+    if func is not Tensor.data_ptr and memory.holds_gradient(tensor) and unequal_axes([typ]):
+        session_of(scope).reads.has_exported = True
     return func(*args, **kwargs)
 
 

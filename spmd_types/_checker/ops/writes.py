@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core.axis_types import P
 from ..._core.diagnostics.errors import Conflict
 from ..._core.tensor_type import UNKNOWN, Content, TensorType
 from ..._ops import BoundCall
@@ -18,8 +19,10 @@ from ..._torch.functorch import requires_grad
 from ..errors import refuse
 from ..memory.segments import Segment, cut_into_pieces, record_pieces
 from ..memory.write_rules import as_part_of_shard, beside_the_rest, commit, written_type
+from ..operands import ZERO
+from ..own_losses import note_accumulation
 from ..verdict.updates import note_write
-from .call import OpCall
+from .call import OpCall, Types
 from .plan import Plan
 
 
@@ -47,6 +50,8 @@ class Writes:
                 record_pieces(target, pieces)
             else:
                 commit(target, typ, f"written by `{self.call.invocation.name}`")
+                if typ is not None and P in typ.axes.values():
+                    note_accumulation(target, self.call.values)
 
     def _note_update(self, target: Tensor) -> None:
         plan = self._values
@@ -71,7 +76,7 @@ class Writes:
         replaces = bool(outs) or (bool(targets) and op.overwrites)
         if len(targets) == 1 and not others and self._check_pieces(targets[0], replaces):
             return
-        self.call.types = types = self.call.read(targets if replaces else ())
+        self.call.types = types = self._less_cleared(self.call.read(targets if replaces else ()))
         receiver = targets[0] if replaces and not outs else None
         outputs = targets or (others[:1] if op.pointwise else [])
         plan = self.call.plan(outputs, types, receiver, before_running=True)
@@ -91,6 +96,13 @@ class Writes:
                 value = value.replace(spec=plan.result(0).spec)
             self.items.append(PlannedWrite(target, self._written(target, before, value, False)))
 
+    def _less_cleared(self, types: Types) -> Types:
+        """A slot that was cleared takes the type of the next gradient, whatever it held before."""
+        is_cleared = self.call.invocation.op.adds and types and types[0] and types[0].is_zero
+        if is_cleared and any(map(memory.holds_gradient, self.call.values[1:])):
+            return (ZERO, *types[1:])
+        return types
+
     def _has_inplace_flag(self) -> bool:
         if "inplace" in self.call.kwargs:
             return bool(self.call.kwargs["inplace"])
@@ -101,7 +113,8 @@ class Writes:
 
     def _check_pieces(self, target: Tensor, replaces: bool) -> bool:
         """An elementwise write into a bucket treats each part of it by itself."""
-        pieces = self.call.invocation.op.pointwise and cut_into_pieces(self.call.values, target)
+        op = self.call.invocation.op
+        pieces = (op.pointwise or op.overwrites) and cut_into_pieces(self.call.values, target)
         if not pieces:
             return False
         receiver = target if replaces and "out" not in self.call.kwargs else None

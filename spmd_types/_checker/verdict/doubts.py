@@ -70,6 +70,13 @@ def not_followed(what: str) -> Doubt:
     return Doubt(f"its gradient passes {what}, which types cannot follow", _VERIFY)
 
 
+def branch_on(place: str) -> Doubt:
+    return Doubt(
+        f"whether it is updated depends on a value that differs between ranks, read at {place}",
+        _or_verify("all-reduce that value first, so that every rank decides alike"),
+    )
+
+
 def cut(name: str) -> Doubt:
     return Doubt(
         f"`{name}` takes a value computed from it, and sends no gradient back",
@@ -87,6 +94,10 @@ UNTYPED_SEED: Final = Doubt(
     _or_verify("declare that gradient with assert_type"),
 )
 OPAQUE_UPDATE: Final = Doubt("its optimizer updates it in a way that cannot be seen", _VERIFY)
+UNGATHERED: Final = Doubt(
+    "its owner had updated it, but not yet shared that, when the run stopped",
+    "for `check`, raise --steps",
+)
 BACKWARD_OFF: Final = Doubt("backward is not checked", "leave out backward=False")
 ONE_RANK: Final = Doubt(
     "it was trained on one rank, with no process group to check", "run it on two ranks or more"

@@ -92,9 +92,9 @@ def _handed_on(scope: Scope, trail: Trail) -> ParameterVerdict | None:
     return doubt and ParameterVerdict("", Standing.UNKNOWN, doubt, code)
 
 
-def account_unknown(scope: Scope, tensor: Tensor, doubt: Doubt) -> None:
+def account_unknown(scope: Scope, tensor: Tensor, doubt: Doubt, trail: Trail | None = None) -> None:
     """It was updated, and that was not followed."""
-    trail = trail_of(tensor)
+    trail = trail or trail_of(tensor)
     trail.is_spent = _session(scope).ledger.has_updated = True
     if _session(scope).keeps_verdict:
         _enter(scope, tensor, trail, Standing.UNKNOWN, doubt)

@@ -16,11 +16,13 @@ from .transitions import redistribution
 @functools.lru_cache(maxsize=4096)
 def refine(current: TensorType, declared: TensorType) -> TensorType:
     """The type after `assert_type`. Raises a `Conflict` about operand 0."""
+    # Each rank may have made its literal from numbers of its own, as when it collates a batch.
+    free = {axis for axis in current.literal if declared.axes.get(axis) is V}
     current = UNKNOWN if current.content is Content.OPAQUE else current.firm()
     require_orthogonal({*current.axes, *declared.axes})
     for axis, wanted in declared.axes.items():
         found = current.axes.get(axis, wanted)
-        if found is not wanted and (found, wanted) != (V, P) and axis not in current.loose:
+        if found is not wanted and (found, wanted) != (V, P) and axis not in current.loose | free:
             call = f'{redistribution(found, wanted)}(x, "{{axis}}", src={found!r}, dst={wanted!r})'
             raise Conflict(
                 Code.ASSERTION_FAILED,

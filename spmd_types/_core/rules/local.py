@@ -60,7 +60,7 @@ def infer_local(
             elif any(value.kind is I and value.takes_gradient for value in values):
                 values = _without_guessed_replicas(operands, values, axis)
             kind = combine(values, linear, shares_vary=shares_vary)
-            if kind is P and any(axis in typ.mixed for typ in types):
+            if any(axis in typ.mixed for typ in types):
                 _require_rearrangement(operands, linear, axis)
         except Conflict as conflict:
             conflict.axis = axis
@@ -140,9 +140,9 @@ def _require_rearrangement(
     operands: Sequence[Operand], linear: LinearGroups, axis: MeshAxis
 ) -> None:
     """A mixed gradient can still be averaged, so it may be copied and packed, but not used."""
-    if len(linear) != 1 or any(
-        operand.type is None or not (operand.is_zero or operand.type.axes.get(axis) is P)
-        for operand in operands
+    if len(linear) != 1 or not all(
+        typ and (typ.is_zero or typ.axes.get(axis) is P or axis in typ.mixed)
+        for typ, _, _ in operands
     ):
         at = next(at for at, o in enumerate(operands) if o.type and axis in o.type.mixed)
         raise mixed_gradient(at, axis)
@@ -158,7 +158,8 @@ def mixed_gradient(operand: int, axis: MeshAxis) -> Conflict:
         why="it is not the whole gradient, and summing it would count the old part once "
         "for each rank",
         help="reduce only after the last microbatch, zero the gradient between steps, "
-        "or reduce with ReduceOp.AVG",
+        "or average it\neach time: with ReduceOp.AVG, or by dividing the sum in place "
+        "by the number of ranks",
     )
 
 

@@ -9,7 +9,7 @@ from ..diagnostics.codes import Code
 from ..diagnostics.errors import Conflict
 from ..distributed_calls import REPLICATING, Kind
 from ..mesh import Mesh, move_to_mesh
-from ..mesh_axis import MeshAxis
+from ..mesh_axis import MeshAxis, remainder
 from ..tensor_type import UNKNOWN, Content, TensorType
 from .local import missing_type, mixed_gradient
 from .moves import locate_axis, summed_twice
@@ -21,6 +21,8 @@ class RawCall(NamedTuple):
     reduction: str | None = None
     takes_gradient: bool = False
     """Whether it has a backward, which for all of them is the backward of a result that is R."""
+    is_divided_later: bool = False
+    """Whether the program has been seen to divide such sums by the number of ranks."""
 
 
 def raw_result(typ: TensorType, call: RawCall, mesh: Mesh | None, *, strict: bool) -> TensorType:
@@ -38,7 +40,17 @@ def raw_result(typ: TensorType, call: RawCall, mesh: Mesh | None, *, strict: boo
     known = [part for part in parts if part in typ.axes or mesh is None or part in mesh.axes]
     # Other ranks need not hold zeros.
     typ = typ.firm().replace(literal=typ.axes) if typ.is_zero else typ
-    return typ.with_axes(dict.fromkeys(known, R if call.kind in REPLICATING else V))
+    result = typ.with_axes(dict.fromkeys(known, R if call.kind in REPLICATING else V))
+    result = result.replace(mixed=typ.mixed) if call.reduction == "sum" else result
+    return _merged(result, mesh) if parts[0] not in (mesh.axes if mesh else parts) else result
+
+
+def _merged(typ: TensorType, mesh: Mesh | None) -> TensorType:
+    """`typ` on the mesh again, if the parts of an axis that was split have come to agree."""
+    try:
+        return move_to_mesh(typ, mesh.axes, lambda _: False) if mesh else typ
+    except Conflict:
+        return typ
 
 
 def _locate(
@@ -51,6 +63,11 @@ def _locate(
         inside = tuple(other for other in typ.axes if other <= axis)
         if inside and all(other in inside or axis.isorthogonal(other) for other in typ.axes):
             return typ, inside
+        # Or it may span less, as the ranks of one node do.
+        for whole in typ.axes:
+            if (rest := remainder(whole, axis)) and whole not in typ.sharded:
+                finer = [*(other for other in typ.axes if other is not whole), rest, axis]
+                return move_to_mesh(typ, finer, lambda _: False), (axis,)
         raise
 
 
@@ -58,9 +75,10 @@ def _check_input(typ: TensorType, call: RawCall, axis: MeshAxis) -> None:
     found, reduction = typ.axes[axis], call.reduction
     if found is I and call.takes_gradient:
         raise gradient_not_summed(axis)
-    if typ.is_zero or reduction in ("avg", "premul_sum"):
+    if typ.is_zero or (reduction in ("avg", "premul_sum") and (found is P or not typ.mixed)):
         return
-    if axis in typ.mixed:
+    is_average = call.is_divided_later and (call.kind, reduction) == (Kind.ALL_REDUCE, "sum")
+    if axis in typ.mixed and not (is_average and found is P):
         raise mixed_gradient(0, axis)
     if reduction == "sum":
         if found in (R, I) and axis not in typ.literal:

@@ -119,7 +119,7 @@ def _sharded_label(dims: DimMap, types: Sequence[TensorType | None], axis: MeshA
                 raise _disagreement(types, axis, first, at)
         elif typ.is_zero or typ.known(axis) is None:
             continue
-        elif label in labels:
+        elif label in labels and axis not in typ.literal:
             raise _disagreement(types, axis, first, at)
         elif at in dims.addends and label in dims.summed and typ.known(axis) is not P:
             raise Conflict(

@@ -1,3 +1,3 @@
 """megatron-core: its meshes, its parameters, its autograd Functions and its gradient buffers."""
 
-from . import functions, gradients, modules, unchecked  # noqa: F401
+from . import functions, gradients, modules, optimizers, unchecked  # noqa: F401

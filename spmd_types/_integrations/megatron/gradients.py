@@ -1,4 +1,4 @@
-"""Megatron's DDP and optimizers, which keep gradients in `main_grad`, a view of a flat buffer.
+"""Megatron's DDP, which keeps gradients in `main_grad`, a view of a flat buffer.
 
 One buffer holds gradients of several types, on two meshes, and is cut at points that ignore them.
 So each `main_grad` is given the type that Megatron's bookkeeping leaves it with.
@@ -15,6 +15,7 @@ from typing import Any, Final
 from torch import Tensor
 
 from ..._core.axis_types import P, R, V
+from ..._core.distributed_calls import Kind
 from ..._core.mesh_axis import MeshAxis, flatten_axes
 from ..._core.rules.local import mixed_gradient
 from ..._core.rules.moves import summed_twice
@@ -23,16 +24,12 @@ from ..._torch.private import in_backward
 from .. import sdk
 from ..replicas import require_replicated
 from ..sdk import Original, Scope
-from .meshes import pipeline_group
 from .package import megatron
 
 _DDP: Final = "distributed.distributed_data_parallel:DistributedDataParallel"
 _BUFFER: Final = "distributed.param_and_grad_buffer:_ParamAndGradBuffer"
 _BUCKET_GROUP: Final = "distributed.param_and_grad_buffer:_ParamAndGradBucketGroup"
 _DDP_MODULE: Final = "megatron.core.distributed.distributed_data_parallel"
-_DistributedOptimizer: Final = megatron.find_class(
-    "optimizer.distrib_optimizer:DistributedOptimizer"
-)
 _ZERO: Final = TensorType.of({}, content=Content.ZERO)
 _OUT_OF_SIGHT: Final = UNKNOWN.replace(content=Content.OPAQUE)
 
@@ -58,7 +55,7 @@ def _forget_gradients() -> None:
     _wrappers.clear()
 
 
-def _forget_unseen_writes() -> None:
+def forget_unseen_writes() -> None:
     for buffer in _buffers:
         if sdk.written_unseen(buffer.grad_data):
             _stamp_all(buffer, _OUT_OF_SIGHT)
@@ -88,13 +85,13 @@ def _zero(original: Original, buffer: Any) -> None:
     "_allreduce_embedding_grad",
     "_allreduce_conditional_embedding_grads",
 )
-def _keeping_types(original: Original, *args: Any, **kwargs: Any) -> Any:
+def keeping_types(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Scaling changes no type, and nor does a sum over pipeline stages, which are on no mesh."""
     scope = sdk.current_scope()
     if scope.session is None:
         return original(*args, **kwargs)
     with sdk.unchecked(scope, observed=True):
-        _forget_unseen_writes()
+        forget_unseen_writes()
         result = original(*args, **kwargs)
         for buffer in _buffers:
             sdk.note_version(buffer.grad_data)
@@ -119,7 +116,7 @@ def _following_hooks(scope: Scope) -> Iterator[None]:
     """DDP has a hook on each parameter's node, which moves `.grad` to `main_grad`."""
     with contextlib.ExitStack() as stack:
         with sdk.unchecked(scope):
-            _forget_unseen_writes()
+            forget_unseen_writes()
             for node in [node for ddp in _wrappers for node in ddp.grad_accs]:
                 with node.register_hook(lambda *_: None) as handle:
                     hooks = handle.hooks_dict_ref()
@@ -141,18 +138,21 @@ class _MainGradObserver(sdk.Observer):
 megatron.observe(_MainGradObserver())
 
 
-class _AxesOfCollectives(sdk.Observer):
+class AxesOfCollectives(sdk.Observer):
     def __init__(self) -> None:
         self.axes: set[MeshAxis] = set()
+        self.gathered: set[MeshAxis] = set()
 
     def before_collective(self, collective: sdk.Collective) -> None:
-        self.axes.add(sdk.axis_of_group(collective.group))
+        axis = sdk.axis_of_group(collective.group)
+        self.axes.add(axis)
+        self.gathered.update([axis] * (collective.kind == Kind.ALL_GATHER))
 
 
 @megatron.patch(_BUCKET_GROUP, "start_grad_sync")
 @sdk.api_boundary
 def _reduce(original: Original, group: Any, force_all_reduce: bool = False) -> None:
-    scope, issued = sdk.current_scope(), _AxesOfCollectives()
+    scope, issued = sdk.current_scope(), AxesOfCollectives()
     arguments = {"force_all_reduce": True} if force_all_reduce else {}
     if scope.session is None:
         original(group, **arguments)
@@ -186,65 +186,3 @@ def _require_pending(
             conflict = mixed_gradient(0, axis) if typ.axes[axis] is P else summed_twice(R, axis)
             sdk.refuse(scope, conflict, "finish_grad_sync", [parameter.main_grad])  # type: ignore[attr-defined]
             return
-
-
-def _updated_by(optimizer: Any) -> Iterator[tuple[Any, bool]]:
-    """The model's parameters, each with whether every rank updates only a part of it."""
-    if hasattr(optimizer, "chained_optimizers"):
-        for inner in optimizer.chained_optimizers:
-            yield from _updated_by(inner)
-    elif not getattr(optimizer, "is_stub_optimizer", False):
-        if is_sharded := isinstance(optimizer, _DistributedOptimizer):
-            groups = [buffer.params for buffer in optimizer.buffers]
-        elif hasattr(optimizer, "float16_groups"):
-            groups = [*optimizer.float16_groups, *optimizer.fp32_from_fp32_groups]
-        else:
-            groups = [group["params"] for group in optimizer.param_groups]
-        yield from ((parameter, is_sharded) for group in groups for parameter in group)
-
-
-@sdk.api_boundary
-def _step(original: Original, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    scope = sdk.current_scope()
-    if sdk.is_checking(scope):
-        with sdk.unchecked(scope):
-            _forget_unseen_writes()
-            if stages := pipeline_group():
-                sdk.note_stages(scope, stages)
-            for parameter, is_sharded in _updated_by(optimizer):
-                _check_main_grad(scope, parameter, is_sharded)
-        sdk.unverified(
-            "Megatron's optimizer has its gradients checked, but not its clipping or its update"
-        )
-    return _update(original, optimizer, *args, **kwargs)
-
-
-def _update(original: Original, *args: Any, **kwargs: Any) -> Any:
-    scope = sdk.current_scope()
-    with sdk.own_accounting(scope) if sdk.is_checking(scope) else contextlib.nullcontext():
-        return _keeping_types(original, *args, **kwargs)
-
-
-def _check_main_grad(scope: Scope, parameter: Any, is_sharded: bool) -> None:
-    grad = getattr(parameter, "main_grad", parameter.grad)
-    if grad is None:
-        return
-    found = sdk.type_of(grad) if grad is not parameter.grad else sdk.current_gradient(parameter)
-    typ = sdk.own_type(parameter)
-    if typ is None or found is None or found.content is Content.OPAQUE:
-        sdk.unverified("a gradient comes from an untyped tensor, or from out of sight")
-        sdk.check_update(scope, parameter, UNKNOWN, grad, UNKNOWN)
-        return
-    if is_sharded:  # It gathers the parts that the ranks have updated.
-        parts = [a for a, kind in typ.axes.items() if kind is R and found.axes.get(a) is V]
-        found = found.with_axes(dict.fromkeys(parts, R))
-    sdk.check_update(scope, parameter, sdk.relied_on(scope, typ), grad, found)
-
-
-for _name in ("FP32Optimizer", "MixedPrecisionOptimizer", "ChainedOptimizer"):
-    megatron.patch(f"optimizer.optimizer:{_name}", "step", "prepare_grads")(_step)
-    megatron.patch(f"optimizer.optimizer:{_name}", "step_with_ready_grads")(_update)
-megatron.patch(
-    "optimizer.optimizer", "get_grad_norm_fp32", "clip_grad_by_total_norm_fp32", "count_zeros_fp32"
-)(_keeping_types)
-megatron.trust("optimizer.optimizer:MegatronOptimizer", "get_main_grads_for_grad_norm")

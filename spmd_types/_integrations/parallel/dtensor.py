@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final
 
 import torch
 
-from ..._core.axis_types import V, to_local_type
+from ..._core.axis_types import I, P, R, V, to_local_type
 from ..._core.mesh_axis import MeshAxis
-from ..._core.tensor_type import TensorType
+from ..._core.tensor_type import UNKNOWN, TensorType
 from .. import sdk
 from ..sdk import Scope
 
@@ -57,8 +58,42 @@ def _handed_out(scope: Scope, dtensor: Any, grad_placements: Sequence[Any] | Non
         specs = [spec for spec in (rest.spec, typ.spec) if spec and len(spec) == dtensor.ndim]
         spec = tuple(sum(entries, ()) for entries in zip(*specs, strict=True)) or None
         typ = typ.replace(axes={**typ.axes, **rest.axes}, spec=spec)
+    if sdk.holds_gradient(dtensor._local_tensor):
+        held = sdk.relied_on(scope, sdk.read(dtensor._local_tensor))
+        typ = typ.with_axes({a: P for a, k in held.axes.items() if (typ.axes.get(a), k) == (I, P)})
     unsaid = [axis for axis in _other_axes(scope.mesh_axes, dtensor) if axis not in typ.axes]
     return typ.without_axes(unsaid) if unsaid else typ
+
+
+def _allow_loss_of_own_rows(scope: Scope, dtensor: Any, typ: TensorType) -> None:
+    """A rank that has whole rows may have a loss of its own. One with some columns may not."""
+    for axis, dim in typ.sharded.items():
+        if dtensor.requires_grad and dim < max(dtensor.ndim - 1, 1):
+            sdk.allow_own_loss(scope, axis)
+
+
+def _as_copy_with_own_data(scope: Scope, parameter: Any, typ: TensorType) -> TensorType:
+    """Under DDP or FSDP, a rank gets only its share of the gradient, whatever DTensor says."""
+    wrapped = scope.session.wrapped_axes if scope.session else ()
+    axes = [a for a, kind in typ.axes.items() if kind is I and any(a <= each for each in wrapped)]
+    if not (axes and parameter.requires_grad):
+        return typ
+    local = parameter._local_tensor
+    own = sdk.own_type(local) or UNKNOWN
+    if any(own.axes.get(axis) is not R for axis in axes):
+        sdk.stamp_parameter(local, own.with_axes(dict.fromkeys(axes, R)))
+        parameter.register_post_accumulate_grad_hook(functools.partial(_left_as_shares, axes))
+    return typ.with_axes(dict.fromkeys(axes, R))
+
+
+def _left_as_shares(axes: Sequence[MeshAxis], parameter: Any) -> None:
+    scope = sdk.current_scope()
+    if scope.backward is not None:
+        with sdk.unchecked(scope):
+            claimed = local_type(parameter.grad)
+            shares = {axis: P for axis in axes if claimed.axes.get(axis) is I}
+            origin = sdk.Origin("left by backward through to_local()")
+            sdk.stamp_gradient(parameter.grad._local_tensor, UNKNOWN.with_axes(shares), origin)
 
 
 @sdk.pytorch.rule_for("distributed.tensor._api", "_ToTorchTensor")
@@ -68,6 +103,10 @@ def _to_local(call: sdk.FunctionCall) -> Any:
         local = call.run(*call.args)
         if sdk.is_dtensor(dtensor):
             typ = _handed_out(call.scope, dtensor, grad_placements)
+            if sdk.is_parameter(dtensor) and grad_placements is None:
+                typ = _as_copy_with_own_data(call.scope, dtensor, typ)
+            elif not sdk.is_parameter(dtensor):
+                _allow_loss_of_own_rows(call.scope, dtensor, typ)
             sdk.stamp(local, typ, sdk.Origin("taken from a DTensor"))
     return local
 

@@ -5,7 +5,11 @@ from __future__ import annotations
 from typing import Any, Final
 
 from torch import Tensor
+from torch.nn import Parameter
 
+from ..._core.diagnostics.codes import Code
+from ..._core.diagnostics.errors import Conflict
+from ..._torch.arguments import tensors_in
 from .. import sdk
 from ..sdk import Original
 
@@ -16,8 +20,21 @@ _FRAME: Final = "utils.checkpoint:_CheckpointFrame"
 def as_replayed(call: sdk.FunctionCall) -> Any:
     """For a Function that runs a block without autograd, and again with it in its backward."""
     call.run_forward(sdk.Phase.REPLAYED, local=call.scope.local)
+    for output in tensors_in(call.result):
+        if isinstance(output, Parameter) and sdk.run_unchecked(lambda x=output: x.grad_fn):
+            sdk.refuse(call.scope, _returns_parameter(), call.cls.__name__, [output])
     call.sign(phase=sdk.Phase.PROGRAM)
     return call.result
+
+
+def _returns_parameter() -> Conflict:
+    return Conflict(
+        Code.BAD_DECLARATION,
+        "the block that `{op}` recomputes returns the parameter {0} itself",
+        culprits=[0],
+        why="autograd now takes it for a result of that block, so backward would recurse for ever",
+        help="add the parameter inside the block, or return a view or a copy of it",
+    )
 
 
 # How torch 2.11 saves a block's inputs.

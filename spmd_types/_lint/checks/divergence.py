@@ -12,6 +12,7 @@ from ..._core.diagnostics.codes import Code
 from ..source.program import Program
 from ..source.scopes import LexicalScope, last_name
 from ..types.axes import WORLD
+from .exclusions import are_exclusive
 from .rank_conditions import RankTest, RankTests
 from .reach import CHECKPOINTS, Communication, Reach, Reached
 
@@ -44,7 +45,7 @@ def check_divergence(program: Program, reach: Reach) -> None:
             if len(found) > _MOST_TESTS:
                 program.give_up(scope, "ranks", f"tests the rank more than {_MOST_TESTS} times")
             for branch, test in found[:_MOST_TESTS]:
-                suspects += _one_sided(program, reach, scope, calls, branch, test)
+                suspects += _one_sided(program, reach, tests, scope, calls, branch, test)
     # The others may make their call under a test of their own, as when one rank goes first.
     sides: dict[object, set[bool | None]] = defaultdict(set)
     for each in suspects:
@@ -72,6 +73,7 @@ def _start(node: ast.expr | ast.stmt) -> tuple[int, int]:
 def _one_sided(
     program: Program,
     reach: Reach,
+    tests: RankTests,
     scope: LexicalScope,
     calls: Sequence[ast.Call],
     branch: ast.If | ast.IfExp,
@@ -102,7 +104,9 @@ def _one_sided(
         seen = set()
         matched = {each.op for each in others.collectives}
         for each in mine.collectives:
-            if each.op not in matched and not each.optional and (each.op, each.group) not in seen:
+            if each.op in matched or each.optional or (each.op, each.group) in seen:
+                continue
+            if not are_exclusive(program, tests, scope, branch, holds is not test, each.call):
                 seen.add((each.op, each.group))
                 yield _Suspect(each, branch, holds, others, scope)
 

@@ -14,6 +14,7 @@ from .reach import Communication, Reach, Reached
 
 _SILENT: Final = ("convert", "reinterpret")
 _MOVES: Final = frozenset(row.op for row in TRANSITIONS.values()).difference(_SILENT)
+_SLICES: Final = ("chunk", "split", "tensor_split", "narrow", "select", "unbind", "index_select")
 _COMPUTES: Final = ("matmul", "mm", "bmm", "addmm", "linear", "einsum", "sum", "mean")
 
 
@@ -121,6 +122,8 @@ class _Function:
         duals = {row.backward for row in TRANSITIONS.values() if row.op == op}
         # A reduce-scatter is often written as an all-reduce and a slice.
         fitting = duals | ({"all_reduce"} if "reduce_scatter" in duals else set())
+        if op == "all_reduce" and _slices(self._forward):
+            fitting |= {row.backward for row in TRANSITIONS.values() if row.op == "reduce_scatter"}
         if back & fitting or (not back and not duals.isdisjoint(_SILENT)):
             return
         did = f"calls {_listed(back)}" if back else "does not communicate"
@@ -160,6 +163,17 @@ def _computes(method: LexicalScope) -> bool:
         last_name(call) for call in method.calls if method.qualify(call.func) != "builtins.sum"
     }
     return not words.isdisjoint(_COMPUTES) or _has_operator(method, ast.MatMult)
+
+
+def _slices(method: LexicalScope) -> bool:
+    """Whether it may keep only a part of what it has reduced."""
+    words = {last_name(call) for call in method.calls}
+    indexed = (
+        node.value
+        for node in ast.walk(method.node)
+        if isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Constant)
+    )
+    return not words.isdisjoint(_SLICES) or any(last_name(each) != "shape" for each in indexed)
 
 
 def _rescales(method: LexicalScope) -> bool:

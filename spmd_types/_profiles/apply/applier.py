@@ -144,7 +144,8 @@ class Applier(ProfileObserver):
         ]
         if found:
             self._follow_mesh(scope)
-            self._type_state(scope, found, found[0][1].owner)
+            of_stage = [each for each in found if self._entry(*each[:2])]
+            self._type_state(scope, of_stage, found[0][1].owner)
 
     def _variables(self) -> list[State]:
         has_any = any("variables" in tree for _, tree in self._profile.trees())

@@ -74,9 +74,13 @@ class ProfileRecorder(ProfileObserver):
         self._handles: list[RemovableHandle] = []
         self._inside = _InsideFunction()
         self._dims = DimTracker()
+        self._misnamed: list[SampleKey] = []
 
     def result(self) -> Trace:
         self._trace.facts = self._dims.facts()
+        for key in self._misnamed:
+            self._trace.samples.pop(key, None)
+            self._trace.samples.pop(key.gradient, None)
         return self._trace
 
     def _moment(self, of: object) -> Moment | None:
@@ -156,6 +160,11 @@ class ProfileRecorder(ProfileObserver):
                     self._handles.append(self._watch_gradient(tensor, key, moment))
 
     def _follow(self, key: SampleKey, tensor: Tensor) -> None:
+        known = self._parameters.get(tensor)
+        if known is not None and known.section == "variables" != key.section:
+            # A pipeline makes a backward pass, to learn its shapes, before its module is seen.
+            del self._state[known], self._parameters[tensor]
+            self._misnamed.append(known)
         self._state[key] = tensor
         self._watch_parameter(key, tensor)
 

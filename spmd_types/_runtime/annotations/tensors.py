@@ -271,7 +271,7 @@ def _mutations(
     tables = [resolve_types(side, None) for side in (src, dst) if hasattr(side, "items")]
     if tables and axis is not None:
         raise refusal(Code.BAD_ANNOTATION, "mutate_type takes either `axis` or dicts, not both")
-    if len(tables) == 2 and tables[0].keys() != tables[1].keys():
+    if len(tables) == 2 and set(map(normalize_axis, src)) != set(map(normalize_axis, dst)):
         raise refusal(Code.BAD_ANNOTATION, "mutate_type: `src` and `dst` name different axes")
     axes = tables[0] if tables else current.axes if axis is None else [normalize_axis(axis)]
 

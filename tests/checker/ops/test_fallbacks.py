@@ -13,11 +13,14 @@ from spmd_types._checker.operands import ZERO, read
 from spmd_types._checker.ops import fallbacks
 from spmd_types._core.diagnostics.codes import Code
 from spmd_types._core.diagnostics.errors import Conflict
+from spmd_types._core.distributed_calls import Kind
+from spmd_types._core.rules.raw import RawCall
 from spmd_types._core.tensor_type import UNKNOWN
 from spmd_types._ops import lookup
 from spmd_types._runtime.scope import Phase, current_scope
 from spmd_types._torch.frames import CALLER
-from tests.checker.helpers import parameter, typed
+from tests.checker.helpers import on_tp, parameter, typed
+from tests.helpers import refused
 
 pytestmark = pytest.mark.usefixtures("checking_globally")
 
@@ -126,21 +129,81 @@ def test_as_mixed_gradient():
         assert fallbacks.as_mixed_gradient(other, found, USER) is None
 
 
+def test_indexed_by_position():
+    x, y, rows = typed(S(0)), typed(S(0), 4).long().clamp(0, 3), torch.arange(4)
+    assert on_tp(x[rows, y]) == on_tp(x[range(4), y]) == on_tp(x.T[y, rows.to("cpu")]) == S(0)
+    assert on_tp(x[rows[:, None], torch.stack([y, y], 1)]) == S(0)
+    x[rows, y] = 0
+    for other in (rows.flip(0), torch.arange(1, 5) - 1, torch.arange(4).mul_(0), rows[:1]):
+        with refused("SPMD302"):
+            x[other, y]
+
+
+def test_as_own_loss():
+    loss, squares = parameter(S(0)).sum(), typed(S(0)).square().sum()
+    assert on_tp(torch.isfinite(loss)) is on_tp(loss > 3) is V and type(loss.item()) is float
+    with refused("SPMD103"):
+        loss.exp()
+    loss.backward()
+    total = torch.zeros(())
+    total += loss.detach()
+    assert on_tp((total / 2).exp()) is V and on_tp(loss.exp()) is None
+    for wrong in (squares.sqrt, squares.item, parameter(S(0)).sum(0).isfinite):
+        with refused("SPMD103"):
+            wrong()
+
+
+def test_on_finer_mesh():
+    whole, (across, inside) = spmd.MeshAxis.of(4, 1), (spmd.MeshAxis.of(2, n) for n in (2, 1))
+    with spmd.set_current_mesh({"tp": whole}):
+        x = spmd.assert_type(torch.empty(4), {across: P, inside: R})
+        tried, found = attempt(torch.neg, x), conflict(Code.MESH_MISMATCH)
+        assert fallbacks.on_finer_mesh(tried, found, USER) is None
+        current_scope().session.traffic.note("all_reduce", inside, [x])
+        assert fallbacks.on_finer_mesh(tried, found, USER).scope.mesh_axes == (across, inside)
+
+
+def collective(typ=UNKNOWN, sources=(), axis="tp", **scope):
+    call = RawCall(Kind.ALL_REDUCE, spmd.normalize_axis(axis), "max")
+    return for_collectives.CollectiveAttempt(
+        current_scope().replace(**scope), True, typ, call, sources
+    )
+
+
 def test_on_pytorchs_tensor():
-    tried = for_collectives.CollectiveAttempt(Phase.PROGRAM, strict=True)
-    found, pytorch = conflict(Code.MISSING_TYPE), caller("is_pytorchs_collective")
-    assert for_collectives.on_pytorchs_tensor(tried, found, pytorch) == (Phase.PROGRAM, False)
+    tried, found, pytorch = (
+        collective(),
+        conflict(Code.MISSING_TYPE),
+        caller("is_pytorchs_collective"),
+    )
+    assert for_collectives.on_pytorchs_tensor(tried, found, pytorch) == tried._replace(strict=False)
     assert for_collectives.on_pytorchs_tensor(tried, found, USER) is None
     assert for_collectives.on_pytorchs_tensor(tried, conflict(Code.SUMMED_TWICE), ANYONE) is None
 
 
 def test_in_pytorchs_hook():
-    tried = for_collectives.CollectiveAttempt(Phase.BACKWARD, strict=True)
+    tried = collective(phase=Phase.BACKWARD)
     found, pytorch = conflict(Code.SUMMED_TWICE), caller("is_pytorchs_collective")
     assert for_collectives.in_pytorchs_hook(tried, found, pytorch) is UNKNOWN
     assert for_collectives.in_pytorchs_hook(tried, found, USER) is None
-    in_program = tried._replace(phase=Phase.PROGRAM)
-    assert for_collectives.in_pytorchs_hook(in_program, found, ANYONE) is None
+    assert for_collectives.in_pytorchs_hook(collective(), found, ANYONE) is None
+
+
+def test_of_own_loss(tp):
+    (loss := parameter(S(0)).sum()).backward()
+    dist.all_reduce(largest := loss.detach().clone(), dist.ReduceOp.MAX, tp)
+    assert on_tp(largest) is R
+    with refused("SPMD110"):
+        dist.all_reduce(typed(S(0)).sum(), dist.ReduceOp.MAX, tp)
+
+
+def test_on_overlapping_group(checking_globally):
+    x = typed(V)
+    tried, found = collective(read(x), [x], spmd.MeshAxis.of(3, 1)), conflict(Code.MESH_MISMATCH)
+    assert for_collectives.on_overlapping_group(tried, found, USER) is None
+    permissive = tried._replace(scope=tried.scope.replace(strict=False))
+    assert for_collectives.on_overlapping_group(permissive, found, USER) is UNKNOWN
+    assert any("overlaps" in gap.reason for gap in checking_globally.summary.unverified)
 
 
 def test_the_real_caller(monkeypatch):

@@ -21,7 +21,7 @@ def build(gpt, world):
 
 
 def gaps(findings):
-    return [gap.reason for gap in findings.summary.unverified if "optimizer" not in gap.reason]
+    return [gap.reason for gap in findings.summary.unverified]
 
 
 def train(model):
@@ -31,11 +31,13 @@ def train(model):
 
 MOE = "--sp --dp 2 --experts 4"
 BIASED = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+SELECTIVE = {"recompute_granularity": "selective", "recompute_modules": ["mlp", "core_attn"]}
 CORRECT = [
     ("", {}),
     ("--tp 4 --rope --check global", {"num_query_groups": 2}),
     ("--recompute --check global", {"distribute_saved_activations": True}),
     ("--sp --dp 2 --gated --microbatches 2 --overlap --check global", {"qk_layernorm": True}),
+    ("--sp", SELECTIVE | {"add_bias_linear": False}),
     ("--sp --dp 2 --optimizer distributed", {}),
     ("--dp 2 --optimizer megatron", {"bf16": True, "params_dtype": torch.bfloat16}),
     (f"{MOE} --ep 2 --dispatcher alltoall --recompute", {}),
@@ -73,6 +75,30 @@ def test_a_correct_step_passes_with_nothing_unverified(build, flags, config):
 def test_a_fault_is_named(build, flags, code, names):
     step = build(flags)
     with spmd.typecheck(), refused(code, names):
+        step()
+
+
+def test_a_recomputed_mlp_that_returns_its_bias_is_named(build):
+    step = build("", **SELECTIVE)
+    with spmd.typecheck(), refused("SPMD402", "linear_fc2.bias"):
+        step()
+
+
+@pytest.mark.parametrize(("optimizer", "group"), [("megatron", "data"), ("distributed", "model")])
+def test_a_norm_that_leaves_out_some_shards_is_refused(build, core, monkeypatch, optimizer, group):
+    step = build(f"--dp 2 --optimizer {optimizer}")
+    narrow = getattr(core("parallel_state"), f"get_{group}_parallel_group")
+    for cls in ("optimizer.MegatronOptimizer", "distrib_optimizer.DistributedOptimizer"):
+        target = f"megatron.core.optimizer.{cls}.get_grad_stats_parallel_group"
+        monkeypatch.setattr(target, lambda _: narrow())
+    with spmd.typecheck(), refused("SPMD107", "`tp`" if group == "data" else "`dp`"):
+        step()
+
+
+def test_a_sharded_update_must_be_gathered(build, monkeypatch):
+    step = build("--dp 2 --optimizer distributed")
+    monkeypatch.setattr(step.model, "start_param_sync", lambda *args, **kwargs: None)
+    with spmd.typecheck(), refused("SPMD107", "does not gather"):
         step()
 
 

@@ -59,6 +59,7 @@ class Stage(nn.Module):
 
 
 model = Stage()
+watched = model.mix.weight  # A variable that holds a module's parameter gives it no second name.
 stage = PipelineStage(model, pp.rank(), pp.size(), torch.device("cpu"), group=pp)
 schedule = ScheduleGPipe(stage, 4, loss_fn=nn.functional.mse_loss)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

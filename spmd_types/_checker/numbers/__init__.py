@@ -1,0 +1,1 @@
+"""Values that leave their tensors, and come back to decide an update."""
