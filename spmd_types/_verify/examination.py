@@ -17,6 +17,7 @@ from .judging.messages import finding
 from .judging.reference import Examined, NotComparable, compare_with_reference
 
 DEFAULT_TAPE_GIB: Final = 16.0
+_AMBIGUOUS: Final = (Code.EQUAL_START.id, Code.UNRELATED_WEIGHTS.id)
 _TYPE_LAYERS: Final = (Layer.LOCAL_RULES, Layer.GRADIENTS, Layer.GLOBAL_RULES, Layer.FUNCTIONS)
 
 
@@ -38,7 +39,7 @@ def has_errors(conclusion: Conclusion) -> bool:
 def is_proven(conclusion: Conclusion) -> bool:
     """Whether a profile may be taken from the run. Equal shards would pass for copies."""
     verdict = conclusion.verdict
-    is_ambiguous = any(each.code == Code.EQUAL_START.id for each in conclusion.diagnostics)
+    is_ambiguous = any(each.code in _AMBIGUOUS for each in conclusion.diagnostics)
     return 0 < verdict.count(Standing.VERIFIED) == len(verdict.parameters) and not is_ambiguous
 
 

@@ -176,3 +176,20 @@ def test_the_step_computes_the_same_bits(tmp_path):
     verify(step, "taped", mesh={"dp": 2})
     plain, taped = (torch.load(tmp_path / f"{name}1") for name in ("plain", "taped"))
     torch.testing.assert_close(taped, plain, rtol=0, atol=0)
+
+
+def with_own_offset(mesh, scale, is_declared=False):
+    model = ddp(mlp())
+    torch.manual_seed(dist.get_rank())
+    offset = nn.Parameter(torch.randn(4))
+    offset.register_hook(lambda grad: grad * scale)
+    if is_declared:
+        spmd.assert_type(offset, {mesh.get_group(): spmd.V})
+    optimizer = torch.optim.SGD([*model.parameters(), offset], lr=0.1)
+    train(model, loss=lambda x: loss_of(model(x) + offset), optimizer=optimizer)
+
+
+def test_a_parameter_that_each_rank_draws_and_trains_for_itself():
+    finds(611, with_own_offset, 1, says=["inside DDP", "divide its gradient by 2"], wrong="offset")
+    finds(623, with_own_offset, 0.5, says="their own `offset`", at="torch.randn(4)")
+    passes(with_own_offset, 0.5, True)

@@ -98,6 +98,7 @@ class Code(enum.Enum):
     OWN_GRADIENT = 620, "a gradient is changed in a way that is taken as meant", "hint"
     DIFFERS_FROM_REFERENCE = 621, "a job trains differently from the same script on one rank"
     NOT_COMPARED = 622, "a job cannot be compared with the same script on one rank", "hint"
+    UNRELATED_WEIGHTS = 623, "each rank trains weights of its own", "warning"
     # Commands.
     NOTHING_CHECKED = 701, "a run checked nothing that has a type"
 

@@ -11,7 +11,7 @@ from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.verdict import Doubt, Standing, Verdict, listed
 from ..rewinding.rewind import Truth
 from ..tape import Site
-from . import batches, replicas
+from . import batches, replicas, starts
 from .accounts import Accounts, interruption_of
 from .blame import Cause, Symptom, causes_in
 from .copies import Copies
@@ -20,6 +20,7 @@ from .job import TapedJob
 from .messages import diagnostic_for, finding, names_in
 from .multiples import Multiples
 from .replicas import Accusation
+from .teams import Teams
 
 
 class Loss(NamedTuple):
@@ -164,7 +165,10 @@ class Concluder:
         yield from unequal
         if not unequal and not self._causes:
             yield from replicas.partings(job, self._blamed | self._averaged)
-        yield from replicas.equal_starts(job, self._apart - self._merged - self._blamed)
+        apart = self._apart - self._merged - self._blamed
+        yield from starts.equal_starts(job, apart)
+        joined = (x.joined_with for _, own in self._intakes for x in own.values())
+        yield from starts.unrelated_weights(job, apart - self._averaged, Teams(job, joined))
         read = {
             (rank, origin)
             for _, own in self._intakes

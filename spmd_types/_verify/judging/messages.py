@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
@@ -15,6 +15,12 @@ from ..tape import CollectiveEntry, DrawEntry, FunctionEnd, OpEntry, Site
 from .blame import Ailment, Cause, Symptom, shards_meeting_one_input
 from .gradients import TOLERANCE
 from .job import TapedJob
+from .teams import Teams
+
+AS_COPIES: Final = (
+    "if they are meant to be copies, put them inside DDP or FSDP,\n"
+    "or else broadcast them and average their gradients"
+)
 
 
 class Explanation(NamedTuple):
@@ -271,6 +277,14 @@ def _unequal_start(job: TapedJob, cause: Cause, names: Sequence[str]) -> Diagnos
 
 def _scaled(job: TapedJob, cause: Cause) -> Explanation:
     factor = cause.ailments[0].factor
+    reached = cause.judgement.truth.reached
+    teams = Teams(job, (each.ranks for each in reached if isinstance(each, CollectiveEntry)))
+    if teams.each_have_their_own(job.copies.role_of[cause.ailments[0].comparisons[0].piece.weight]):
+        return Explanation(
+            ["its values differ between ranks from the start, and nothing reduces its gradient"],
+            f"{AS_COPIES};\n"
+            f"if each rank is meant to have its own, divide its gradient by {factor:.4g}",
+        )
     sizes = {len(group) for group in job.groups}
     notes = ["that is relative to the multiple that the other parameters get"]
     for size in sizes - {1}:

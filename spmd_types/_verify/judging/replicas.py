@@ -1,4 +1,4 @@
-"""Side by side: weights and state that should stay equal, and weights that should start apart."""
+"""Side by side: weights, settings and state that should stay equal."""
 
 from __future__ import annotations
 
@@ -202,44 +202,6 @@ def skipped_update(job: TapedJob) -> Iterator[Accusation]:
         "isfinite(loss), first",
     )
     yield Accusation(diagnostic, names)
-
-
-def equal_starts(job: TapedJob, apart: Collection[Copies]) -> Iterator[Accusation]:
-    """`apart` are those whose gradients show that the script treats them as separate."""
-    random = sorted(
-        (each for each in apart if each.twins and not each.is_constant),
-        key=lambda each: each.members[0],
-    )
-    stage_of = job.copies.stage_of
-    across = [c for c in random if any(stage_of(twin) != stage_of(c) for twin in c.twins)]
-    shards = [c for c in random if any(stage_of(twin) == stage_of(c) for twin in c.twins)]
-    for group, is_across in ((shards, False), (across, True)):
-        if not group:
-            continue
-        first = group[0]
-        names = listed(job.name_of(each.members[0]) for each in group)
-        ranks = format_ranks(
-            sorted({rank for each in (first, *first.twins) for rank in each.ranks})
-        )
-        weight = job.weights[first.members[0]]
-        site = weight.drawn_at or weight.made_at or job.rounds.updates_in(0)[0].site
-        if is_across:
-            message = f"{names} start with equal values on different pipeline stages"
-            notes = ["their gradients are not added together"]
-            advice = (
-                "if they are tied, all-reduce their gradients over those stages;\n"
-                "if they are not, seed each stage differently"
-            )
-        else:
-            message = f"the shards of {names} start equal on {ranks}"
-            notes = [
-                "shards that start equal, and see the same input, learn the same and stay equal"
-            ]
-            advice = (
-                "draw each shard from a seed of its own, or draw the whole weight and slice it;\n"
-                "if they are copies, sum their gradients and declare them R"
-            )
-        yield Accusation(finding(Code.EQUAL_START, message, site, notes, advice))
 
 
 def state_that_parts(

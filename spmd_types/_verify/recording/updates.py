@@ -215,8 +215,8 @@ class Updates:
         elif self._is_new_round and not step.has_inner:
             self._is_new_round, writer.rounds = False, writer.rounds + 1
             with writer.aside():  # The tape has ended. These will be unknown, by name.
-                for each in filter(_is_trained, _parameters(step.optimizer)):
-                    self._weights.describe(each, is_held=True)
+                for trained in filter(_is_trained, _parameters(step.optimizer)):
+                    self._weights.describe(trained, is_held=True)
         self._gradients.in_step = True
 
     def _state(self, state: Mapping[str, Any]) -> tuple[Any, ...]:
