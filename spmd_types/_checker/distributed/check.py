@@ -67,7 +67,7 @@ def _unchecked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> An
     result = _issue(scope, call, func, args, kwargs, checked=False)
     unseen.communicates = True
     for target in call.outputs:
-        note_overwritten(target, None)
+        note_overwritten(target, UNKNOWN, ())
         # It goes on reporting its type, but that is no longer relied on.
         typ = memory.type_of(target)
         if typ is not None and not _belongs_to_parameter(target):
@@ -201,6 +201,7 @@ class _CollectiveCheck:
         try:
             self._require_whole_parameter(target)
             region = piece and piece.region_in(target)
+            note_overwritten(target, typ, self.sources, region, shared_over=self.axis)
             return written_type(self.scope, target, before, typ, replaces=True, region=region)
         except Conflict as conflict:
             refuse(self.scope, conflict, self.call.name, [target])

@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Container
-from typing import Final
+from collections.abc import Sequence
+from typing import Any, Final
 
 import torch
 from torch import Tensor
 
-from ..._core.axis_types import V
+from ..._core.axis_types import P, V
 from ..._core.diagnostics.errors import Conflict, refusal
 from ..._core.diagnostics.locations import Site, user_location
 from ..._core.mesh_axis import MeshAxis, axis_label
 from ..._core.regions import Region, Write, WriteLog
-from ..._core.tensor_type import EMPTY, UNKNOWN
+from ..._core.tensor_type import EMPTY, UNKNOWN, TensorType
 from ..._runtime import memory
 from ..._runtime.naming import quoted_name
 from ..._runtime.scope import Phase, Scope, current_scope, fail
@@ -27,7 +27,7 @@ from ..._runtime.tags import Origin, origin_of, own_type
 from ..._torch.private import DisableTorchFunction
 from ..traffic import traffic_of
 from ..verdict import doubts
-from ..verdict.trails import trails_under
+from ..verdict.trails import Trail, trails_under
 from ..verdict.updates import NO_AXES, account, account_unknown
 
 _clock: Final = itertools.count(1)
@@ -42,6 +42,8 @@ class Debt:
         self.memory, self.axis, self.findings = found, conflict.axis, scope.session.findings
         self.target, self._conflict, self._site = target, conflict, Site.here()
         self._log = WriteLog()
+        self.trails: dict[Trail, None] = {}
+        """Those of the parameters written, which may be gone when the block ends."""
         self._all = Region.of(0, (target.untyped_storage().nbytes(),), (1,), 1)
         found.watches.append(memory.Watch(self._all, self.on_read))
         found.track()
@@ -66,12 +68,12 @@ class Debt:
         if not (made and self._owes(memory.region_of(operand))):
             return
         is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in made)
-        if is_trained or any(map(memory.is_parameter, made)):
+        if is_trained or any(memory.is_parameter(x) or memory.parameter_types(x) for x in made):
             self.refuse(current_scope(), f"it is used at {user_location()}")
             return
         for each in made:
             typ = memory.type_of(each)
-            if typ is not None and not memory.parameter_types(each) and not _is_gathered(each):
+            if typ is not None and not _is_gathered(each):
                 memory.record_write(each, typ.with_axes({self.axis: V}))
 
     def refuse(self, scope: Scope, when: str) -> None:
@@ -79,8 +81,7 @@ class Debt:
         axis = axis_label(self.axis)
         with DisableTorchFunction():
             whole = self.target if self.target._base is None else self.target._base
-        trails = trails_under(self.target)
-        named = next((f"`{trail.name}`" for trail in trails if trail.name), "a parameter")
+        named = next((f"`{trail.name}`" for trail in self.trails if trail.name), "a parameter")
         name = quoted_name(whole, named)
         error = refusal(
             self._conflict.code,
@@ -91,7 +92,7 @@ class Debt:
             axis=self.axis,
             location=self._site and self._site.location(),
         )
-        for trail in trails:
+        for trail in self.trails:
             account(scope, self.target, NO_AXES, NO_AXES, code=self._conflict.code.id, trail=trail)
         fail(scope, error)
 
@@ -129,17 +130,26 @@ def note_share_written(
     assert found is not None and axis is not None
     debt = _debts.get((found, axis)) or Debt(scope, target, found, conflict)
     debt.record(region or memory.region_of(target), is_owed=True)
+    debt.trails.update(dict.fromkeys(trails_under(target)))
     is_part = target._base is not None and target.numel() < target._base.numel()
     if is_part and region is None and not memory.is_parameter(target) and (typ := own_type(target)):
         memory.stamp(target, typ.with_axes({axis: V}), Origin("updated by its owner"))
 
 
-def note_overwritten(target: Tensor, region: Region | None, but: Container[MeshAxis] = ()) -> None:
-    """Values that are not this rank's own have replaced those of `target`."""
+def note_overwritten(
+    target: Tensor,
+    value: TensorType,
+    sources: Sequence[Any],
+    region: Region | None = None,
+    shared_over: MeshAxis | None = None,
+) -> None:
+    """Values of type `value` replace those of `target`. Its own pay only by being shared."""
     found = memory.memory_of(target) if _debts else None
-    for watch in list(found.watches) if found else ():
-        debt = getattr(watch.on_read, "__self__", None)
-        if isinstance(debt, Debt) and debt.axis not in but:
+    owners = [getattr(watch.on_read, "__self__", None) for watch in found.watches] if found else []
+    for debt in (each for each in owners if isinstance(each, Debt)):
+        is_own = any(isinstance(x, Tensor) and memory.same_storage(x, target) for x in sources)
+        is_shared = shared_over is not None and debt.axis <= shared_over
+        if value.axes.get(debt.axis) not in (V, P) and (is_shared or not is_own):
             debt.record(region or memory.region_of(target), is_owed=False)
 
 
@@ -158,5 +168,5 @@ def drop_debts(scope: Scope) -> None:
     """A block was cut short, so the gather may have been next."""
     for debt in _of_block(scope):
         debt.forget()
-        for trail in () if debt.memory in _once_paid else trails_under(debt.target):
+        for trail in () if debt.memory in _once_paid else debt.trails:
             account_unknown(scope, debt.target, doubts.UNGATHERED, trail)

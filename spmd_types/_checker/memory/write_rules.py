@@ -20,7 +20,7 @@ from ..._runtime.scope import Phase, Scope, current_scope
 from ..._runtime.tags import Origin, own_type
 from ..operands import on_mesh, settled
 from ..ops.plan import infer
-from .owners import is_own_share, note_overwritten, note_share_written
+from .owners import is_own_share, note_share_written
 from .untracked import changes_gradient
 
 
@@ -43,10 +43,10 @@ def written_type(
     if memory.is_parameter(target):
         if before is None:
             return value.firm()
-        value = _less_own_share(scope, target, [] if rebinds else [before], value, replaces, region)
+        value = _less_own_share(scope, target, [] if rebinds else [before], value, region)
         return _parameter_type(scope, before, value)
     if parameters := memory.parameter_types(target, region):
-        shared = _less_own_share(scope, target, parameters, value, replaces, region)
+        shared = _less_own_share(scope, target, parameters, value, region)
         kept = [_parameter_type(scope, typ, shared, same_dims=False) is typ for typ in parameters]
         if before is not None and before.content is Content.DATA:
             for axis in before.sharded:  # The alias has dims of its own.
@@ -70,7 +70,6 @@ def _less_own_share(
     target: Tensor,
     parameters: Iterable[TensorType],
     value: TensorType,
-    replaces: bool,
     region: Region | None,
 ) -> TensorType:
     """`value`, as if it were R where it is an owner's update, which is judged later."""
@@ -83,8 +82,6 @@ def _less_own_share(
     }
     for conflict in owned.values():
         note_share_written(scope, target, region, conflict)
-    if replaces and memory.tracked:
-        note_overwritten(target, region, but=owned)
     return value.with_axes(dict.fromkeys(owned, R)) if owned else value
 
 

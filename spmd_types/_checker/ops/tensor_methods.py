@@ -18,6 +18,7 @@ from ..._torch.frames import called_from
 from ..autograd import gradients
 from ..autograd.hooks import ActivationHook
 from ..errors import refuse
+from ..memory.owners import note_overwritten
 from ..memory.segments import whole_type
 from ..memory.untracked import changes_gradient
 from ..memory.write_rules import record, written_type
@@ -106,6 +107,7 @@ def _set_data(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
     if before is not None and memory.is_parameter(tensor):
         try:
             value = on_mesh(scope.replace(phase=Phase.BACKWARD), after)
+            note_overwritten(tensor, value, [data])
             after = written_type(scope, tensor, before, value, replaces=True, rebinds=True)
         except Conflict as conflict:
             refuse(scope, conflict, "assigning .data", [tensor, data], others=[data])

@@ -17,6 +17,7 @@ from ..._runtime import memory
 from ..._torch.arguments import tensors_in
 from ..._torch.functorch import requires_grad
 from ..errors import refuse
+from ..memory.owners import note_overwritten
 from ..memory.segments import Segment, cut_into_pieces, record_pieces
 from ..memory.write_rules import as_part_of_shard, beside_the_rest, commit, written_type
 from ..operands import ZERO
@@ -147,6 +148,10 @@ class Writes:
                     value = as_part_of_shard(target._base, before, value, others)
             if takes_gradient and memory.tracked:
                 memory.begin_history(target)
+            if replaces and memory.tracked:
+                sources = list(self.call.values)
+                del sources[next(at for at, x in enumerate(sources) if x is target)]
+                note_overwritten(target, value, sources, piece and piece.region_in(target))
             return written_type(
                 self.call.scope,
                 target,

@@ -91,6 +91,25 @@ def test_the_error_is_at_the_write_and_says_when_it_was_due(tp, steps, when):
     assert caught.value.diagnostic.location.line == own_rows.__code__.co_firstlineno + 3
 
 
+def averaged_into_a_copy(weight):
+    spmd.assert_type(nn.Parameter(torch.ones(4, 4)), R).data.lerp_(weight.data, 0.1)
+    dist.broadcast(weight, src=0)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda weight: weight.copy_(weight.clamp(-1, 1)),
+        lambda weight: torch.clamp(weight.data, -1, 1, out=weight.data),
+        lambda weight: setattr(weight, "data", weight.data.float()),
+        averaged_into_a_copy,
+    ],
+)
+def test_what_is_made_from_the_rank_s_own_values_shares_nothing(tp, then):
+    with refused("SPMD107"), spmd.typecheck("permissive"):
+        train(lambda weight, _: (own_rows(weight), then(weight)), False, 1)
+
+
 def test_a_run_that_stops_before_the_first_gather_verifies_nothing(tp):
     def stops(weight, shares):
         own_rows(weight)
