@@ -168,13 +168,21 @@ def hidden_write_behind(node: Any) -> HiddenWrite | None:
     return write
 
 
+class _Device:
+    waits = 0
+    """How often the program has waited for the whole device, and so for all of NCCL's calls."""
+
+
 def note_unfinished(work: Any, tensors: Sequence[Tensor], op: str, scope: Scope) -> None:
     """Warn if `tensors` are read before `work` has been waited for."""
     site, findings = Site.here(), scope.session and scope.session.findings
     watches: list[tuple[memory.Memory, memory.Watch]] = []
+    waits_before = _Device.waits
 
     def on_read(operand: Tensor, results: list[Tensor]) -> None:
         _stop(watches)
+        if _Device.waits != waits_before:
+            return
         session = current_scope().session
         # Between two blocks, a wait would have gone unseen.
         if session is not None and session.findings is findings:
@@ -220,6 +228,10 @@ def _watch_waits() -> None:
             note_finished(future)
         return original(futures)
 
+    def finish_on_device(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        _Device.waits += 1
+        return original(*args, **kwargs)
+
     # What a callback reads is ready. Whether anyone waits for the callback is not followed.
     waits = ("wait", "block_current_stream", "synchronize", "then", "add_done_callback")
     wrappers: dict[str, Callable[..., Any]] = {
@@ -232,6 +244,8 @@ def _watch_waits() -> None:
             if name in vars(kind):
                 while_checking.wrap(kind, name)(wrapper)
     while_checking.wrap(bindings, "_collect_all")(finish_all)
+    for module in (torch.cuda, torch.accelerator):
+        while_checking.wrap(module, "synchronize")(finish_on_device)
 
 
 def _is_our_own_call() -> bool:

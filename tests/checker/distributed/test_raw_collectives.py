@@ -300,6 +300,18 @@ def test_reading_before_wait(mesh, start, use, early):
     assert [d.code for d in found.diagnostics] == ["SPMD210"] * early
 
 
+def test_waiting_for_the_whole_device_ends_the_calls_before_it(mesh, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    with spmd.typecheck(on_error="collect") as found:
+        STARTS["all_reduce"](x := typed(V), mesh.get_group("tp"))
+        torch.cuda.synchronize()
+        STARTS["broadcast"](y := typed(V), mesh.get_group("tp"))
+        x + 1
+        assert not found.diagnostics
+        y + 1
+    assert [d.code for d in found.diagnostics] == ["SPMD210"]
+
+
 def test_the_rest_of_a_bucket_may_be_read_meanwhile(mesh):
     with spmd.typecheck(on_error="collect") as found:
         head, tail = typed(P).chunk(2)
