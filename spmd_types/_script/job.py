@@ -32,6 +32,7 @@ from .files.holding import hold_back_writes
 from .files.own import let_through
 from .records import RankResult, Results, ScriptSpec, ShowProgress
 from .run import run_script
+from .spawning import join_the_local_job
 from .watch import ENDINGS, LineToParent, Watch, with_earlier_observations
 
 # After one rank has failed, how long the others have to say what they found.
@@ -52,6 +53,7 @@ def serve(channel: SocketChannel) -> None:
         for folder in spec.own_folders:
             let_through(folder)
         hold_back_writes(overlay)
+    join_the_local_job()
     line.send(_run_on_device(spec, line.send, line.tell))
 
 

@@ -55,6 +55,35 @@ def test_a_module_is_compared_with_one_rank_and_the_finding_can_be_suppressed(cl
     assert ran.summary["widened"] == ["bfloat16"]
 
 
+SPAWNING = """\
+import os, torch, torch.distributed as dist
+
+def train(rank, size):
+    os.environ.update(MASTER_ADDR="localhost", MASTER_PORT="12355")
+    dist.init_process_group("nccl", rank=rank, world_size=size)
+    torch.manual_seed(rank)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2).to(rank))
+    model(torch.randn(3, 4).to(rank)).square().mean().backward()
+    torch.optim.SGD(model.parameters()).step()
+
+torch.multiprocessing.spawn(train, args=(2,), nprocs=2)
+"""
+
+
+def test_a_script_may_spawn_its_own_ranks_and_name_their_address(cli):
+    ran = cli("verify", "--nproc", 2, "--format", "json", "t.py", files={"t.py": SPAWNING})
+    assert (ran.status, ran.codes, ran.summary["parameters"]["verified"]) == (0, [], 2)
+    ran = cli("verify", "--nproc", 1, "t.py")
+    assert ran.status == 2 and "spawns 2 ranks, but --nproc is 1" in ran.err
+
+
+@pytest.mark.parametrize("command", [("verify", "--nproc"), ("check", "--world-size")])
+def test_rpc_is_refused_by_name(cli, command):
+    script = "from torch.distributed import rpc; rpc.init_rpc('worker', rank=0, world_size=1)"
+    ran = cli(*command, 1, "t.py", files={"t.py": script})
+    assert ran.status == 2 and "cannot be followed through torch.distributed.rpc" in ran.err
+
+
 @pytest.mark.parametrize(("limit", "updates"), [("1e-6", 0), ("1e-4", 2)])
 def test_a_tape_past_its_limit_verifies_nothing(cli, limit, updates):
     options = ("--nproc", "2", "--format", "json", "--tape-limit", limit)

@@ -6,12 +6,12 @@ import os
 from collections.abc import Callable
 from typing import Any, Final
 
-import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..._launch.torchrun import rank_variables
+from ..._script.spawning import be_the_spawned_rank, refuse_rpc
 from ..._script.stubs import nccl
 from ..._script.stubs.answers import tell_program
 from ..._torch.frames import called_by_program
@@ -31,12 +31,12 @@ def install(rank: int, world_size: int, on_rank_read: Callable[[], None]) -> Non
     _fake_groups(rank, world_size)
     _watch_rank(on_rank_read)
 
-    def spawn(original: Any, fn: Any, args: Any = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
+    def choose(nprocs: int) -> int:
         on_rank_read()
-        fn(rank % nprocs, *args)
+        return rank % nprocs
 
-    for name in ("spawn", "start_processes"):
-        for_good.wrap(torch.multiprocessing, name)(spawn)
+    be_the_spawned_rank(choose)
+    refuse_rpc(for_good)
 
 
 def _fake_groups(own_rank: int, size: int) -> None:

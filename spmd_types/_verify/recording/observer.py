@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..._checker.events import ModuleCall, Observer
 from ..._checker.modules import ModuleTree, paths_in
+from ..._script.spawning import refuse_rpc
 from ..._torch.arguments import tensors_in
 from ..._torch.engine import wrap_run_backward
 from ..._torch.frames import called_from
@@ -80,6 +81,7 @@ class Taper(Observer):
         patches.wrap(dist.Work, "wait")(self._writer.call_untaped)
         self._functions.patch(patches)
         self._updates.patch(patches)
+        refuse_rpc(patches)
 
         @patches.wrap(nn.parallel.DistributedDataParallel, "__init__")
         def wrap(original: Original, ddp: Any, *args: Any, **kwargs: Any) -> None:
