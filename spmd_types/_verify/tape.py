@@ -260,6 +260,8 @@ class BackwardEntry(Entry):
     site: Site
     was_used: bool = False
     """Whether anything read the values that `autograd.grad` returned."""
+    was_read: bool = False
+    """Whether the script computed anything from gradients between this pass and the next."""
 
     def regions(self) -> Iterator[Region]:
         return (root.source.region for root in self.roots)

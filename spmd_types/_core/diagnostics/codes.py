@@ -89,7 +89,7 @@ class Code(enum.Enum):
     WRONG_GRADIENT = 611, "an update receives a gradient that is not the true one"
     COPIES_PART = 612, "the copies of a parameter are updated differently"
     UNEQUAL_START = 613, "gradients are combined over ranks whose weights differ"
-    STATE_PARTS = 614, "the copies of a buffer that the loss reads drift apart", "warning"
+    STATE_PARTS = 614, "the copies of untrained state that the loss reads differ", "warning"
     SAME_BATCH = 615, "ranks that hold the same weights read the same data", "warning"
     SAME_NOISE = 616, "ranks draw the same random numbers for different data", "warning"
     SAME_MASKS = 617, "ranks draw the same dropout masks for different data", "hint"
@@ -99,6 +99,7 @@ class Code(enum.Enum):
     DIFFERS_FROM_REFERENCE = 621, "a job trains differently from the same script on one rank"
     NOT_COMPARED = 622, "a job cannot be compared with the same script on one rank", "hint"
     UNRELATED_WEIGHTS = 623, "each rank trains weights of its own", "warning"
+    DISCARDED_GRADIENT = 624, "a microbatch's gradient is cleared before the update", "warning"
     # Commands.
     NOTHING_CHECKED = 701, "a run checked nothing that has a type"
 

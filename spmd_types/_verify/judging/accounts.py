@@ -22,7 +22,7 @@ _UNINFORMATIVE: Final[Mapping[Outcome, Doubt]] = {
     ),
     Outcome.DROWNED: Doubt(
         "its gradient is a sum that nearly cancels, so that rounding is a large part of it",
-        "run more steps, with a shorter warm-up, or from other weights; leave out --no-widen",
+        "have the script compute in float32, or run more steps, with a shorter warm-up",
     ),
     Outcome.NOT_FINITE: Doubt(
         "its gradient was never finite", "run more steps, or mend the overflow"

@@ -12,15 +12,16 @@ from typing import Any, Final, NamedTuple
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._launch.failures import format_ranks
-from ..rewinding.rewind import Truth
+from ..rewinding.rewind import Truth, WeightId
 from ..tape import CollectiveEntry, CopyEntry, DrawEntry, OpEntry, Operand, Site
 from ..values import Stored
-from .copies import Copies, Role
+from .copies import Role
 from .job import TapedJob
 from .messages import finding, numbers
 
 _MASKS: Final = ("bernoulli", "native_dropout")
 _MEAN, _SUM = 1, 2
+_FALLS_BEYOND_CHANCE: Final = 4
 
 
 class Term(NamedTuple):
@@ -41,6 +42,7 @@ class Intake:
     data: list[Stored] = field(default_factory=list)
     """Operands that take no gradient, other than dropout's masks."""
     operands: list[Stored] = field(default_factory=list)
+    labels: list[Stored] = field(default_factory=list)
     draws: list[DrawEntry] = field(default_factory=list)
     origins: set[int] = field(default_factory=set)
     joined_with: set[int] = field(default_factory=set)
@@ -59,10 +61,14 @@ def intakes_of(job: TapedJob, truth: Truth, number: int) -> dict[int, Intake]:
             intake.joined_with.update(entry.ranks)
         elif isinstance(entry, OpEntry):
             own = [draws[rank, each] for each in sorted(entry.origins) if (rank, each) in draws]
-            recent = (each for each in own if job.rounds.number_of[each] == number)
+            # A generator's forward may come before the discriminator's update.
+            rounds = (number, job.rounds.number_of[entry] or number)
+            recent = (each for each in own if job.rounds.number_of[each] in rounds)
             intake.draws += [each for each in recent if each not in intake.draws]
             intake.origins |= entry.origins
             intake.operands += [each.value for each in entry.operands]
+            if entry.name.startswith("aten.nll_loss"):
+                intake.labels.append(entry.args[1].value)
             data = [x.value for x in entry.operands if x.source is None and x.value.numel > 1]
             if data and not (
                 entry.name.startswith("aten.mul") and any(d.op in _MASKS for d in own)
@@ -141,19 +147,29 @@ def _count(op: OpEntry) -> float | None:
     return None
 
 
+def _pairs(job: TapedJob) -> Iterator[tuple[int, int, list[tuple[WeightId, WeightId]]]]:
+    """Ranks of one stage that have weights of the same names, and those which are not copies."""
+    copies = job.copies
+    roles: dict[int, dict[Role, WeightId]] = defaultdict(dict)
+    for weight in copies.read:
+        if job.weights[weight].is_parameter:
+            roles[weight.rank][copies.role_of[copies.of[weight].members[0]]] = weight
+    for a, b in itertools.combinations(sorted(roles), 2):
+        both = [(roles[a][role], roles[b][role]) for role in roles[a].keys() & roles[b].keys()]
+        if both and copies.stages.get(a, 0) == copies.stages.get(b, 0):
+            yield a, b, [(x, y) for x, y in both if copies.of[x] is not copies.of[y]]
+
+
 def replica_pairs(job: TapedJob) -> list[tuple[int, int]]:
     """Ranks that hold copies of the same weights, and of no others."""
-    roles: dict[int, dict[Role, Copies]] = defaultdict(dict)
-    for weight in job.copies.read:
-        if job.weights[weight].is_parameter:
-            copies = job.copies.of[weight]
-            roles[weight.rank][job.copies.role_of[copies.members[0]]] = copies
+    return [(a, b) for a, b, own in _pairs(job) if not own]
+
+
+def expert_pairs(job: TapedJob) -> list[tuple[int, int]]:
+    """Ranks that differ only in weights that get other inputs, as a layer's shards do not."""
+    inputs = job.copies.inputs_of
     return [
-        (a, b)
-        for a, b in itertools.combinations(sorted(roles), 2)
-        if job.copies.stages.get(a, 0) == job.copies.stages.get(b, 0)
-        and (common := roles[a].keys() & roles[b].keys())
-        and all(roles[a][role] is roles[b][role] for role in common)
+        (a, b) for a, b, own in _pairs(job) if own and all(inputs(x) != inputs(y) for x, y in own)
     ]
 
 
@@ -165,9 +181,11 @@ def sameness(
     same_draws: dict[bool, tuple[set[int], dict[Site, DrawEntry]]] = {}
     for a, b in replica_pairs(job):
         both = [(n, own[a], own[b]) for n, own in history if a in own and b in own]
-        if both and all(_read_the_same(x, y, b) for _, x, y in both):
+        are_joined = any(b in x.joined_with for _, x, _ in both)
+        is_same = bool(both) and all(_read_the_same(x, y, b) for _, x, y in both)
+        if is_same or (not are_joined and _have_the_same_labels([(x, y) for _, x, y in both])):
             same_batch.append((a, b))
-        elif not any(b in x.joined_with for _, x, _ in both):
+        elif not are_joined:
             for draw in _drawn_alike([(x, y) for number, x, y in both if number]):
                 ranks, draws = same_draws.setdefault(draw.op in _MASKS, (set(), {}))
                 ranks.update((a, b))
@@ -206,6 +224,17 @@ def _read_the_same(x: Intake, y: Intake, rank_of_y: int) -> bool:
     if rank_of_y in x.joined_with:
         return bool(x.data) and x.operands == y.operands
     return bool(x.data) and x.data == y.data
+
+
+def _have_the_same_labels(pairs: Sequence[tuple[Intake, Intake]]) -> bool:
+    """Each rank may augment the same samples differently. Fixed or sorted labels prove nothing."""
+    labels = {each for x, _ in pairs for each in x.labels}
+    if len(labels) < 2 or any(x.labels != y.labels for x, y in pairs):
+        return False
+    steps = [each.load().flatten().diff() for each in labels]
+    falls = [fall for each in steps for fall in each[each < 0].tolist()]
+    # Labels that count round and round, as in made-up data, always fall by the same amount.
+    return len(falls) >= _FALLS_BEYOND_CHANCE and len(set(falls)) > 1
 
 
 def _drawn_alike(pairs: Sequence[tuple[Intake, Intake]]) -> list[DrawEntry]:

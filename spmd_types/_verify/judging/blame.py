@@ -37,6 +37,8 @@ class Ailment(NamedTuple):
     summed_over: tuple[int, ...] = ()
     factor: float = 1.0
     """Relative to the common multiple."""
+    is_loose: bool = False
+    """Whether the symptom explains the gradient only roughly."""
 
 
 @dataclass
@@ -74,10 +76,20 @@ def causes_in(job: TapedJob, judgement: Judgement) -> list[Cause]:
         _examine(job, judgement, by_copies[copies])
         for copies in sorted({each.copies for each in judgement.wrong}, key=order)
     ]
+    if any(each.symptom is Symptom.STALE for each in ailments):
+        # One that is the same at every step piles up into a multiple of itself.
+        for alike in by_copies.values():
+            if all(x.outcome is Outcome.RIGHT and _was_held(job, judgement, x) for x in alike):
+                ailments.append(Ailment(Symptom.STALE, alike))
+                for each in alike:
+                    each.outcome = Outcome.WRONG
     if judgement.clips_unequally and ailments:
         return [Cause(judgement, [each._replace(symptom=Symptom.CLIPPED) for each in ailments])]
     if ailments and (draw := _mask_out_of_step(job, judgement, ailments[0])):
         return [Cause(judgement, [x._replace(symptom=Symptom.OUT_OF_STEP) for x in ailments], draw)]
+    if any(x.symptom is Symptom.OTHER and x.comparisons[0].fit.size > 1 for x in ailments):
+        # A small gradient, such as a bias's, is often near some symptom by chance.
+        ailments = [Ailment(Symptom.OTHER, x.comparisons) if x.is_loose else x for x in ailments]
     causes = []
     for culprit, behind in _culprits(job, judgement, ailments):
         own = [each for each in ailments if each.comparisons[0].copies in behind]
@@ -100,25 +112,31 @@ def causes_in(job: TapedJob, judgement: Judgement) -> list[Cause]:
     return causes + list(by_key.values())
 
 
+def _was_held(job: TapedJob, judgement: Judgement, comparison: Comparison) -> bool:
+    """Whether it had a gradient already when the first backward of this update began."""
+    piece, counted = comparison.piece, (each for each, counts in judgement.passes.items() if counts)
+    opening = next((each for each in counted if job.schedule.rank_of[each] == piece.rank), None)
+    return opening is not None and piece.held.weight in opening.holding
+
+
 def _examine(job: TapedJob, judgement: Judgement, comparisons: Sequence[Comparison]) -> Ailment:
     wrong = [each for each in comparisons if each.outcome is Outcome.WRONG]
     if not any(each.fit.gg for each in wrong):
         return Ailment(Symptom.MISSING, comparisons)
     first = max(wrong, key=lambda each: (each.fit.size, -each.piece.rank))
-    counted = (each for each, counts in judgement.passes.items() if counts)
-    opening = next((e for e in counted if job.schedule.rank_of[e] == first.piece.rank), None)
-    if opening and judgement.update.number and first.piece.held.weight in opening.holding:
+    if judgement.update.number and _was_held(job, judgement, first):
         return Ailment(Symptom.STALE, comparisons)
     factors = [each.fit.factor / (each.scaling or 1) for each in comparisons if each.fit.tt]
     is_uniform = all(math.isclose(each, factors[0], rel_tol=10 * TOLERANCE) for each in factors)
     if factors and is_uniform and all(each.fit.has_direction for each in wrong):
         factor = factors[0] / (judgement.multiple or factors[0])
         # Copies with equal shares cannot tell a missing sum from a wrong scale.
-        return Ailment(Symptom.SCALED, comparisons, factor=factor)
+        return Ailment(Symptom.SCALED, comparisons, factor=factor, is_loose=_is_loose(first.fit))
     members = first.copies.members
     same_role = job.copies.with_role[job.copies.role_of[first.piece.weight]]
     shape = job.copies.start(first.piece.weight).shape
     same_role = [each for each in same_role if job.copies.start(each).shape == shape]
+    found, count = None, 0
     for group in ((first.piece.rank,), *job.groups):
         if first.piece.rank not in group:
             continue
@@ -126,9 +144,17 @@ def _examine(job: TapedJob, judgement: Judgement, comparisons: Sequence[Comparis
             chosen = [each for each in among if each.rank in group]
             is_new = set(chosen) != set(members)
             is_new &= symptom is Symptom.UNSUMMED or not set(chosen) <= set(members)
-            if is_new and _fit(job, judgement, first, chosen).has_direction:
-                return Ailment(symptom, comparisons, group)
-    return Ailment(Symptom.OTHER, comparisons)
+            if is_new and (fit := _fit(job, judgement, first, chosen)).has_direction:
+                ailment = Ailment(symptom, comparisons, group, is_loose=_is_loose(fit))
+                # Where shares are equal, as behind shards that start so, a sum looks like one.
+                is_wider = symptom is Symptom.UNSUMMED and len(chosen) > count
+                if found is None or (is_wider and found.symptom is symptom and not _is_loose(fit)):
+                    found, count = ailment, len(chosen)
+    return found or Ailment(Symptom.OTHER, comparisons)
+
+
+def _is_loose(fit: Fit) -> bool:
+    return fit.distance(fit.factor) > TOLERANCE
 
 
 def _mask_out_of_step(job: TapedJob, judgement: Judgement, first: Ailment) -> DrawEntry | None:

@@ -21,6 +21,7 @@ from .messages import diagnostic_for, finding, names_in
 from .multiples import Multiples
 from .replicas import Accusation
 from .teams import Teams
+from .windows import Windows
 
 
 class Loss(NamedTuple):
@@ -47,6 +48,7 @@ class Concluder:
     def __init__(self, job: TapedJob, show: Callable[[str], None]) -> None:
         self._job, self._show = job, show
         self._accounts, self._multiples = Accounts(job), Multiples(job)
+        self._windows = Windows(job)
         self._causes: dict[object, Cause] = {}
         self._blamed: set[Copies] = set()
         self._averaged: set[Copies] = set()
@@ -74,6 +76,7 @@ class Concluder:
             *(each.diagnostic for each in accusations),
             *batches.sameness(job, self._intakes),
             *batches.unequal_divisors(self._intakes),
+            *self._windows.findings(),
             *self._hints.values(),
         ]
         is_all_wrong = self._causes and not verdict.count(Standing.VERIFIED)
@@ -117,6 +120,7 @@ class Concluder:
                 (self._merged if each.is_merged else self._apart).add(each.copies)
         for key, hint in _taken_as_meant(job, judgement):
             self._hints.setdefault(key, hint)
+        self._windows.enter(judgement)
         # What is kept of a judgement is for its wording alone.
         truth.gradients.clear()
 
@@ -167,15 +171,18 @@ class Concluder:
             yield from replicas.partings(job, self._blamed | self._averaged)
         apart = self._apart - self._merged - self._blamed
         yield from starts.equal_starts(job, apart)
-        joined = (x.joined_with for _, own in self._intakes for x in own.values())
-        yield from starts.unrelated_weights(job, apart - self._averaged, Teams(job, joined))
+        teams = Teams(job, (x.joined_with for _, own in self._intakes for x in own.values()))
+        yield from starts.unrelated_weights(job, apart - self._averaged, teams)
         read = {
             (rank, origin)
             for _, own in self._intakes
             for rank, intake in own.items()
             for origin in intake.origins
         }
-        yield from replicas.state_that_parts(job, batches.replica_pairs(job), read)
+        pairs = batches.replica_pairs(job)
+        yield from replicas.state_that_parts(job, [*pairs, *batches.expert_pairs(job)], read)
+        alone = [(a, b) for a, b in pairs if not teams.are_joined(a, b)]
+        yield from replicas.frozen_apart(job, alone, read)
 
 
 def _losses_in(truth: Truth) -> Iterator[Loss]:

@@ -74,7 +74,9 @@ def _measured(job: TapedJob, cause: Cause, names: Sequence[str]) -> str:
     ranks = format_ranks(sorted({each.piece.rank for each in comparisons}))
     subject = "it" if len(names) == 1 else f"`{names[0]}`, the first in backward,"
     multiple = cause.judgement.multiple
-    if multiple and all(each.fit.has_direction for each in comparisons):
+    apart = max(each.fit.distance(each.fit.factor) for each in comparisons)
+    is_chance = cause.symptom is Symptom.OTHER and apart > TOLERANCE
+    if multiple and all(each.fit.has_direction for each in comparisons) and not is_chance:
         scaled = cause.symptom is not Symptom.CLIPPED
         factors = [c.fit.factor / multiple / ((scaled and c.scaling) or 1) for c in comparisons]
         is_mean_right = abs(statistics.fmean(factors) - 1) < 1e-2 and len(factors) > 1
@@ -82,7 +84,6 @@ def _measured(job: TapedJob, cause: Cause, names: Sequence[str]) -> str:
             f"on {ranks}, {subject} gets {numbers(factors)} times the true gradient"
             f"{'; their mean is right' * is_mean_right}"
         )
-    apart = max(each.fit.distance(each.fit.factor) for each in comparisons)
     size = f"{apart:.1%} away from" if apart < 1 else "nothing like"
     return f"on {ranks}, {subject} gets a gradient that is {size} any multiple of the true one"
 
@@ -189,7 +190,7 @@ def _unsummed(job: TapedJob, cause: Cause) -> Explanation:
         notes.append("it is inside DistributedDataParallel, which did not reduce it")
         advice = (
             "call the wrapper and not its `.module`, make the last backward outside no_sync(),\n"
-            "and do not move or convert the model once it is wrapped"
+            "and do not move, convert or unfreeze the model once it is wrapped"
         )
         return Explanation(notes, advice)
     if (
@@ -214,6 +215,10 @@ def _unsummed(job: TapedJob, cause: Cause) -> Explanation:
             into = "make it a parameter of the model before accelerator.prepare()"
         elif wrapper == "FSDP":
             into = "call fully_shard, or FSDP, on a module that holds it, such as the root"
+        elif weight.model and not any(
+            each.wrapper for each in job.weights.values() if each.model == weight.model
+        ):
+            into = "wrap its model in DistributedDataParallel too"
         else:
             into = "make it a parameter of the model before that is wrapped"
         return Explanation(notes, f"{into},\nor {how.verb} its gradient before the step")
@@ -330,6 +335,26 @@ def _clipped(job: TapedJob, cause: Cause) -> Explanation:
     return Explanation(notes, advice, entry.site)
 
 
+def _likely_slip(job: TapedJob, cause: Cause) -> Explanation | None:
+    comparisons = cause.ailments[0].comparisons
+    if len(comparisons) > 1 and all(c.fit.distance(c.fit.factor) < TOLERANCE for c in comparisons):
+        return Explanation(
+            ["after the reduction, each rank scales it by a number of its own"],
+            "scale it alike on every rank: all-reduce a count of tokens before dividing by it",
+        )
+    for ailment in cause.ailments:
+        pieces = [each.piece for each in ailment.comparisons]
+        lacking = {each.rank for each in pieces if each.held.gradient is None}
+        if lacking and len(lacking) < len(pieces):
+            name = job.name_of_piece(pieces[0])
+            return Explanation(
+                [f"`{name}` has no gradient on {format_ranks(lacking)}, but has one elsewhere"],
+                "reduce the same gradients on every rank, with zeros for those that are None;\n"
+                "or make every rank take the same branches",
+            )
+    return None
+
+
 def _other(job: TapedJob, cause: Cause) -> Explanation:
     comparisons = cause.ailments[0].comparisons
     held = comparisons[0].piece.held
@@ -338,7 +363,12 @@ def _other(job: TapedJob, cause: Cause) -> Explanation:
             [f"its gradient was changed at {held.edited_at}, and was not the true one before that"],
             "reduce gradients before anything that is not linear is done to them",
         )
-    right = [each for each in cause.judgement.comparisons if each.fit.has_direction]
+    if likely := _likely_slip(job, cause):
+        return likely
+    wrong = {each.copies for each in cause.judgement.wrong}
+    right = [
+        c for c in cause.judgement.comparisons if c.fit.has_direction and c.copies not in wrong
+    ]
     notes = []
     last_use = cause.judgement.truth.last_use
     here = last_use.get(comparisons[0].piece.weight, 0)
@@ -357,11 +387,13 @@ def _other(job: TapedJob, cause: Cause) -> Explanation:
             notes,
             "add the stages' gradients while each rank has them whole, before they are scattered",
         )
-    return Explanation(
-        notes,
-        "look at what lies between there and the update: hooks, a recomputation that differs from\n"
-        "the forward, and the group, order and offsets of each reduction",
+    advice = (
+        "look at what lies between the loss and the update: hooks, a recomputation that differs\n"
+        "from the forward, and the group, order and offsets of each reduction"
     )
+    if job.backwards_after(comparisons[0].piece.rank, cause.judgement.update.number) > 1:
+        advice += ";\na sum over the ranks after each microbatch counts the earlier ones again"
+    return Explanation(notes, advice)
 
 
 _BY_SYMPTOM = {

@@ -204,14 +204,46 @@ def skipped_update(job: TapedJob) -> Iterator[Accusation]:
     yield Accusation(diagnostic, names)
 
 
-def state_that_parts(
-    job: TapedJob, peers: Sequence[tuple[int, int]], read: Collection[tuple[int, int]]
-) -> Iterator[Accusation]:
-    """`peers` hold the same weights, and `read` are the ranks and origins that a loss reads."""
+def _histories(
+    job: TapedJob, read: Collection[tuple[int, int]]
+) -> Mapping[tuple[str, int], Sequence[StateEntry]]:
     histories: dict[tuple[str, int], list[StateEntry]] = defaultdict(list)
     for rank, entry in job.entries(StateEntry):
         if (rank, entry.origin) in read:
             histories[entry.name, rank].append(entry)
+    return histories
+
+
+def frozen_apart(
+    job: TapedJob, peers: Sequence[tuple[int, int]], read: Collection[tuple[int, int]]
+) -> Iterator[Accusation]:
+    """Frozen parameters that differ from the start, on ranks that each run the whole model."""
+    firsts = {key: own[0] for key, own in _histories(job, read).items() if own[0].is_parameter}
+    for a, b in peers:
+        names = [
+            name
+            for (name, rank), own in firsts.items()
+            if rank == a and firsts.get((name, b), own).value != own.value
+        ]
+        if names:
+            diagnostic = finding(
+                Code.STATE_PARTS,
+                f"{format_ranks((a, b))} start with different values of {listed(names)}, which "
+                "the loss reads and no gradient trains",
+                firsts[names[0], a].written_at or job.rounds.updates_in(0)[0].site,
+                ["the weights that are trained are the same on those ranks"],
+                "build them under one seed, or broadcast them; copy a teacher from its student\n"
+                "after DDP has wrapped that, not before",
+            )
+            yield Accusation(diagnostic)
+            return
+
+
+def state_that_parts(
+    job: TapedJob, peers: Sequence[tuple[int, int]], read: Collection[tuple[int, int]]
+) -> Iterator[Accusation]:
+    """`peers` hold the same weights, and `read` are the ranks and origins that a loss reads."""
+    histories = _histories(job, read)
     parted: dict[str, tuple[StateEntry, tuple[int, int]]] = {}
     last = (job.rounds.aligned, False)
     for a, b in peers:
@@ -236,8 +268,8 @@ def state_that_parts(
                 "DDP does not synchronise parameters that take no gradient"
                 if is_parameter
                 else (
-                    "DDP's broadcast of buffers hides this, by dropping what all ranks but one "
-                    "have seen"
+                    "inside DDP, the broadcast of buffers hides this, by dropping what all ranks "
+                    "but one have seen"
                 )
             )
         kind = "parameter" if is_parameter else "buffer"
@@ -246,6 +278,6 @@ def state_that_parts(
             f"the copies of the {kind}{'s' * (len(found) > 1)} {listed(found)} drift apart",
             entry.written_at or job.rounds.updates_in(0)[0].site,
             notes,
-            "all-reduce what it is updated with, so that every rank makes the same update",
+            "update it on every rank, with values that are the same on all: all-reduce them first",
         )
         yield Accusation(diagnostic)

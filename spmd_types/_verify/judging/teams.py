@@ -17,6 +17,9 @@ class Teams:
             team = frozenset[int]().union(*map(self._of.__getitem__, ranks))
             self._of.update(dict.fromkeys(team, team))
 
+    def are_joined(self, a: int, b: int) -> bool:
+        return b in self._of[a]
+
     def each_have_their_own(self, role: Role) -> bool:
         """Whether the teams hold other values of this weight, and nothing declares them shards."""
         job, starts = self._job, defaultdict(set)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
 import torch
@@ -13,7 +14,7 @@ from ..._torch.arguments import tensors_in
 from ..._torch.c10d import ParsedCall
 from ..._torch.frames import own_code_location
 from ..._torch.private import in_backward
-from ..tape import CopyEntry, GradientUse, Region, ScalingEntry, Source
+from ..tape import BackwardEntry, CopyEntry, GradientUse, Region, ScalingEntry, Source
 from ..values import Stored
 from .kernels import COPIES, Traits
 from .writer import GradientTrace, TapeWriter, is_real_valued, is_whole_storage
@@ -29,6 +30,7 @@ class GradientWatch:
         self._writer = writer
         self.collectives = 0
         self.passes = 0
+        self.last_pass: BackwardEntry | None = None
         self.in_step = False
         self.has_optimizers: Callable[[], bool] = lambda: True
         self.on_update: Callable[[Tensor, bool], None] = lambda target, copies: None
@@ -36,9 +38,12 @@ class GradientWatch:
         self.unedited: dict[Region, Stored] = {}
         self._used: set[Region] = set()
         self._has_read_number = False
+        self._clipped_copies: dict[Region, list[ScalingEntry]] = {}
+        """Gradients that were scaled out of place. That is clipping only if they are then used."""
 
     def backward_starts(self) -> None:
         self.passes += 1
+        self._clipped_copies = {}
         self.unedited, self._used, self._has_read_number = {}, set(), False
 
     def _trace(self, tensor: Any) -> GradientTrace | None:
@@ -49,6 +54,12 @@ class GradientWatch:
             if notes.returned_by is not None:
                 notes.returned_by.was_used = True
 
+    def note_given(self, gradient: Region) -> None:
+        """An update is about to receive this memory."""
+        for region in [each for each in self._clipped_copies if each.overlaps(gradient)]:
+            for entry in self._clipped_copies.pop(region):
+                self._writer.add(dataclasses.replace(entry, region=region))
+
     def before_op(self, traits: Traits, named: Mapping[str, Any], read: Sequence[Tensor]) -> None:
         if not self.passes or not any(map(self._trace, read)):
             return
@@ -56,6 +67,8 @@ class GradientWatch:
         if traits.name == "_local_scalar_dense":
             self._has_read_number = True
         is_after_backward = self.in_step or not in_backward()
+        if is_after_backward and self.last_pass and traits.family not in ("zero", "fill"):
+            self.last_pass.was_read = True
         for item in _items(traits, named):
             target, others = _operands(item)
             if traits.family in _UPDATING and not self.in_step and target is not None:
@@ -68,7 +81,8 @@ class GradientWatch:
             if not self._is_linear(traits, item):
                 self._before_nonlinear(traits, target, tensors_in([others, target]))
             elif traits.writes and target is not None and self._trace(target):
-                self._note_scaling(traits, item, target)
+                for entry in self._scaling(traits, item, target):
+                    self._writer.add(entry)
 
     def _is_linear(self, traits: Traits, item: Mapping[str, Any]) -> bool:
         """Whether the op only copies or scales gradients, or adds them to each other."""
@@ -84,11 +98,14 @@ class GradientWatch:
         is_sum = traits.family in _ADDING and len(traces) == 2
         return is_sum and all(each and each.is_linear for each in traces)
 
-    def _note_scaling(self, traits: Traits, item: Mapping[str, Any], target: Tensor) -> None:
+    def _scaling(
+        self, traits: Traits, item: Mapping[str, Any], scaled: Tensor
+    ) -> Iterator[ScalingEntry]:
         """A factor that was worked out from gradients is taken for clipping."""
-        if target.layout is not torch.strided or not target.numel():
+        if scaled.layout is not torch.strided or not scaled.numel():
             return
         factor = item.get("inv_scale", item.get("other", item.get("scalar")))
+        factor = item["self"] if factor is scaled else factor
         if traits.name != _UNSCALE:
             if traits.family not in ("mul", "div") or not _is_number(factor):
                 return
@@ -97,8 +114,33 @@ class GradientWatch:
                 return
         number = float(factor)
         number = 1 / number if traits.family == "div" and number else number
-        region, is_clipping = self._writer.region(target), traits.name != _UNSCALE
-        self._writer.add(ScalingEntry(region, number, own_code_location(), is_clipping))
+        region, is_clipping = self._writer.region(scaled), traits.name != _UNSCALE
+        yield ScalingEntry(region, number, own_code_location(), is_clipping)
+
+    def _carry_clipping(self, traits: Traits, item: Mapping[str, Any], output: Tensor) -> None:
+        """As in `grad.copy_(grad * factor)`, or `p.grad = p.grad * factor`."""
+        operands = tensors_in([item.get("src", item.get("self")), item.get("other")])
+        source = max(operands, key=Tensor.numel, default=None)
+        if source is None or source is output or source.shape != output.shape:
+            return
+        if source.layout is torch.strided and output.layout is torch.strided:
+            region = self._writer.region
+            earlier = self._clipped_copies.get(region(source), ())
+            if entries := [*earlier, *self._scaling(traits, item, source)]:
+                self._clipped_copies[region(output)] = entries
+
+    def _carry_unedited(self, item: Mapping[str, Any], output: Tensor) -> None:
+        """As in `p.grad = p.grad.clamp(-1, 1)`."""
+        writer = self._writer
+        for each in tensors_in(list(item.values())) if output.layout is torch.strided else ():
+            trace = self._trace(each)
+            is_alike = each.layout is torch.strided and each.shape == output.shape
+            if trace is None or each is output or not is_alike:
+                continue
+            before = self.unedited.get(writer.region(each))
+            if before := before or (writer.values.keep(each) if trace.is_linear else None):
+                self.unedited[writer.region(output)] = before
+                return
 
     def _before_nonlinear(
         self, traits: Traits, target: Tensor | None, operands: Sequence[Tensor]
@@ -149,6 +191,10 @@ class GradientWatch:
         for at, output in enumerate(outputs):
             item = items[at] if len(items) == len(outputs) else items[0]
             trace = self._result(traits, item, traces, output, is_fresh=at >= len(written))
+            if trace.is_linear and not self.in_step and (is_copy or traits.family in _SCALING):
+                self._carry_clipping(traits, item, output)
+            elif not (trace.is_linear or self.in_step) and (is_copy or traits.is_elementwise):
+                self._carry_unedited(item, output)
             # What an optimizer has made of a gradient is state or a weight.
             if trace.is_linear or not self.in_step:
                 notes(output).gradient = trace
@@ -168,10 +214,13 @@ class GradientWatch:
         trace = max(traces, key=lambda each: (each.is_linear, each.is_reduced))
         if not self._is_linear(traits, item):
             return GradientTrace(False, edited_at=trace.edited_at or own_code_location())
-        trace = self._trace(target) or trace if traits.family in _SCALING else trace
-        if traits.family in _SCALING and is_fresh and trace.is_linear:
+        if traits.family not in _SCALING:
+            return trace
+        source = max((x for x in (target, *others) if x is not None), key=Tensor.numel)
+        trace = self._trace(source) or trace
+        if is_fresh and trace.is_linear:
             factor = item.get("other", item.get("scalar", -1.0))
-            source = max((x for x in (target, *others) if x is not None), key=Tensor.numel)
+            factor = item["self"] if factor is source else factor
             is_plain = source.layout is torch.strided and is_real_valued(source)
             if is_plain and source.shape == output.shape and _is_number(factor) and float(factor):
                 region = self._writer.region

@@ -219,6 +219,7 @@ class TapingMode(KernelMode):
             flowing = (x for x in read if routes[id(x)] is not None)
             is_seen = any(x.requires_grad and not x.is_conj() for x in flowing)
             self._routes.derived(real, unseen=not is_seen or traits is traits_of(WILL_WRITE))
+            self._origins.after_flowing_op(traits, named, read, outputs)
         else:
             self._gradients.after_op(traits, named, read, written, fresh, is_copy)
             self._origins.after_op(traits, named, read, outputs)

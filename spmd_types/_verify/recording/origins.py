@@ -26,6 +26,7 @@ class Origins:
         self._largest_draw_kept = _LARGEST_DRAW_KEPT if keeps_draws else 0
         self._state: dict[tuple[int, str], int] = {}
         self._state_origins: set[int] = set()
+        self._buffer_origins: set[int] = set()
         self._last_seen: dict[int, tuple[int, int]] = {}
 
     def read_by(
@@ -69,6 +70,18 @@ class Origins:
             if self._state:
                 notes.written_at = own_code_location()
 
+    def after_flowing_op(
+        self,
+        traits: Traits,
+        named: Mapping[str, Any],
+        read: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+    ) -> None:
+        """State may reach the loss through a choice alone, as a router's bias does."""
+        if self._buffer_origins and (found := self.read_by(traits, named, read)):
+            for notes in map(self._writer.notes, outputs):
+                notes.origins |= found & self._buffer_origins
+
     def after_collective(self, call: ParsedCall) -> None:
         """Whatever comes out of one is no longer this rank's alone."""
         for notes in map(self._writer.notes, call.outputs):
@@ -85,6 +98,8 @@ class Origins:
                     full, local = f"{path}.{name}".lstrip("."), local_part(tensor)
                     origin = self._state.setdefault((id(module), name), writer.new_number())
                     self._state_origins.add(origin)
+                    if name in module._buffers:
+                        self._buffer_origins.add(origin)
                     notes = writer.notes(local)
                     notes.state = origin
                     if self._last_seen.get(origin) != (notes.number, notes.writes):

@@ -111,6 +111,7 @@ class Updates:
                 self._finish_by_hand()
                 writer.add(entry := self._backward_entry(given, accumulates))
         result = original(*args, **kwargs)
+        self._gradients.last_pass = entry
         if writer.is_active:
             with writer.aside():
                 self._filled = self._with_gradients()
@@ -241,6 +242,7 @@ class Updates:
             held.gradient = writer.values.keep(gradient)
             if gradient.layout is torch.strided:
                 held.gradient_region = writer.region(gradient)
+                self._gradients.note_given(held.gradient_region)
                 held.unedited = self._gradients.unedited.get(held.gradient_region)
             trace = writer.notes(gradient).gradient
             held.edited_at = trace and trace.edited_at
