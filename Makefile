@@ -21,8 +21,13 @@ lint: $(VENV)/installed
 docs: $(VENV)/installed
 	$(BIN)/mkdocs build --strict --quiet
 
-clients: .venv-clients/installed
-	PYTHONPATH=$(CURDIR) .venv-clients/bin/python clients/run.py
+clients: export PYTHONPATH := $(CURDIR)
+clients: .venv-clients/installed .venv-frameworks/installed .venv-deepspeed/installed
+	.venv-clients/bin/python clients/run.py
+	.venv-clients/bin/python -m pytest -q tests/script/test_triton.py
+	.venv-clients/bin/python clients/stacks.py clients
+	.venv-frameworks/bin/python clients/stacks.py frameworks
+	.venv-deepspeed/bin/python clients/stacks.py deepspeed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -34,4 +39,9 @@ $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/pip install --quiet -r clients/requirements.txt
 	.venv-clients/bin/pip install --quiet --no-deps torchtitan==0.4.0
+	touch $@
+
+.venv-%/installed: clients/requirements-%.txt
+	$(PYTHON) -m venv $(@D)
+	DS_BUILD_OPS=0 $(@D)/bin/pip install --quiet -r $<
 	touch $@
