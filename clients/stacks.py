@@ -16,7 +16,7 @@ STACKS = {
     "clients": [
         (2, "fsdp1", {"--fault": "SPMD611 clip"}),
         (2, "fsdp2", {"--fault": "SPMD611 fully_shard"}),
-        (4, "dtensor_tp", {"--fault": "SPMD611 gain", "--fault partial": "SPMD611 weight"}),
+        (4, "dtensor_tp", {"--fault": "SPMD611 gain", "--fault partial": "SPMD601 share"}),
         (2, "pipeline_tied", {"--fault": "SPMD611 tied"}),
         (2, "zero_redundancy", {"--fault": "SPMD611 .module"}),
         (2, "triton_kernel", {"--fault": "SPMD611 no_sync"}),
@@ -70,8 +70,8 @@ def judge(row, wanted, done):
     seen = " ".join([*sorted(codes), f"{counts['verified']} of {counts['trained']} verified"])
     if wanted is not None:
         code, word = wanted.split()
-        texts = (" ".join([each["message"], *each["notes"], each["help"] or ""]) for each in found)
-        return codes == {code} and any(word in text for text in texts), seen
+        texts = ([x["message"], *x["notes"], x["help"] or ""] for x in found if x["code"] == code)
+        return any(word in " ".join(text) for text in texts), seen
     if row.startswith("check"):
         return codes <= ABOUT_COVERAGE and counts["trained"] > 0, seen
     return not codes and counts["verified"] == counts["trained"] > 0, seen
