@@ -24,7 +24,7 @@ def test_clipping_out_of_place(how):
             norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
             for p in model.parameters():
                 if how == "copied back":
-                    p.grad.copy_(p.grad * (0.1 / norm.item()))
+                    p.grad.copy_(p.grad * (0.1 / torch.tensor([norm]).item()))
                 elif how == "factor first":
                     p.grad = (0.1 / norm).clamp(max=1) * p.grad
                 else:

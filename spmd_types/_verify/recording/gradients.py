@@ -37,13 +37,13 @@ class GradientWatch:
         """Told of a tensor that is about to be changed by a gradient, outside an optimizer."""
         self.unedited: dict[Region, Stored] = {}
         self._used: set[Region] = set()
-        self._has_read_number = False
+        self._has_read_number = self._has_norm = False
         self._clipped_copies: dict[Region, list[ScalingEntry]] = {}
         """Gradients that were scaled out of place. That is clipping only if they are then used."""
 
     def backward_starts(self) -> None:
         self.passes += 1
-        self._clipped_copies = {}
+        self._clipped_copies, self._has_norm = {}, False
         self.unedited, self._used, self._has_read_number = {}, set(), False
 
     def _trace(self, tensor: Any) -> GradientTrace | None:
@@ -53,6 +53,10 @@ class GradientWatch:
         for notes in map(self._writer.notes, tensors):
             if notes.returned_by is not None:
                 notes.returned_by.was_used = True
+
+    def note_literal(self) -> None:
+        """`torch.tensor(norms)` reads its numbers where no mode sees it."""
+        self._has_read_number |= self._has_norm
 
     def note_given(self, gradient: Region) -> None:
         """An update is about to receive this memory."""
@@ -186,6 +190,7 @@ class GradientWatch:
             for each in filter(is_whole_storage, written):
                 notes(each).gradient = None
             return
+        self._has_norm |= any(each.numel() == 1 for each in fresh)
         items = _items(traits, named)
         outputs = [*written, *fresh]
         for at, output in enumerate(outputs):

@@ -111,6 +111,7 @@ class TapingMode(KernelMode):
             self._routes.viewed(base, views, cuts=cuts)
             if traits.name == "lift_fresh" and not base.is_meta:
                 self._writer.notes(base).made_at = own_code_location()
+                self._gradients.note_literal()
 
     def _start_op(
         self,
