@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import tempfile
+from collections.abc import Callable, Iterable
 from typing import Any, Final
 
 from .._launch.fork_server import Request, Surroundings
@@ -19,8 +20,10 @@ MOST_DEFAULT_RANKS: Final = 5
 _MOST_EXTRA_REPLAYS: Final = 32
 
 
-def replay_ranks(spec: DryRunSpec, show: ShowProgress) -> list[Replay]:
-    """Sorted by rank. It gives up at the first whose script fails."""
+def replay_ranks(
+    spec: DryRunSpec, show: ShowProgress, also: Callable[[Replay], Iterable[int]] = lambda first: ()
+) -> list[Replay]:
+    """Sorted by rank. It gives up at the first whose script fails. `also` may ask for more."""
     replays: dict[int, Replay] = {}
     known: dict[Any, Any] = {}
     overlays: dict[int, str] = {}
@@ -51,7 +54,7 @@ def replay_ranks(spec: DryRunSpec, show: ShowProgress) -> list[Replay]:
 
     with tempfile.TemporaryDirectory(prefix="spmd-types-") as scratch:
         first = replay(min(spec.ranks or [0]))
-        for rank in sorted(spec.ranks or peers(first, spec.world_size)):
+        for rank in sorted(spec.ranks or {*peers(first, spec.world_size), *also(first)}):
             if rank not in replays and not any(each.failure for each in replays.values()):
                 replay(rank)
     return [replays[rank] for rank in sorted(replays)]

@@ -7,6 +7,7 @@ import os
 import random
 import sys
 import threading
+from typing import Final
 
 import torch
 import torch._dynamo
@@ -25,6 +26,8 @@ from .handover import Handover
 from .kernels import NoDevices
 from .records import Replay, ReplayRequest
 from .stubs import checkpoints, devices, process_groups
+
+_UNUSUAL_SEED: Final = 1 << 30
 
 load_integrations()  # Once, in the server that forks the ranks.
 
@@ -52,7 +55,7 @@ def replay(request: ReplayRequest, line: LineToParent) -> Replay:
     dataless.install()
     if not spec.real:
         loops.install()
-    _seed()
+    _seed(request.rank)
     gc.freeze()  # Collections would otherwise walk, and so copy, all that the server imported.
     gpus = process_groups.ranks_per_node(spec.world_size)
     devices.install(NoDevices(network.communicate, spec.real), CARDS[spec.gpu], gpus)
@@ -72,9 +75,9 @@ def replay(request: ReplayRequest, line: LineToParent) -> Replay:
     )
 
 
-def _seed() -> None:
-    """So that a run can be repeated."""
-    random.seed(0)
-    torch.default_generator.manual_seed(0)
+def _seed(rank: int) -> None:
+    """So that a run can be repeated. Ranks that the script does not seed draw differently."""
+    random.seed(rank and _UNUSUAL_SEED + rank)
+    torch.default_generator.manual_seed(rank and _UNUSUAL_SEED + rank)
     if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(0)
+        numpy_random.seed(rank and _UNUSUAL_SEED + rank)

@@ -178,7 +178,7 @@ class World:
         leaves = [value for parameter in parameters for value in parameter.values]
         self.truthful = True
         try:
-            shares = [value / copies for value in seed]
+            shares = self._shares_of(seed, copies)
             true = torch.autograd.grad(root, leaves, shares, retain_graph=True, allow_unused=True)
         finally:
             self.truthful = False
@@ -193,6 +193,9 @@ class World:
             ranks = slice(at * self._size, (at + 1) * self._size)
             if written[ranks][0] is not None:
                 self._accumulate(parameter, written[ranks], true[ranks])
+
+    def _shares_of(self, seed, copies):
+        return [value / copies for value in seed]
 
     def _sum(self, values, kinds, wanted):
         groups = self._along(kinds, wanted)

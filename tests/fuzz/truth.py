@@ -10,7 +10,7 @@ import torch
 
 from tests.fuzz.oracle import Oracle
 from tests.fuzz.program import parse
-from tests.fuzz.simulation import World, close
+from tests.fuzz.simulation import FUNCTIONS, World, close
 
 _CLEARLY_WRONG = 1e-2
 
@@ -18,8 +18,9 @@ _CLEARLY_WRONG = 1e-2
 class _Tally(World):
     """It notes how each update fares, where `World` would stop at the first mistake."""
 
-    def __init__(self, mesh):
+    def __init__(self, mesh, counts):
         super().__init__(mesh)
+        self._counts, self.first_values = counts, {}
         self.distances, self.is_informative = [], False
         self.is_moot = False
 
@@ -31,7 +32,15 @@ class _Tally(World):
         for each in self._parameters.values():
             for first, *others in self._along(each.kinds, ("R", "I")):
                 self.is_moot |= any(not each.values[first].equal(each.values[x]) for x in others)
+        self._losses = self.first_values[id(root[0])]
         super().backward(root, seed, copies=copies)
+
+    def _shares_of(self, seed, copies):
+        """A loss that several ranks hold may count once, or once for each."""
+        if self._counts != "equal once":
+            return super()._shares_of(seed, copies if self._counts == "by type" else 1)
+        pairs = list(zip(self._losses, seed, strict=True))
+        return [b / sum(a.equal(x) and b.equal(y) for x, y in pairs) for a, b in pairs]
 
     def update(self, *weights, how, averaged):
         weights = [w for w in weights if w[0].grad is not None]
@@ -60,31 +69,46 @@ def _distance(given, true):
     return float(max(gaps, default=0.0))
 
 
-def _tally(program, claims, counts_copies_once):
+def _tally(program, claims, counts):
     oracle = Oracle(program)
-    oracle.world = _Tally(program.mesh)
-    oracle.together = oracle.world.names()
-    if not counts_copies_once:
-        oracle._copies = lambda *tensors: 1
+    world = oracle.world = _Tally(program.mesh, counts)
+    oracle.together = world.names()
     for line, claimed in zip(program.lines, claims, strict=True):
         oracle.execute(line)
         oracle.note(claimed)
-    # After a write to a detached alias, autograd's own answer is no derivative.
-    aliases = (
-        parse(line).target for line in program.lines if line.endswith((".data", ".detach()"))
-    )
-    oracle.world.is_moot |= any(oracle.ranks[0][name].requires_grad for name in aliases)
-    return oracle.world
+        statement = parse(line)
+        if statement.is_assignment:
+            made = oracle.values(statement.target)
+            world.first_values[id(made[0])] = [each.detach().clone() for each in made]
+        is_write = not statement.is_assignment and FUNCTIONS.isdisjoint(statement.calls)
+        if is_write or "inplace" in line:
+            world.is_moot |= _has_two_histories(oracle.ranks[0], statement.target)
+    return world
+
+
+def _has_two_histories(names, written):
+    """After a write through an alias that autograd does not know, its answer is no derivative."""
+
+    def base(x):
+        return x if x._base is None else x._base
+
+    target = names[written]
+    tensors = (x for x in names.values() if isinstance(x, torch.Tensor) and x.requires_grad)
+    address = target.untyped_storage().data_ptr()
+    aliases = (x for x in tensors if x.untyped_storage().data_ptr() == address)
+    return target.requires_grad and any(base(x) is not base(target) for x in aliases)
 
 
 def truth_of(program, claims):
-    """True, False, or None if the program proves nothing: no gradient, or an error near rounding.
+    """True, False, or None if the program proves nothing.
 
-    A loss that several ranks hold may count once, or once for each.
+    It proves nothing if it has no gradient, if its error is near rounding, or if only its types
+    can say how much each of its losses counts.
     """
-    tallies = [_tally(program, claims, once) for once in (True, False)]
-    worst = min(max(each.distances, default=0.0) for each in tallies)
-    is_moot = tallies[0].is_moot or not tallies[0].is_informative
+    tallies = [_tally(program, claims, counts) for counts in ("each", "equal once", "by type")]
+    each, once, by_type = (max(tally.distances, default=0.0) for tally in tallies)
+    worst = min(each, once)
+    is_moot = tallies[0].is_moot or not tallies[0].is_informative or (worst and not by_type)
     if is_moot or math.isnan(worst) or 0 < worst < _CLEARLY_WRONG:
         return None
     return not worst

@@ -57,13 +57,15 @@ def case_for(seed):
     return None if is_right is None else Case(seed, written.program, is_right)
 
 
-def _execute(mesh, case, groups):
+def execute(mesh, case, groups, declares):
     world, rank = World(case.program.mesh), dist.get_rank()
 
     def drawn(shape, *kinds):
-        return world.data(shape, *("R" if kind in (R, I) else "V" for kind in kinds))[rank]
+        values = world.data(shape, *("R" if kind in (R, I) else "V" for kind in kinds))
+        # As from a file, so that nothing but its values says what it is.
+        return torch.tensor(values[rank].tolist(), dtype=torch.float64)
 
-    declare = (lambda tensor, kinds: tensor) if case.seed % 2 else vocabulary.declare
+    declare = vocabulary.declare if declares else lambda tensor, kinds: tensor
     names = {**vocabulary.NAMES, **groups}
     names["data"] = lambda shape, *kinds: declare(drawn(shape, *kinds), kinds)
     names["param"] = lambda shape, *kinds: declare(torch.nn.Parameter(drawn(shape, *kinds)), kinds)
@@ -82,7 +84,10 @@ def _tape_all(mesh, cases, folder):
     for case in cases:
         try:
             taped_step(
-                mesh, _execute, (case, groups), Taping(folder / str(case.seed), 1 << 30, None)
+                mesh,
+                execute,
+                (case, groups, not case.seed % 2),
+                Taping(folder / str(case.seed), 1 << 30, None),
             )
         except Exception as error:
             failures[case.seed] = "".join(traceback.format_exception(error, limit=-8))
@@ -121,6 +126,8 @@ def _outcome(case, found):
         return "false alarm" if case.is_right else "found wrong"
     if case.is_right:
         return "found right" if counts["verified"] else "right, and unknown"
+    if any(each.code == "SPMD618" for each in found.diagnostics):
+        return "wrong, and warned of equal shards"
     return "wrong, and unknown" if counts["unknown"] or not counts["trained"] else "missed"
 
 

@@ -108,6 +108,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, metavar="N", help="stop after N optimizer steps (default: 2)")
     add("--ranks", metavar="LIST", help="the ranks to replay, such as 0,8-11, or `all`")
     add("--profile", metavar="FILE", help="apply the types that `run --record` found")
+    add("--no-infer", action="store_true", help="go by declared types alone")
     add("--name", action="append", help="run only this configuration; may be repeated")
     add_trial_arguments(parser)
     Report.add_arguments(parser, estimates=True)
@@ -120,7 +121,7 @@ def main(options: argparse.Namespace) -> int:
     report = Report(options)
     runs: list[Checked] = []
     for name, spec in specs.items():
-        runs.append(_check(name, spec, report))
+        runs.append(_check(name, spec, report, infers=not options.no_infer))
         if any(replay.was_interrupted for replay in runs[-1].replays):
             break
     replays = [replay for run in runs for replay in run.replays]
@@ -225,13 +226,21 @@ def _parse_ranks(text: str, world_size: int) -> tuple[int, ...]:
     return tuple(sorted(ranks))
 
 
-def _check(name: str | None, spec: DryRunSpec, report: Report) -> Checked:
+def _check(name: str | None, spec: DryRunSpec, report: Report, *, infers: bool) -> Checked:
     from ..._dryrun.job import replay_ranks  # Too slow to import for `--help`.
+    from ..._infer.job import Inference, needs_tracing, tracing
 
-    title = f"{name}: " if name else ""
-    spec = dataclasses.replace(spec, observers={**spec.observers, **report.observers})
-    with status_line(title) as show:
-        replays = replay_ranks(spec, show)
+    title, inference = f"{name}: " if name else "", Inference(spec.world_size)
+    has_profile = bool(spec.observers)
+    infers = infers and spec.world_size > 1 and not (spec.strict or has_profile)
+    for despite_types in (False, True):
+        traced = tracing(despite_types=despite_types) if infers else {}
+        spec = dataclasses.replace(spec, observers={**spec.observers, **report.observers, **traced})
+        with status_line(title) as show:
+            replays = replay_ranks(spec, show, inference.ranks_to_replay)
+        verdict = judge(spec, replays)
+        if not needs_tracing(verdict.found, replays):
+            break
     for replay in replays:
         advice = _advice(spec, replay)
         print_failures(
@@ -239,7 +248,8 @@ def _check(name: str | None, spec: DryRunSpec, report: Report) -> Checked:
         )
     is_uniform = len(replays) == 1 and replays[0].finished and not replays[0].depends_on_rank
     report.add(spec, {replay.rank: replay for replay in replays}, name, is_uniform)
-    return Checked(name, spec, replays, judge(spec, replays))
+    found = inference.added_to(verdict.found, replays)
+    return Checked(name, spec, replays, dataclasses.replace(verdict, found=found))
 
 
 def _advice(spec: DryRunSpec, replay: Replay) -> list[str]:

@@ -73,7 +73,7 @@ class GradientWatch:
         is_after_backward = self.in_step or not in_backward()
         if is_after_backward and self.last_pass and traits.family not in ("zero", "fill"):
             self.last_pass.was_read = True
-        for item in _items(traits, named):
+        for item in items_of(traits, named):
             target, others = _operands(item)
             if traits.family in _UPDATING and not self.in_step and target is not None:
                 copies = traits.family == "copy"
@@ -191,7 +191,7 @@ class GradientWatch:
                 notes(each).gradient = None
             return
         self._has_norm |= any(each.numel() == 1 for each in fresh)
-        items = _items(traits, named)
+        items = items_of(traits, named)
         outputs = [*written, *fresh]
         for at, output in enumerate(outputs):
             item = items[at] if len(items) == len(outputs) else items[0]
@@ -246,7 +246,7 @@ class GradientWatch:
                 self._writer.notes(each).gradient = trace
 
 
-def _items(traits: Traits, named: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def items_of(traits: Traits, named: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """The arguments of an op, or those of each op that a foreach op stands for."""
     first = named.get("self")
     if not isinstance(first, list):

@@ -105,7 +105,7 @@ class Routes:
             notes.is_derived = True
             assert owner.grad_fn is not None
             reason = f"`{owner.grad_fn.name()}` has no derivative that can be taken here"
-            behind = [self.source(leaf) for leaf in _leaves_behind(owner.grad_fn)]
+            behind = [self.source(leaf) for leaf in leaves_behind(owner.grad_fn)]
             region = self._writer.region(local)
             whole = region._replace(shape=(region.capacity,), strides=(1,), offset=0)
             self._writer.add(GapEntry(whole, behind, reason, own_code_location()))
@@ -163,7 +163,7 @@ class Routes:
             outer.communicates |= body.communicates
 
 
-def _leaves_behind(start: Any) -> list[Tensor]:
+def leaves_behind(start: Any) -> list[Tensor]:
     nodes, seen = [start], {start}
     for node in nodes:
         for following, _ in node.next_functions:

@@ -27,7 +27,7 @@ from .gradients import GradientWatch
 from .origins import Origins
 from .routes import Routes
 from .weights import Weights
-from .writer import TapeWriter, has_values, local_part
+from .writer import GradientTrace, TapeWriter, has_values, local_part
 
 # An optimizer that is seldom stepped, or never, is waited for this many times as long.
 _PATIENCE: Final = 6
@@ -115,6 +115,7 @@ class Updates:
         if writer.is_active:
             with writer.aside():
                 self._filled = self._with_gradients()
+                self._mark_gradients()
                 for leaf, gradient in (
                     () if accumulates else zip(given["inputs"], result, strict=True)
                 ):
@@ -143,6 +144,13 @@ class Updates:
         cleared, self._cleared = frozenset(self._cleared) | (self._filled - holding), set()
         number, site = self._gradients.passes, own_code_location()
         return BackwardEntry(number, roots, accumulates, only, cleared, holding, site)
+
+    def _mark_gradients(self) -> None:
+        """One that is a view of what backward was given has passed through no op."""
+        for leaf, _ in self._weights:
+            if leaf.is_leaf and leaf.grad is not None:
+                notes = self._writer.notes(local_part(leaf.grad))
+                notes.gradient = notes.gradient or GradientTrace()
 
     def _with_gradients(self) -> frozenset[int]:
         return frozenset(

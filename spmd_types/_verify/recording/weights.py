@@ -93,7 +93,7 @@ class Weights:
         )
         if any(tensor is each for ddp in self.data_parallel for each in ddp.parameters()):
             weight.wrapper = "DDP"
-        weight.sharded_over, weight.copied_over = _declared_groups(tensor)
+        weight.sharded_over, weight.copied_over = declared_groups(tensor)
         return weight
 
     def _find(self, tensor: Tensor) -> tuple[str | None, nn.Module | None]:
@@ -126,7 +126,7 @@ def largest_model_around(module: nn.Module) -> nn.Module:
     return max([running, *holders], key=lambda each: len(list(each.modules())))
 
 
-def _declared_groups(tensor: Any) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+def declared_groups(tensor: Any) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
     """The groups of ranks on which it is said to be sharded, and those on which it is copied."""
     sharded: list[tuple[int, ...]] = []
     copied: list[tuple[int, ...]] = []

@@ -1,0 +1,118 @@
+"""Inference as `check` uses it: what to ask of the replays, and how it changes their verdict."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final
+
+from .._core.diagnostics.codes import Code
+from .._core.diagnostics.verdict import Standing, Verdict
+from .._dryrun.records import Replay
+from .._script.merge import Found
+from .solving.axes import MOST_REPLAYS, Axes
+from .solving.conclusion import Inferred, infer
+from .trace import Trace
+
+_TRACE: Final = "trace"
+# Types only warn of this, and inference says what comes of it.
+_SUPERSEDED: Final = (Code.NOTHING_CHECKED.id, Code.GRADIENT_CUT.id)
+
+
+def _tracer(despite_types: bool) -> Any:
+    from .recording.observer import Tracer  # Only a rank loads torch.
+
+    return Tracer(int(os.environ["RANK"]), despite_types=despite_types)
+
+
+def tracing(*, despite_types: bool) -> Mapping[str, Callable[[], Any]]:
+    return {_TRACE: functools.partial(_tracer, despite_types)}
+
+
+def needs_tracing(found: Found, replays: Sequence[Replay]) -> bool:
+    """A script with types is not traced, which is faster, unless they leave something unknown."""
+    has_types = any(t.declares_types for x in replays if (t := x.observed.get(_TRACE)))
+    return has_types and _is_open(found, replays) and found.summary.parameters.unknown > 0
+
+
+def _is_open(found: Found, replays: Sequence[Replay]) -> bool:
+    """An error that types or the matching of collectives has found stands alone."""
+    errors = (x for x in found.diagnostics if x.severity == "error" and x.code not in _SUPERSEDED)
+    return not any(errors) and all(x.finished and _TRACE in x.observed for x in replays)
+
+
+class Inference:
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._axes: Axes | None = None
+
+    def ranks_to_replay(self, first: Replay) -> list[int]:
+        trace: Trace | None = first.observed.get(_TRACE)
+        if trace is None or trace.obstacle or not first.finished:
+            return []
+        self._axes = Axes(trace, first.groups, self._world_size)
+        return self._axes.ranks_to_replay()
+
+    def added_to(self, found: Found, replays: Sequence[Replay]) -> Found:
+        if not _is_open(found, replays):
+            return found
+        traces: dict[int, Trace] = {each.rank: each.observed[_TRACE] for each in replays}
+        has_types = any(each.declares_types for each in traces.values())
+        if has_types and not found.summary.parameters.unknown:
+            return found
+        wanted = self.ranks_to_replay(replays[0])
+        obstacle = next(filter(None, (each.obstacle for each in traces.values())), None)
+        if not (obstacle or wanted):
+            obstacle = f"its stages and axes would take more than {MOST_REPLAYS} replays"
+        elif not (obstacle or traces.keys() >= set(wanted)):
+            obstacle = f"--ranks leaves out some of {', '.join(map(str, sorted(wanted)))}"
+        if obstacle or self._axes is None:
+            return _with_note(found, f"no types were inferred: {obstacle}")
+        inferred = infer({rank: traces[rank] for rank in wanted}, self._axes)
+        if not inferred.parameters:
+            return found
+        if has_types:
+            return _for_the_unknown(found, inferred)
+        return _instead(found, inferred, self._world_size)
+
+
+def _instead(found: Found, inferred: Inferred, world_size: int) -> Found:
+    """What types said of a script that has none rests on what its wrappers were taken to give."""
+    others = [each for each in found.diagnostics if each.code not in _SUPERSEDED]
+    verdict = Verdict(tuple(inferred.parameters), world_size)
+    summary = dataclasses.replace(found.summary, parameters=verdict)
+    return Found([*others, *inferred.diagnostics], summary)
+
+
+def _for_the_unknown(found: Found, inferred: Inferred) -> Found:
+    """Declared types win."""
+    settled = {x.name: x for x in inferred.parameters if x.standing is not Standing.UNKNOWN}
+    verdict = found.summary.parameters
+    parameters = tuple(
+        settled.get(x.name, x) if x.standing is Standing.UNKNOWN and not x.code else x
+        for x in verdict.parameters
+    )
+    codes = {each.code for each in parameters if each.standing is Standing.WRONG}
+    news = [each for each in inferred.diagnostics if each.code in codes]
+    verdict = dataclasses.replace(verdict, parameters=parameters)
+    return Found(
+        [*found.diagnostics, *news], dataclasses.replace(found.summary, parameters=verdict)
+    )
+
+
+def _with_note(found: Found, note: str) -> Found:
+    diagnostics = [
+        dataclasses.replace(x, notes=(*x.notes, note)) if x.code == Code.NOTHING_CHECKED.id else x
+        for x in found.diagnostics
+    ]
+    verdict = found.summary.parameters
+    parameters = tuple(
+        dataclasses.replace(x, doubt=x.doubt._replace(reason=f"{x.doubt.reason}; {note}"))
+        if x.doubt
+        else x
+        for x in verdict.parameters
+    )
+    verdict = dataclasses.replace(verdict, parameters=parameters)
+    return Found(diagnostics, dataclasses.replace(found.summary, parameters=verdict))

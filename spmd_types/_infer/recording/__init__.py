@@ -1,0 +1,1 @@
+"""Writing a replayed rank's trace."""

@@ -1,0 +1,92 @@
+"""The leaves that are trained: their names, and when a forward reads them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._checker.modules import ModuleTree, paths_in
+from ..._runtime.naming import all_root_modules, variable_name
+from ..._verify.recording.weights import declared_groups
+from ..._verify.recording.writer import local_part
+from ..trace import Weight, WeightRead
+from .writer import TraceWriter
+
+
+class Weights:
+    def __init__(self, writer: TraceWriter, tree: ModuleTree) -> None:
+        self._writer, self._tree = writer, tree
+        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        # A weak reference would stop `Module.to` from swapping a parameter.
+        self._numbers: dict[int, tuple[Tensor, int]] = {}
+        self._paths: dict[int, tuple[Tensor, str]] = {}
+        self._unplaced: set[int] = set()
+        self._read: dict[int, tuple[int, int]] = {}
+
+    def known(self, tensor: Tensor) -> int | None:
+        return self._numbers.get(id(tensor), (None, None))[1]
+
+    def note_reads(self, tensors: Iterable[Tensor]) -> None:
+        for each in tensors:
+            if each.requires_grad:
+                base = each._base
+                owner = base if base is not None and base.requires_grad else each
+                if owner.is_leaf:
+                    self._note_read(owner)
+
+    def _note_read(self, leaf: Tensor) -> None:
+        is_weight = isinstance(leaf, nn.Parameter) or any(leaf is x for x in self._held())
+        if not is_weight or local_part(leaf).is_meta:
+            return
+        notes, weights = self._writer.notes(local_part(leaf)), self._writer.trace.weights
+        if self._read.get(id(leaf)) == (notes.number, notes.writes):
+            return
+        self._read[id(leaf)] = notes.number, notes.writes
+        _, number = self._numbers.setdefault(id(leaf), (leaf, len(weights)))
+        if number == len(weights) or not self._writer.has_trained:
+            weights[number : number + 1] = [self._describe(leaf)]
+            if id(leaf) not in self._paths and not hasattr(leaf, "_param_infos"):
+                self._unplaced.add(number)
+        self._writer.add(WeightRead(number, self._writer.span(leaf)))
+
+    def _held(self) -> Iterator[Tensor]:
+        return (x for each in self.optimizers for g in each.param_groups for x in g["params"])
+
+    def _describe(self, leaf: Any) -> Weight:
+        notes = self._writer.notes(local_part(leaf))
+        parts = getattr(leaf, "_param_infos", ())  # Those of FSDP1's flat parameter.
+        inside = [
+            (self._tree.path_of(x.module), x.param_name) for x in parts if x.module in self._tree
+        ]
+        names = [".".join(filter(None, each)) for each in inside] or [
+            self.path_of(leaf) or variable_name(leaf) or f"parameter #{len(self._numbers)}"
+        ]
+        shape = tuple(local_part(leaf).shape)
+        return Weight(
+            names, shape, notes.made_at, notes.is_random, notes.is_tied, *declared_groups(leaf)
+        )
+
+    def name_again(self, leaf: Tensor, number: int) -> None:
+        """A search of the heap is slow, and so is left for a weight that has a gradient."""
+        if number in self._unplaced:
+            self._unplaced.remove(number)
+            if self.path_of(leaf) is None:
+                self._learn(all_root_modules())
+            if (path := self.path_of(leaf)) is not None:
+                self._writer.trace.weights[number].names = [path]
+
+    def path_of(self, tensor: Tensor) -> str | None:
+        if id(tensor) not in self._paths:
+            self._learn(self._tree.roots)
+        return self._paths.get(id(tensor), (None, None))[1]
+
+    def _learn(self, roots: Iterable[nn.Module]) -> None:
+        for root in roots:
+            for path, module in paths_in(root):
+                for name, each in module._parameters.items():
+                    if each is not None:
+                        self._paths.setdefault(id(each), (each, f"{path}.{name}".lstrip(".")))

@@ -1,0 +1,107 @@
+"""One rank's trace while it is being written, and what is known of each storage meanwhile."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+
+from ..._dryrun.dataless import is_dataless
+from ..._runtime.tags import Transient
+from ..._torch.arguments import tensors_in
+from ..._torch.private import DisableDispatch, DisableFuncTorch, DisableTorchFunction
+from ..._verify.recording.writer import has_values, local_part
+from ..trace import Effect, Op, Site, Span, Trace
+
+MOST_EVENTS: Final = 3_000_000
+_NOTES: Final = "_spmd_trace_notes"
+_BYTES_HASHED_AT_EACH_END: Final = 1 << 20
+
+
+@dataclass(slots=True)
+class Notes(Transient):
+    number: int
+    writes: int = 0
+    made_at: Site = None
+    written_at: Site = None
+    is_random: bool = False
+    is_tied: bool = False
+    is_state: bool = False
+    is_blank: bool = False
+    """Whether it was allocated, and no op has filled it."""
+
+
+class TraceWriter:
+    def __init__(self, rank: int) -> None:
+        self.trace = Trace(rank)
+        self.add = self.trace.events.append
+        self.is_on = True
+        self.has_trained = False
+        self._numbers = itertools.count(1)
+
+    def give_up(self, obstacle: str) -> None:
+        self.is_on, self.trace.obstacle = False, self.trace.obstacle or obstacle
+        self.trace.events.clear()
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For our own work. No mode sees it, and its failure ends the trace, not the script."""
+        try:
+            with DisableTorchFunction(), DisableDispatch(), DisableFuncTorch():
+                yield
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        summary = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+        self.give_up(f"an op could not be followed ({summary})")
+
+    def notes(self, tensor: Tensor, *, is_new: bool = False) -> Notes:
+        """A storage that no op made, as one from NumPy or a file, is known by its bytes."""
+        storage = tensor.untyped_storage()
+        notes: Notes | None = tensor.__dict__.get(_NOTES) or storage.__dict__.get(_NOTES)
+        if not isinstance(notes, Notes):
+            notes = storage.__dict__[_NOTES] = Notes(next(self._numbers))
+            if not is_new:
+                whole = Span(notes.number, 0, max(storage.nbytes(), 1), 0, 1, True)
+                self.add(Op(_digest(tensor), Effect.OTHER, (), (whole,)))
+        return notes
+
+    def set_apart(self, tensor: Tensor) -> Tensor:
+        """A view that counts as a copy. Another branch of backward may hold the same gradient."""
+        view = tensor.view_as(tensor)
+        view.__dict__[_NOTES] = Notes(next(self._numbers))
+        self.add(Op(0, Effect.COPY, (self.span(tensor),), (self.span(view),)))
+        return view
+
+    def viewed(self, base: Tensor, views: Any) -> None:
+        for each in tensors_in(views) if _NOTES in base.__dict__ else ():
+            each.__dict__[_NOTES] = base.__dict__[_NOTES]
+
+    def span(self, tensor: Tensor, *, is_new: bool = False) -> Span:
+        tensor = local_part(tensor)
+        if tensor.layout is not torch.strided:
+            raise TypeError("it is sparse")
+        shape, strides, size = tensor.shape, tensor.stride(), tensor.itemsize
+        start, numel = int(tensor.storage_offset()), tensor.numel()
+        reach = numel
+        if numel and not tensor.is_contiguous():
+            reach = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        number, layout = self.notes(tensor, is_new=is_new).number, hash((shape, strides))
+        return Span(number, start * size, (start + reach) * size, layout, size, reach == numel)
+
+
+def _digest(tensor: Tensor) -> int:
+    if is_dataless(tensor) or not has_values(tensor):
+        return 0
+    storage = tensor.untyped_storage()
+    data = memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
+    ends = data[:_BYTES_HASHED_AT_EACH_END], data[-_BYTES_HASHED_AT_EACH_END:]
+    return hash((len(data), *map(zlib.crc32, ends)))

@@ -1,0 +1,1 @@
+"""From the traces of some ranks to a verdict on the whole job."""

@@ -1,0 +1,212 @@
+"""What can be wrong with a gradient, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Final, NamedTuple
+
+from ..._core.diagnostics.codes import Code
+from ..trace import Collective, Site
+from .axes import Axis
+
+MEASURE: Final = "measure it with `spmd-types verify`, on a small configuration"
+
+
+class Flaw(NamedTuple):
+    """With no code, it is a doubt. Parameters that have equal flaws share a finding."""
+
+    code: Code | None
+    reason: str
+    remedy: str
+    site: Site
+    axes: frozenset[Axis] = frozenset()
+    """`{axes}` in the text stands for their names."""
+    subject: str = "the optimizer would receive a wrong gradient for {names}"
+
+
+def doubt(reason: str, site: Site, axes: Collection[Axis] = (), remedy: str = MEASURE) -> Flaw:
+    return Flaw(None, reason, remedy, site, frozenset(axes))
+
+
+def _wrong(reason: str, remedy: str, site: Site, axes: Collection[Axis]) -> Flaw:
+    return Flaw(Code.WRONG_GRADIENT, reason, remedy, site, frozenset(axes))
+
+
+def sums_different_inputs(name: str, site: Site, axis: Axis) -> Flaw:
+    return _wrong(
+        f"the backward of `{name}` combines gradients over {{axes}}, where its input differs",
+        "combine them only over the ranks that share that input: check the group",
+        site,
+        [axis],
+    )
+
+
+def keeps_own_share(name: str, site: Site, axis: Axis) -> Flaw:
+    return _wrong(
+        f"the forward of `{name}` communicates over {{axes}}, whose ranks go on to use the result "
+        "differently, but its backward does not",
+        f"sum the gradient over {{axes}} in `{name}.backward`, or where the ranks begin to differ",
+        site,
+        [axis],
+    )
+
+
+def never_summed(name: str | None, site: Site, axis: Axis) -> Flaw:
+    if name is None:
+        return _wrong(
+            "the ranks of {axes} apply their shards to one input before this, and nothing sums "
+            "their shares of that input's gradient",
+            "pass the input through a Function that returns it as it is, and whose backward\n"
+            "all-reduces the gradient over {axes}",
+            site,
+            [axis],
+        )
+    return _wrong(
+        f"each rank of {{axes}} has only a share of the gradient here, and `{name}` sums nothing",
+        f"all-reduce the gradient over {{axes}} in `{name}.backward`",
+        site,
+        [axis],
+    )
+
+
+def summed_twice(name: str, site: Site, axis: Axis) -> Flaw:
+    return _wrong(
+        f"every rank of {{axes}} has the whole gradient already, and `{name}` sums it again",
+        f"do not sum the gradient in `{name}.backward`",
+        site,
+        [axis],
+    )
+
+
+def cut_off(call: Collective, *, has_gradient: bool) -> Flaw:
+    reason = f"the loss depends on it through this `{call.kind}`, which autograd does not see"
+    remedy = (
+        f"use a differentiable form, such as torch.distributed.nn.functional.{call.kind};\n"
+        "if no gradient is meant to flow, detach its input"
+    )
+    if has_gradient:
+        return doubt(reason, call.site, remedy=f"{remedy};\n{MEASURE}")
+    subject = "the optimizer would receive no gradient for {names}"
+    return Flaw(Code.WRONG_GRADIENT, reason, remedy, call.site, subject=subject)
+
+
+def unsummed(site: Site, axes: Collection[Axis], wrappers: Collection[str], is_lone: bool) -> Flaw:
+    """`is_lone` if other gradients are summed there."""
+    remedy = "all-reduce the gradient over {axes} before the step, as the others are"
+    if "FSDP" in wrappers:
+        remedy = (
+            f"make it a parameter of a module before fully_shard or FSDP takes that,\nor {remedy}"
+        )
+    elif "DDP" in wrappers and is_lone:
+        remedy = f"make it a parameter of the model before DDP wraps that,\nor {remedy}"
+    elif "DDP" in wrappers:
+        remedy = (
+            "call the DDP wrapper and not its `.module`, make the last backward outside "
+            "no_sync(),\n"
+            "and do not move or convert the model once it is wrapped"
+        )
+    elif not is_lone:
+        remedy = "average the gradients over {axes} before the step"
+    reason = "its copies on {axes} each get only their own share, so they would drift apart"
+    return _wrong(reason, remedy, site, axes)
+
+
+def unsummed_dtensor(site: Site, axes: Collection[Axis]) -> Flaw:
+    return _wrong(
+        "it is a DTensor that is replicated on {axes}, but each rank gets only its own share",
+        'where it is used through to_local(), pass grad_placements=[Partial()], or Partial("avg")\n'
+        "if the other gradients are averaged there; or reduce its gradient before the step",
+        site,
+        axes,
+    )
+
+
+def unsummed_tie(site: Site, axis: Axis) -> Flaw:
+    return _wrong(
+        "it is tied to a weight of another pipeline stage, and their gradients are not added",
+        "all-reduce its gradient over those stages, before the step",
+        site,
+        [axis],
+    )
+
+
+def oversummed(site: Site, axes: Collection[Axis]) -> Flaw:
+    return Flaw(
+        Code.UNEQUAL_START,
+        "the ranks of {axes} hold different values of it from the start",
+        "if they are meant to be copies, build the model under one seed, or broadcast its "
+        "weights;\n"
+        "if they are shards, experts or other layers, leave them out of that reduction",
+        site,
+        frozenset(axes),
+        "the gradients of {names} are combined over {axes}, where the weights differ",
+    )
+
+
+def counted_again(site: Site, axes: Collection[Axis]) -> Flaw:
+    return _wrong(
+        "a gradient that was already summed over {axes} is added to, and summed again",
+        "reduce once, after the last backward; or average each time instead of summing",
+        site,
+        axes,
+    )
+
+
+def stale(site: Site) -> Flaw:
+    return _wrong(
+        "it still holds the gradient of the last update",
+        "clear the gradients after each update, with optimizer.zero_grad()",
+        site,
+        (),
+    )
+
+
+def scaled_unequally(site: Site, axes: Collection[Axis]) -> Flaw:
+    return _wrong(
+        "it is multiplied here by a factor that differs on {axes}, as in clipping by a rank's "
+        "own norm",
+        "reduce the gradients first, and take the norm over all shards;\n"
+        "under FullyShardedDataParallel, call the wrapper's own clip_grad_norm_()",
+        site,
+        axes,
+    )
+
+
+def other_scale(site: Site, ratio: float, axes: Collection[Axis]) -> Flaw:
+    return _wrong(
+        f"it gets {ratio:.4g} times the multiple of its true gradient that the other parameters "
+        "get",
+        "look on {axes} for a sum where the others have a mean, or one that is made twice;\n"
+        f"or divide its gradient by {ratio:.4g} before the step",
+        site,
+        axes,
+    )
+
+
+def parted(site: Site, axes: Collection[Axis]) -> Flaw:
+    return Flaw(
+        Code.COPIES_PART,
+        "they are equal on {axes} before this update, and not after it",
+        "make the same update on every rank, with the same learning rate; or, if each rank "
+        "updates\n"
+        "a part, gather or broadcast the parts before the weight is next used",
+        site,
+        frozenset(axes),
+        "the copies of {names} would drift apart",
+    )
+
+
+def unequal_rates(site: Site, axes: Collection[Axis]) -> Flaw:
+    return parted(site, axes)._replace(
+        reason="their learning rate is set here by a metric that differs on {axes}",
+        remedy="average the metric over {axes} first",
+    )
+
+
+def conditional(site: Site, axes: Collection[Axis]) -> Flaw:
+    return doubt(
+        "whether the step is made depends on this value, which differs on {axes}",
+        site,
+        axes,
+        "decide together: all-reduce the value first, such as isfinite(loss) with ReduceOp.MIN",
+    )

@@ -1,0 +1,182 @@
+"""From the gradients that one stage's updates use to a flaw, or none, for each of its weights."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from ..trace import Collective, Group, Site, WeightRead
+from . import flaws
+from .axes import Axes, Axis
+from .backward import Backward, Update
+from .flaws import Flaw
+from .flows import Share, is_same_scale
+from .forward import Exit
+
+
+class StageVerdicts:
+    def __init__(self, backward: Backward, axes: Axes) -> None:
+        self._backward, self._axes = backward, axes
+        self._forward, self._equality = backward.forward, backward.equality
+        self.trace, self._weights = backward.trace, backward.trace.weights
+        self.flaws: dict[str, Flaw | None] = {}
+        """By name, for all that is trained."""
+        self._summed = {x for u in backward.updates for s in u.shares.values() for x in s.summed}
+        for update in backward.updates:
+            self._judge(update)
+        self._find_cuts()
+        self._find_partings()
+        for update in backward.updates:
+            self._account_for_the_rest(update)
+
+    def hidden_shards(self) -> Iterator[tuple[Axis, int]]:
+        """Weights that start equal, but are used as shards and whose gradients are not summed."""
+        shares = {w: s for update in self._backward.updates for w, s in update.shares.items()}
+        found = set()
+        for weight, share in shares.items():
+            for axis in self._undecided(weight, share) & (share.pending | share.inside):
+                exits = self._forward.exits[weight]
+                if any(self._is_exit(weight, share, axis, each) for each in exits):
+                    found.add((axis, weight))
+        for weight, share in shares.items():
+            beside = self._forward.beside.get(weight)
+            for axis in self._undecided(weight, share) if beside and beside.in_one_op else ():
+                if any((axis, x) in found or self._varies(x, axis) for x in beside.matrices):
+                    found.add((axis, weight))
+        return iter(found)
+
+    def _undecided(self, weight: int, share: Share) -> frozenset[Axis]:
+        declared = self._declared(self._weights[weight].copied_over)
+        return self._equality.copied_on(weight) - share.summed - declared - {self._axes.stages}
+
+    def _declared(self, groups: Iterable[Group]) -> frozenset[Axis]:
+        return frozenset(x for g in groups for x in self._axes.spanned_by(g, self.trace.rank))
+
+    def _varies(self, weight: int, axis: Axis) -> bool:
+        return axis not in self._equality.copied_on(weight)
+
+    def _is_exit(self, weight: int, share: Share, axis: Axis, way_out: Exit) -> bool:
+        """Equal shards give equal results, unless each masks its own, as an embedding's do."""
+        position, call = way_out
+        if axis not in self._axes.spanned_by(call.group, self.trace.rank):
+            return False
+        is_split = call.is_sum and (weight in self._forward.lookups or axis in share.inside)
+        return is_split or axis not in self._equality.varying(position, *call.reads)
+
+    def _note(self, weight: int, flaw: Flaw | None) -> None:
+        if flaw and flaw.code and flaw.axes & self._blurred():
+            reason = "flat buffers hide which of its neighbours' weights are copies on {axes}"
+            flaw = flaws.doubt(reason, flaw.site, flaw.axes)
+        for name in self._weights[weight].names:
+            known = self.flaws.get(name)
+            if known is None or (flaw and flaw.code and not known.code):
+                self.flaws[name] = flaw
+
+    def _blurred(self) -> frozenset[Axis]:
+        return frozenset(
+            axis
+            for axis in self._equality.blurred
+            for weight in self._backward.arrived
+            if self._varies(weight, axis)
+            and axis not in self._declared(self._weights[weight].sharded_over)
+        )
+
+    def _judge(self, update: Update) -> None:
+        found = {w: self._flaw_of(w, share, update.site) for w, share in update.shares.items()}
+        if self._backward.checks_scale:
+            sound = {w: update.shares[w] for w, flaw in found.items() if flaw is None}
+            found.update(self._other_scales(sound, update.site))
+        for weight, flaw in found.items():
+            self._note(weight, flaw or self._backward.of_every_weight)
+
+    def _flaw_of(self, weight: int, share: Share, site: Site) -> Flaw | None:
+        entry, stages = self._weights[weight], self._axes.stages
+        if share.flaw and share.flaw.code:
+            return share.flaw
+        if mixed := share.summed - self._equality.copied_on(weight):
+            return share.flaw or flaws.oversummed(site, mixed)
+        if stages is not None and stages in share.pending:
+            return flaws.unsummed_tie(site, stages)
+        if not share.pending:
+            return share.flaw
+        if share.pending & self._declared(entry.copied_over):
+            return flaws.unsummed_dtensor(site, share.pending)
+        beside = self._forward.beside.get(weight)
+        is_beside_shard = beside and all(
+            any(self._varies(each, axis) for each in beside.matrices) for axis in share.pending
+        )
+        exits = {x for e in self._forward.exits[weight] for x in self._declared([e.call.group])}
+        if is_beside_shard or share.pending <= exits:
+            return flaws.doubt(
+                "it starts equal on {axes} and nothing sums its gradient there, but it is used "
+                "as a "
+                "shard might be",
+                entry.site or site,
+                share.pending,
+                "if it is a copy, sum its gradient there; if it is a shard, declare it:\n"
+                "spmd.assert_type(weight, {group: spmd.V})",
+            )
+        is_lone = bool(share.pending & self._summed)
+        return share.blame or flaws.unsummed(site, share.pending, self.trace.wrappers, is_lone)
+
+    def _other_scales(self, shares: Mapping[int, Share], site: Site) -> Iterator[tuple[int, Flaw]]:
+        within = self._axes.within_stage
+        multiples = {
+            weight: share.scale
+            / math.prod(x.size for x in self._equality.copied_on(weight) if x in within)
+            for weight, share in shares.items()
+        }
+        votes: Counter[float] = Counter()
+        for weight, multiple in multiples.items():
+            support = (
+                0 if shares[weight].if_too_large else 1 + len(self._equality.copied_on(weight))
+            )
+            votes[float(f"{multiple:.4g}")] += support
+        common = max(votes, key=votes.__getitem__, default=1.0)
+        subsets = [x for n in range(len(within)) for x in itertools.combinations(within, n + 1)]
+        for weight, multiple in multiples.items():
+            if not is_same_scale(multiple, common):
+                ratio = multiple / common
+                count = max(ratio, 1 / ratio)
+                fits = (x for x in subsets if is_same_scale(math.prod(a.size for a in x), count))
+                if axes := next(fits, None):
+                    blame = shares[weight].if_too_large if ratio > 1 else None
+                    yield weight, blame or flaws.other_scale(site, float(f"{ratio:.4g}"), axes)
+                else:
+                    reason = "its gradient is scaled differently from the other parameters'"
+                    yield weight, flaws.doubt(reason, site)
+
+    def _find_cuts(self) -> None:
+        held = {each.weight for update in self._backward.updates for each in update.held}
+        for event in map(self.trace.events.__getitem__, self._forward.sources_of_losses()):
+            for weight in event.cut or () if isinstance(event, Collective) else ():
+                has_gradient = weight in self._backward.arrived
+                if has_gradient or weight in held:
+                    self._note(weight, flaws.cut_off(event, has_gradient=has_gradient))
+
+    def _find_partings(self) -> None:
+        """Flat buffers that are scattered on one axis blur what is equal on the others."""
+        backward, updates = self._backward, self._backward.updates
+        if not updates or any(self.flaws.values()):
+            return
+        clear = {x for x in self._axes.within_stage if backward.scattered <= {x}}
+        for position in range(updates[0].position, len(self.trace.events)):
+            read = self.trace.events[position]
+            if isinstance(read, WeightRead) and read.weight in updates[0].shares:
+                span, shape = read.span, self._weights[read.weight].shape
+                if span.end - span.start < span.itemsize * math.prod(shape):
+                    continue  # FSDP1 has swapped its shard in.
+                copied = self._equality.copied_on(read.weight) - self._declared(
+                    self._weights[read.weight].copied_over
+                )
+                if axes := self._equality.varying(position, read.span) & copied & clear:
+                    self._note(read.weight, flaws.parted(updates[0].site, axes))
+
+    def _account_for_the_rest(self, update: Update) -> None:
+        for held in update.held:
+            names = [held.name] if held.weight is None else self._weights[held.weight].names
+            for name in filter(None, names):
+                reason = "no gradient that was followed reaches its update"
+                self.flaws.setdefault(name, flaws.doubt(reason, update.site))

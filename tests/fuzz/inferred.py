@@ -1,0 +1,59 @@
+"""The generated programs, with no declarations, as a judge of inference.
+
+python -m tests.fuzz.inferred
+"""
+
+import argparse
+import collections
+import sys
+import warnings
+
+import torch.distributed as dist
+
+from tests.fuzz.program import AXES, groups_of, ranks_along
+from tests.fuzz.verified import cases_for, execute
+from tests.infer.inferring import inferred, named, shown
+
+
+def _step(mesh, case):
+    sizes, rank = case.program.mesh, dist.get_rank()
+    groups = {
+        name: dist.new_group(next(list(each) for each in ranks_along(sizes, axes) if rank in each))
+        for name, axes in groups_of(sizes).items()
+    }
+    execute(mesh, case, groups, declares=False)
+
+
+def outcome_of(case):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        result = inferred(
+            _step, case, mesh=dict(zip(AXES.lower(), case.program.mesh, strict=False))
+        )
+    if named(result, "WRONG"):
+        outcome = "false alarm" if case.is_right else "found wrong"
+    elif named(result, "VERIFIED") and not named(result, "UNKNOWN"):
+        outcome = "found right" if case.is_right else "missed"
+    else:
+        outcome = "right, and unknown" if case.is_right else "wrong, and unknown"
+    return outcome, shown(result)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz.inferred")
+    parser.add_argument("--programs", type=int, default=500, help="how many seeds to try")
+    parser.add_argument("--start", type=int, default=0, help="the first seed")
+    parser.add_argument("--seeds", type=int, nargs="+", help="just these")
+    options = parser.parse_args()
+    counts = collections.Counter()
+    for case in cases_for(options.seeds or range(options.start, options.start + options.programs)):
+        outcome, said = outcome_of(case)
+        counts[outcome] += 1
+        if outcome in ("false alarm", "missed"):
+            print(f"seed {case.seed}: {outcome}\n{case.program}\n{said}\n", flush=True)
+    print(", ".join(f"{count} {name}" for name, count in counts.most_common()))
+    return int(bool(counts["false alarm"] or counts["missed"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,188 @@
+"""Copies of one model: each fault beside its correct form."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from tests.infer.inferring import doubts, finds, passes
+from tests.verify.steps import average, batches, ddp, loss_of, mlp, train
+
+ALL = "0.weight 0.bias 2.weight 2.bias"
+
+
+def by_hand(mesh, reduce=average, seed=lambda: 0, **options):
+    model = mlp(seed=seed())
+    train(model, lambda: reduce(list(model.parameters())), **options)
+
+
+def in_one_bucket(parameters):
+    flat = torch.cat([each.grad.flatten() for each in parameters]) / 2
+    dist.all_reduce(flat)
+    for each, part in zip(parameters, flat.split([x.numel() for x in parameters]), strict=True):
+        each.grad.copy_(part.view_as(each))
+
+
+@pytest.mark.parametrize("reduce", [average, in_one_bucket])
+def test_reductions_by_hand(reduce):
+    passes(by_hand, reduce)
+    finds(611, by_hand, lambda own: reduce(own[:-1]), wrong="2.bias", says="`dp`", at=".step()")
+
+
+def test_weights_that_start_unequal():
+    finds(613, by_hand, average, dist.get_rank, wrong=ALL)
+    finds(623, by_hand, lambda own: None, dist.get_rank)
+
+
+def test_a_sum_among_means():
+    def reduce(own):
+        average(own[1:])
+        dist.all_reduce(own[0].grad)
+
+    finds(611, by_hand, reduce, wrong="0.weight", says="2 times the multiple")
+
+
+@pytest.mark.parametrize("wrap", [ddp, fully_shard])
+def test_a_parameter_outside_the_wrapper(wrap):
+    def step(mesh, is_averaged):
+        model, gain = wrap(mlp()), nn.Parameter(torch.ones(4))
+        optimizer = torch.optim.AdamW([*model.parameters(), gain], foreach=False)
+        train(
+            model,
+            lambda: average([gain] * is_averaged),
+            loss=lambda x: loss_of(model(x) * gain),
+            optimizer=optimizer,
+        )
+
+    passes(step, True)
+    finds(611, step, False, wrong="gain", says="make it a parameter")
+
+
+def test_gradients_that_are_never_cleared_or_are_summed_twice():
+    def step(mesh, op, clears):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters())
+        for at, x in enumerate(batches(4)):
+            loss_of(model(x)).backward()
+            for each in model.parameters():
+                dist.all_reduce(each.grad, op)
+            if at % 2:
+                optimizer.step()
+                if clears:
+                    optimizer.zero_grad(set_to_none=False)
+
+    passes(step, dist.ReduceOp.AVG, True)
+    finds(611, step, dist.ReduceOp.SUM, True, says="summed again", wrong=ALL)
+    finds(611, step, dist.ReduceOp.AVG, False, says="zero_grad", wrong=ALL)
+
+
+@pytest.mark.parametrize("as_number", [False, True])
+def test_clipping_before_the_reduction(as_number):
+    def clip(own):
+        if as_number:
+            norm = torch.cat([each.grad.flatten() for each in own]).norm().item()
+            for each in own:
+                each.grad.mul_(0.01 / norm)
+        else:
+            nn.utils.clip_grad_norm_(own, 0.01)
+
+    passes(by_hand, lambda own: (average(own), clip(own)))
+    finds(611, by_hand, lambda own: (clip(own), average(own)), says="factor that differs")
+
+
+def test_an_owner_that_updates_its_rows_by_hand():
+    def step(mesh, gathers):
+        torch.manual_seed(0)
+        model = nn.Linear(6, 4, bias=False)
+        for x in batches():
+            loss_of(model(x)).backward()
+            with torch.no_grad():
+                mine, share = model.weight.chunk(2)[dist.get_rank()], torch.empty(2, 6)
+                dist.reduce_scatter(share, list(model.weight.grad.chunk(2)))
+                mine.sub_(0.1 * share)
+                if gathers:
+                    dist.all_gather(list(model.weight.chunk(2)), mine.clone())
+            model.zero_grad()
+
+    passes(step, True)
+    finds(612, step, False, wrong="weight", at="mine.sub_")
+
+
+def test_ranks_that_read_the_same_data():
+    finds(615, lambda mesh: by_hand(mesh, data=batches(part=(0, 2))))
+
+
+@pytest.mark.parametrize(
+    ("noisy", "code"), [(lambda x: x + torch.randn_like(x), 616), (F.dropout, 617)]
+)
+def test_ranks_that_draw_the_same_noise(noisy, code):
+    def step(mesh, offset):
+        model = ddp(mlp())
+        torch.manual_seed(5 + offset * dist.get_rank())
+        train(model, loss=lambda x: loss_of(model(noisy(x))))
+
+    passes(step, 1)
+    finds(code, step, 0)
+
+
+def test_a_buffer_that_each_rank_updates():
+    def step(mesh, is_averaged):
+        inner = nn.Sequential(mlp(), nn.BatchNorm1d(4))
+        inner.register_buffer("centre", torch.zeros(4))
+        model = ddp(inner)
+
+        def loss(x):
+            output = model(x)
+            value, mean = loss_of(output - inner.centre), output.detach().mean(0)
+            if is_averaged:
+                dist.all_reduce(mean)
+            inner.centre.lerp_(mean, 0.1)
+            return value
+
+        train(model, loss=loss)
+
+    passes(step, True)
+    finds(614, step, False, says="`centre` would", at="lerp_")
+
+
+def test_a_step_or_a_rate_that_depends_on_a_ranks_own_loss():
+    def step(mesh, use, is_averaged):
+        model = ddp(mlp())
+        optimizer = torch.optim.SGD(model.parameters())
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        for x in batches():
+            optimizer.zero_grad()
+            loss = loss_of(model(x))
+            loss.backward()
+            seen = loss.detach().clone()
+            if is_averaged:
+                dist.all_reduce(seen)
+            value = seen.item()
+            if use == "condition" and value > 1e9:
+                continue
+            optimizer.step()
+            if use == "rate":
+                plateau.step(value)
+
+    for use in ("condition", "rate"):
+        passes(step, use, True)
+    doubts(step, "condition", False, says="whether the step is made", unknown=ALL)
+    finds(612, step, "rate", False, says="learning rate", wrong=ALL)
+
+
+def test_a_gather_that_autograd_does_not_see():
+    def step(mesh, keeps_own):
+        model = mlp()
+
+        def loss(x):
+            mine, gain = model(x), torch.ones(4, requires_grad=True)
+            parts = [torch.zeros_like(mine) for _ in range(2)]
+            dist.all_gather(parts, mine)
+            return loss_of((mine if keeps_own else gain) @ torch.cat(parts).T)
+
+        train(model, lambda: average(model.parameters() if keeps_own else ()), loss=loss)
+
+    doubts(step, True, says="autograd does not see", unknown=ALL)
+    finds(611, step, False, says="no gradient", at="all_gather", wrong=ALL)

@@ -1,0 +1,119 @@
+"""Shards and stages, with Functions that nothing declares."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.infer.inferring import finds, inferred, named, passes
+from tests.verify.steps import Block, Enter, Leave, average, batches, blocks, loss_of, train
+
+GRID = {"dp": 2, "tp": 2}
+
+
+def tensor_parallel(mesh, fault=None, call=lambda model, x: model(x), averages_on="dp"):
+    model = blocks(mesh.get_group("tp"), fault)
+    train(
+        model,
+        lambda: average(model.parameters(), mesh.get_group(averages_on)),
+        loss=lambda x: loss_of(call(model, x)),
+        data=batches(part=(mesh.get_local_rank("dp"), 2)),
+    )
+
+
+def test_a_correct_program_is_verified_with_its_biases_of_zeros():
+    assert len(passes(tensor_parallel, mesh=GRID).parameters) == 16
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_hide_nothing(reentrant):
+    def call(model, x):
+        return checkpoint(model[1:], model[0](x), use_reentrant=reentrant)
+
+    passes(tensor_parallel, None, call, mesh=GRID)
+    finds(611, tensor_parallel, "no sum", call, mesh=GRID, says="`Enter.backward`")
+
+
+@pytest.mark.parametrize(
+    ("fault", "says", "at"),
+    [
+        ("no sum", "over `tp` in `Enter.backward`", "def backward"),
+        ("no Function", "pass the input through a Function", "def backward"),
+        ("extra sum", "do not sum the gradient in `Leave.backward`", "def backward"),
+    ],
+)
+def test_a_fault_in_backward_is_one_finding(fault, says, at):
+    result = finds(611, tensor_parallel, fault, mesh=GRID, says=says, at=at)
+    assert {"3.weight", "3.bias", "2.down_bias"} <= named(result, "VERIFIED")
+    assert {"0.weight", "1.up", "2.norm.weight"} <= named(result, "WRONG")
+
+
+def test_a_reduction_on_the_wrong_group_is_not_learnt():
+    def step(mesh):
+        tensor_parallel(mesh, averages_on="tp")
+
+    result = inferred(step, mesh=GRID)
+    assert {each.code for each in result.diagnostics} == {"SPMD611", "SPMD613"}
+    assert not named(result, "VERIFIED")
+
+
+def test_a_function_that_sums_on_the_wrong_group():
+    def step(mesh):
+        torch.manual_seed(0)
+        first, block = nn.Linear(6, 6), Block(mesh.get_group("tp"))
+        model = nn.Sequential(first, block)
+
+        def loss(x):
+            hidden = Enter.apply(first(x), mesh.get_group("dp"))
+            return loss_of(Leave.apply(hidden @ block.up.T @ block.down.T, block.group))
+
+        own = [*first.parameters(), block.up, block.down]
+        train(
+            model,
+            lambda: average(own, mesh.get_group("dp")),
+            loss=loss,
+            optimizer=torch.optim.SGD(own),
+            data=batches(part=(mesh.get_local_rank("dp"), 2)),
+        )
+
+    finds(611, step, mesh=GRID, says="over `dp`, where its input differs", wrong="0.weight 0.bias")
+
+
+def test_shards_that_start_equal_are_known_by_their_use():
+    result = finds(618, tensor_parallel, "equal shards", mesh=GRID, says="`2.up` and `2.down`")
+    assert len(named(result, "VERIFIED")) == 16
+
+
+@pytest.mark.parametrize("stages", [2, 3])
+def test_a_tied_weight_in_a_pipeline(stages):
+    def step(mesh, adds):
+        stage, dp = mesh.get_local_rank("pp"), mesh.get_group("dp")
+        torch.manual_seed(0)
+        layers = [nn.Linear(6, 6) for _ in range(stages)]
+        with torch.no_grad():
+            layers[-1].weight.copy_(layers[0].weight)
+        model, rank = layers[stage], dist.get_rank()
+        ends = [dist.new_group([at, at + 2 * (stages - 1)]) for at in range(2)][rank % 2]
+        optimizer = torch.optim.SGD(model.parameters())
+        for x in batches(part=(mesh.get_local_rank("dp"), 2)):
+            if stage:
+                dist.recv(x := torch.zeros(4, 6), rank - 2)
+            output = model(x.requires_grad_())
+            if stage == stages - 1:
+                loss_of(output).backward()
+            else:
+                dist.send(output.detach(), rank + 2)
+                dist.recv(gradient := torch.zeros(4, 6), rank + 2)
+                output.backward(gradient)
+            if stage:
+                dist.send(x.grad, rank - 2)
+            if adds and stage in (0, stages - 1):
+                dist.all_reduce(model.weight.grad, group=ends)
+            average(model.parameters(), dp)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    mesh = {"pp": stages, "dp": 2}
+    assert len(passes(step, True, mesh=mesh).parameters) == 2 * stages
+    finds(611, step, False, mesh=mesh, says="tied to a weight of another pipeline stage")
