@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 from .._core.diagnostics.codes import Code
+from .._core.diagnostics.findings import UnverifiedKind
 from .._core.diagnostics.verdict import Standing, Verdict
 from .._dryrun.records import Replay
 from .._script.merge import Found
@@ -47,6 +49,7 @@ class Inference:
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         self._axes: Axes | None = None
+        self.was_used = False
 
     def ranks_to_replay(self, first: Replay) -> list[int]:
         trace: Trace | None = first.observed.get(_TRACE)
@@ -70,9 +73,14 @@ class Inference:
             obstacle = f"--ranks leaves out some of {', '.join(map(str, sorted(wanted)))}"
         if obstacle or self._axes is None:
             return _with_note(found, f"no types were inferred: {obstacle}")
-        inferred = infer({rank: traces[rank] for rank in wanted}, self._axes)
+        gc.freeze()  # Each collection would walk the traces again.
+        try:
+            inferred = infer({rank: traces[rank] for rank in wanted}, self._axes)
+        finally:
+            gc.unfreeze()
         if not inferred.parameters:
             return found
+        self.was_used = True
         if has_types:
             return _for_the_unknown(found, inferred)
         return _instead(found, inferred, self._world_size)
@@ -82,7 +90,8 @@ def _instead(found: Found, inferred: Inferred, world_size: int) -> Found:
     """What types said of a script that has none rests on what its wrappers were taken to give."""
     others = [each for each in found.diagnostics if each.code not in _SUPERSEDED]
     verdict = Verdict(tuple(inferred.parameters), world_size)
-    summary = dataclasses.replace(found.summary, parameters=verdict)
+    guesses = tuple(x for x in found.summary.unverified if x.kind is UnverifiedKind.PLACEHOLDER)
+    summary = dataclasses.replace(found.summary, parameters=verdict, unverified=guesses)
     return Found([*others, *inferred.diagnostics], summary)
 
 

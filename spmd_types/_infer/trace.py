@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .._core.diagnostics.locations import Location
 from .._core.distributed_calls import Kind
@@ -222,7 +222,8 @@ class Trace:
 
 
 def spans_in(event: Event) -> Iterator[Span]:
-    for value in event:
+    fields: Any = (event.reads, event.writes) if isinstance(event, (Op, Collective)) else event
+    for value in fields:
         for each in value if type(value) in (list, tuple) else (value,):
             if isinstance(each, Span):
                 yield each

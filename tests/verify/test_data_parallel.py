@@ -376,3 +376,17 @@ def test_a_constant_that_overwrites_an_activation_cuts_its_gradient():
         train(model, loss=loss)
 
     passes(step)
+
+
+def test_a_loss_that_all_ranks_hold_counts_once_beside_one_in_shares():
+    def step(mesh):
+        model = mlp()
+
+        def add_penalty():
+            for each in model.parameters():
+                dist.all_reduce(each.grad)
+            sum(each.square().sum() for each in model.parameters()).backward()
+
+        train(model, add_penalty)
+
+    passes(step)

@@ -58,6 +58,7 @@ class Checked:
     spec: DryRunSpec
     replays: Sequence[Replay]
     verdict: Verdict
+    inferred: bool
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,16 @@ class DryRunSummary:
     ops_checked: int
     ops_unverified: int
     collectives_matched: int
+    inferred: bool
 
     def __str__(self) -> str:
         steps = f"{'stopped after ' if self.stopped else ''}{counted(self.steps, 'step')}"
         matched = f", {counted(self.collectives_matched, 'collective')} matched"
+        ops = f"{self.ops_checked} ops checked, {self.ops_unverified} unverified"
         return (
             f"{self.name + ': ' if self.name else ''}{format_ranks(self.ranks)} of "
-            f"{self.world_size}, {steps}: {self.ops_checked} ops checked, "
-            f"{self.ops_unverified} unverified{matched if len(self.ranks) > 1 else ''}"
+            f"{self.world_size}, {steps}: {'types inferred' if self.inferred else ops}"
+            f"{matched if len(self.ranks) > 1 else ''}"
         )
 
 
@@ -249,7 +252,9 @@ def _check(name: str | None, spec: DryRunSpec, report: Report, *, infers: bool) 
     is_uniform = len(replays) == 1 and replays[0].finished and not replays[0].depends_on_rank
     report.add(spec, {replay.rank: replay for replay in replays}, name, is_uniform)
     found = inference.added_to(verdict.found, replays)
-    return Checked(name, spec, replays, dataclasses.replace(verdict, found=found))
+    return Checked(
+        name, spec, replays, dataclasses.replace(verdict, found=found), inference.was_used
+    )
 
 
 def _advice(spec: DryRunSpec, replay: Replay) -> list[str]:
@@ -293,6 +298,7 @@ def _summary_of(run: Checked) -> DryRunSummary:
         run.verdict.found.summary.ops_checked,
         run.verdict.found.summary.ops_unverified,
         run.verdict.collectives_matched,
+        run.inferred,
     )
 
 

@@ -42,8 +42,9 @@ class StageVerdicts:
                     found.add((axis, weight))
         for weight, share in shares.items():
             beside = self._forward.beside.get(weight)
-            for axis in self._undecided(weight, share) if beside and beside.in_one_op else ():
-                if any((axis, x) in found or self._varies(x, axis) for x in beside.matrices):
+            matrices = beside.matrices if beside and beside.in_one_op else ()
+            for axis in self._undecided(weight, share):
+                if any((axis, x) in found or self._varies(x, axis) for x in matrices):
                     found.add((axis, weight))
         return iter(found)
 
@@ -150,8 +151,9 @@ class StageVerdicts:
 
     def _find_cuts(self) -> None:
         held = {each.weight for update in self._backward.updates for each in update.held}
-        for event in map(self.trace.events.__getitem__, self._forward.sources_of_losses()):
-            for weight in event.cut or () if isinstance(event, Collective) else ():
+        sources = map(self.trace.events.__getitem__, self._forward.sources_of_losses())
+        for event in (each for each in sources if isinstance(each, Collective)):
+            for weight in event.cut or ():
                 has_gradient = weight in self._backward.arrived
                 if has_gradient or weight in held:
                     self._note(weight, flaws.cut_off(event, has_gradient=has_gradient))

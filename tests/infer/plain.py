@@ -1,0 +1,106 @@
+"""What the examples use of `spmd_types`, as people write it by hand, with plain Functions."""
+
+import contextlib
+import fnmatch
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+P, R, V = "PRV"
+_meshes = []
+
+
+class S(NamedTuple):
+    dim: int
+
+
+def stripped(source):
+    source = source.replace("import spmd_types as", "import plain as")
+    return source.replace("from spmd_types ", "from plain ")
+
+
+def _group(group):
+    return _meshes[-1].get_group(group) if isinstance(group, str) else group
+
+
+def _gathered(x, group, dim):
+    whole = x.new_empty(group.size(), *x.shape)
+    dist.all_gather(list(whole), x.contiguous(), group=group)
+    return whole.movedim(0, dim).flatten(dim, dim + 1)
+
+
+def _scattered(x, group, dim):
+    parts = [each.contiguous() for each in x.chunk(group.size(), dim)]
+    own = torch.empty_like(parts[0])
+    dist.reduce_scatter(own, parts, group=group)
+    return own
+
+
+def _exchanged(x, group, joined, cut):
+    parts = torch.stack(x.chunk(group.size(), cut))
+    received = torch.empty_like(parts)
+    dist.all_to_all_single(received, parts, group=group)
+    return torch.cat(list(received), joined)
+
+
+class Move(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, there, back):
+        ctx.back = back
+        return there(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.back(grad), None, None
+
+
+def all_gather(x, group, src, dst, **options):
+    how = _group(group), src.dim
+    return Move.apply(x, lambda x: _gathered(x, *how), lambda x: _scattered(x, *how))
+
+
+def reduce_scatter(x, group, src, dst):
+    how = _group(group), dst.dim
+    return Move.apply(x, lambda x: _scattered(x, *how), lambda x: _gathered(x, *how))
+
+
+def all_to_all(x, group, src, dst):
+    there, back = (_group(group), src.dim, dst.dim), (_group(group), dst.dim, src.dim)
+    return Move.apply(x, lambda x: _exchanged(x, *there), lambda x: _exchanged(x, *back))
+
+
+def all_reduce(x, group, dst):
+    dist.all_reduce(x := x.clone(), group=_group(group))
+    return x
+
+
+def convert(x, group, src, dst):
+    return x.chunk(group.size(), dst.dim)[group.rank()]
+
+
+def assert_type(x, types):
+    return x
+
+
+def annotate(model, layout):
+    for name, parameter in model.named_parameters():
+        kinds = [each["tp"] for pattern, each in layout.items() if fnmatch.fnmatch(name, pattern)]
+        parameter.is_shard = isinstance(kinds[-1], S)
+    return model
+
+
+def maybe_get_axis_local_type(parameter, axis):
+    return V if parameter.is_shard else R
+
+
+def set_current_mesh(mesh):
+    _meshes.append(mesh)
+    return contextlib.nullcontext()
+
+
+def typecheck(**options):
+    return contextlib.nullcontext()
+
+
+no_typecheck = typecheck
