@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint docs clients
 
 demo: $(VENV)/installed
-	$(BIN)/python examples/demo.py
+	! $(BIN)/spmd-types verify --nproc 2 examples/ddp.py --fault
+	$(BIN)/spmd-types check --world-size 16384 examples/llama_405b.py
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -n 2 --dist loadfile

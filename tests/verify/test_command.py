@@ -108,3 +108,10 @@ def test_bad_options_are_refused(cli, arguments, says):
     ran = cli("verify", *arguments)
     assert (ran.status, ran.out) == (2, "")
     assert says in ran.err
+
+
+def test_the_readme_shows_what_is_found(cli, monkeypatch):
+    command, *shown = (ROOT / "README.md").read_text().split("```")[1].splitlines()[1:]
+    monkeypatch.chdir(ROOT)
+    ran = cli(*command.split()[2:])
+    assert ran.status == 1 and set(shown) <= set(ran.out.splitlines()), ran.out
