@@ -16,7 +16,7 @@ from .._dryrun.records import Replay
 from .._script.merge import Found
 from .solving.axes import MOST_REPLAYS, Axes
 from .solving.conclusion import Inferred, infer
-from .trace import Trace
+from .trace import Arrival, Trace
 
 _TRACE: Final = "trace"
 # Types only warn of this, and inference says what comes of it.
@@ -55,6 +55,8 @@ class Inference:
         trace: Trace | None = first.observed.get(_TRACE)
         if trace is None or trace.obstacle or not first.finished:
             return []
+        if not any(type(each) is Arrival for each in trace.events):
+            return []
         self._axes = Axes(trace, first.groups, self._world_size)
         return self._axes.ranks_to_replay()
 
@@ -67,6 +69,8 @@ class Inference:
             return found
         wanted = self.ranks_to_replay(replays[0])
         obstacle = next(filter(None, (each.obstacle for each in traces.values())), None)
+        if not (obstacle or self._axes):
+            return found
         if not (obstacle or wanted):
             obstacle = f"its stages and axes would take more than {MOST_REPLAYS} replays"
         elif not (obstacle or traces.keys() >= set(wanted)):

@@ -112,7 +112,7 @@ def clipped(mesh, is_local, audit):
         squares = shard.grad.square().sum()
         if not is_local:
             dist.all_reduce(squares)
-        scale = 1 / squares.sqrt().item()
+        (scale,) = [1 / squares.sqrt().item()]  # Types do not follow it through a list.
         for parameter in (shard, norm):
             parameter.grad.mul_(scale)
         optimizer.step()

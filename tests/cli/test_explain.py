@@ -77,7 +77,8 @@ def test_examples_under_their_command(entry, cli):
 
     def codes(example):
         ran = cli(command, "--format", "json", *arguments, files={"example.py": example})
-        return ran.status, {found["code"] for found in ran.diagnostics}
+        # Those for `run` are too short to train.
+        return ran.status, set(ran.codes) - ({"SPMD706"} if command == "run" else set())
 
     assert codes(entry.faulty)[1] == {entry.code.id}
     assert codes(entry.fixed) == (0, set())

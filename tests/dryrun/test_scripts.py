@@ -24,8 +24,8 @@ TYPED = """
 def test_ddp_with_loader_scaler_and_clipping(check, options, settings):
     script = f"""
         from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-        torch.manual_seed(0)
-        torch.cuda.manual_seed_all(0)
+        torch.manual_seed(rank)
+        torch.cuda.manual_seed_all(rank)
         torch.backends.cudnn.benchmark = True
         torch.backends.cuda.matmul.allow_tf32 = True
         data = TensorDataset(torch.randn(256, 3, 8, 8), torch.randint(10, (256,)))
@@ -218,7 +218,7 @@ def test_saving_leaves_real_checkpoints_alone(check, options, tmp_path):
         optimizer.step()
     """
     ran = check(NCCL, TYPED, script, options=options)
-    assert (ran.status, ran.codes) == (0, ["SPMD706"]), ran.err  # The model has no types.
+    assert (ran.status, ran.codes) == (0, []), ran.err
     assert ran.summary["held_back"] == ["best.pt", "kept.pt", "last.pt", "other.pt"]
     assert (tmp_path / "last.pt").read_text() == "precious"
     assert {path.name for path in tmp_path.iterdir()} == {".git", "last.pt", "train.py"}

@@ -80,6 +80,9 @@ def _tally(program, claims, counts):
         if statement.is_assignment:
             made = oracle.values(statement.target)
             world.first_values[id(made[0])] = [each.detach().clone() for each in made]
+        if line.startswith(("raw_all_gather", "raw_reduce_scatter", "raw_all_to_all")):
+            # The simulation does not differentiate these.
+            world.is_moot |= oracle.ranks[0][statement.operands[-1]].requires_grad
         is_write = not statement.is_assignment and FUNCTIONS.isdisjoint(statement.calls)
         if is_write or "inplace" in line:
             world.is_moot |= _has_two_histories(oracle.ranks[0], statement.target)

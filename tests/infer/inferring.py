@@ -1,5 +1,6 @@
 """Inference in this process: each rank is traced in turn, on a fake process group."""
 
+import gc
 import linecache
 import math
 
@@ -31,9 +32,13 @@ def traced(step, args, mesh, rank):
 
 
 def inferred(step, *args, mesh=DP):
-    first, groups = traced(step, args, mesh, 0)
-    axes = Axes(first, groups, math.prod(mesh.values()))
-    others = {rank: traced(step, args, mesh, rank)[0] for rank in axes.ranks_to_replay() if rank}
+    gc.freeze()  # Names are searched for on the heap, which is large under pytest.
+    try:
+        first, groups = traced(step, args, mesh, 0)
+        axes = Axes(first, groups, math.prod(mesh.values()))
+        others = {r: traced(step, args, mesh, r)[0] for r in axes.ranks_to_replay() if r}
+    finally:
+        gc.unfreeze()
     return infer({0: first, **others}, axes)
 
 

@@ -167,7 +167,7 @@ while True:
 def little(command, tmp_path_factory):
     script = tmp_path_factory.mktemp("script") / "little.py"
     script.write_text(LITTLE)
-    return command("check", "--world-size", 2, script)
+    return command("check", "--no-infer", "--world-size", 2, script)
 
 
 def focused(page):

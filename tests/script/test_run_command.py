@@ -31,7 +31,7 @@ def train(faults):
     loss = spmd.assert_type(model(x).sum(), {"dp": spmd.P})
     loss.backward()
     if is_last and "type" in faults:
-        loss.exp()
+        spmd.assert_type(x * 1, spmd.P).exp()
     if is_last and "raise" in faults:
         raise KeyError("planted")
     if is_last and "kill" in faults:
@@ -103,7 +103,7 @@ def test_findings_of_all_ranks_are_merged(run):
     assert status == 1
     assert places(report) == [
         ("SPMD601", 'spmd.assert_type(model.weight, {"dp": spmd.R})'),
-        ("SPMD103", "loss.exp()"),
+        ("SPMD103", "spmd.assert_type(x * 1, spmd.P).exp()"),
     ]
     assert report["diagnostics"][1]["notes"][-1] == "on rank 1"
 

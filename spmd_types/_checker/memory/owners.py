@@ -24,6 +24,7 @@ from ..._runtime import memory
 from ..._runtime.naming import quoted_name
 from ..._runtime.scope import Phase, Scope, current_scope, fail
 from ..._runtime.tags import Origin, origin_of, own_type
+from ..._torch.functorch import unwrapped
 from ..._torch.private import DisableTorchFunction
 from ..traffic import traffic_of
 from ..verdict import doubts
@@ -119,8 +120,8 @@ def is_own_share(scope: Scope, target: Tensor, axis: MeshAxis) -> bool:
         return False
     if traffic_of(scope).has_owners(axis):
         return True
-    whole = target.untyped_storage().nbytes() // target.element_size()
-    return whole == target.numel() * axis.size()
+    plain = unwrapped(target)
+    return plain.untyped_storage().nbytes() == plain.nbytes * axis.size()
 
 
 def note_share_written(

@@ -131,6 +131,7 @@ class Tracer(Observer):
             with self._writer.aside():
                 model = largest_model_around(call.module)
                 self._tree.add(model)
+                self._weights.note_placements(model)
                 kinds = {base.__name__ for x in model.modules() for base in type(x).mro()}
                 is_sharded = not kinds.isdisjoint(("FSDPModule", "FullyShardedDataParallel"))
                 wrappers = {"DDP": "DistributedDataParallel" in kinds, "FSDP": is_sharded}

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from ..._checker.modules import ModuleTree, paths_in
 from ..._runtime.naming import all_root_modules, variable_name
+from ..._runtime.tags import is_dtensor
 from ..._verify.recording.weights import declared_groups
 from ..._verify.recording.writer import local_part
-from ..trace import Weight, WeightRead
+from ..trace import Group, Weight, WeightRead
 from .writer import TraceWriter
 
 
@@ -24,11 +25,18 @@ class Weights:
         # A weak reference would stop `Module.to` from swapping a parameter.
         self._numbers: dict[int, tuple[Tensor, int]] = {}
         self._paths: dict[int, tuple[Tensor, str]] = {}
+        self._copied_over: dict[str, list[Group]] = {}
         self._unplaced: set[int] = set()
         self._read: dict[int, tuple[int, int]] = {}
 
     def known(self, tensor: Tensor) -> int | None:
         return self._numbers.get(id(tensor), (None, None))[1]
+
+    def note_placements(self, model: nn.Module) -> None:
+        """FSDP's forward reads a plain tensor in place of each DTensor."""
+        self._learn([model])
+        for each in filter(is_dtensor, model.parameters()):
+            self._copied_over[self._paths[id(each)][1]] = declared_groups(each)[1]
 
     def note_reads(self, tensors: Iterable[Tensor]) -> None:
         for each in tensors:
@@ -66,9 +74,9 @@ class Weights:
             self.path_of(leaf) or variable_name(leaf) or f"parameter #{len(self._numbers)}"
         ]
         shape = tuple(local_part(leaf).shape)
-        return Weight(
-            names, shape, notes.made_at, notes.is_random, notes.is_tied, *declared_groups(leaf)
-        )
+        sharded, copied = declared_groups(leaf)
+        copied += self._copied_over.get(names[0], ())
+        return Weight(names, shape, notes.made_at, notes.is_random, notes.is_tied, sharded, copied)
 
     def name_again(self, leaf: Tensor, number: int) -> None:
         """A search of the heap is slow, and so is left for a weight that has a gradient."""
