@@ -63,7 +63,7 @@ def test_it_stops_once_every_optimizer_has_made_its_steps(check, options, seen):
 def test_it_waits_a_while_for_an_optimizer_that_steps_less_often(check, every, seen, gaps):
     seldom = f"""if name == "b" and (step + 1) % {every}: continue
             print(name)"""
-    ran = check(MESH, TRAINING.replace('print(f"{name}{step}")', seldom))
+    ran = check(MESH, TRAINING.replace('print(f"{name}{step}")', seldom), options=["--no-infer"])
     assert (ran.status, ran.codes) == (0, ["SPMD706"] * gaps)
     assert ran.err.split() == seen.split()
     assert sum("only 0 of 2 steps" in each["reason"] for each in ran.summary["unverified"]) == gaps

@@ -99,6 +99,9 @@ class TapingMode(KernelMode):
         if self._widening:
             args, kwargs = self._widening.operands(traits, args, kwargs)
         result = func(*args, **kwargs)
+        if traits.writes and traits.name.startswith("_foreach_"):
+            # Under any dispatch mode PyTorch leaves this out, and a view's gradient goes wrong.
+            torch.autograd.graph.increment_version(traits.written(traits.named(args, kwargs)))
         if finish is not None:
             with writer.aside():
                 finish(result)
