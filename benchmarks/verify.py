@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ROUNDS = 3
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
 WIDTH = 1024
 MILLIONS_PER_LAYER = 12 * WIDTH**2 / 1e6
 VERIFY = (sys.executable, "-m", "spmd_types", "verify", "--fail-on", "warning", "--nproc")

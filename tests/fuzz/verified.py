@@ -91,6 +91,8 @@ def _tape_all(mesh, cases, folder):
             )
         except Exception as error:
             failures[case.seed] = "".join(traceback.format_exception(error, limit=-8))
+    for group in groups.values():  # Each has threads of its own.
+        dist.destroy_process_group(group)
     return failures
 
 
