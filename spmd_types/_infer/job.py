@@ -80,6 +80,9 @@ class Inference:
         gc.freeze()  # Each collection would walk the traces again.
         try:
             inferred = infer({rank: traces[rank] for rank in wanted}, self._axes)
+        except (LookupError, AssertionError, ValueError) as error:
+            # A backward that raised and was caught leaves a trace that does not add up.
+            return _with_note(found, f"no types were inferred: {error!r} in the trace")
         finally:
             gc.unfreeze()
         if not inferred.parameters:

@@ -217,6 +217,8 @@ class Trace:
     wrappers: set[str] = field(default_factory=set)
     computes_with_dtensors: bool = False
     declares_types: bool = False
+    lacks_indices_from: Site = None
+    """Where it drew more integers than are computed, as in shuffling a large data set."""
     obstacle: str | None = None
     """Why nothing can be inferred from it."""
 

@@ -36,3 +36,23 @@ def test_the_largest_example_with_its_annotations_stripped(cli):
     assert ran.diagnostics[0]["message"].endswith("for `layers.1.mlp_norm.weight`")
     assert "on `tp`" in ran.diagnostics[0]["notes"][0]
     assert ran.summary["parameters"] == {"trained": 21, "verified": 20, "wrong": 1, "unknown": 0}
+
+
+SHUFFLED = """
+import torch
+from torch.utils.data import DistributedSampler
+
+torch.distributed.init_process_group("gloo")
+torch.manual_seed(0)
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+for index in DistributedSampler(range(1_200_000)):
+    model(torch.tensor([[float(index)]])).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_a_shuffle_that_is_not_computed_is_not_taken_for_one_batch(cli):
+    ran = cli("check", "--format", "json", "--world-size", 2, "a.py", files={"a.py": SHUFFLED})
+    assert ran.codes == ["SPMD706"] and "shuffle" in ran.diagnostics[0]["notes"][0]

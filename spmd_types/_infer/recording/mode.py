@@ -37,6 +37,7 @@ from .writer import MOST_EVENTS, TraceWriter
 
 _OVERWRITING: Final = frozenset({"zero", "fill", "normal", "uniform", "random", "exponential"})
 _SELECTING: Final = frozenset({"index", "index_select", "gather", "embedding"})
+_SHUFFLES: Final = frozenset({"randperm", "multinomial"})
 _MASKS: Final = frozenset({"bernoulli", "native_dropout"})
 _UNSCALE: Final = "_amp_foreach_non_finite_check_and_unscale_"
 _RUNNING_STATISTICS: Final = ("running_mean", "running_var")
@@ -146,6 +147,8 @@ class TracingMode(KernelMode):
             given = named.get("other", named.get("scalar"))
             if site and factor and self._numbers.note_use(Use.FACTOR, given):
                 keys, factor = [], 1.0  # It stands for a value that is not known here.
+        if traits.family in _SHUFFLES and is_dataless((written or fresh)[0]):
+            writer.trace.lacks_indices_from = site
         for each in (*written, *fresh):
             notes = writer.notes(each)
             notes.is_blank, notes.writes = traits.allocates, notes.writes + 1

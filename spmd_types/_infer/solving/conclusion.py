@@ -6,12 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.verdict import Doubt, ParameterVerdict, Standing, listed, staged_name
 from ..trace import Trace
 from .axes import Axes, Axis
 from .backward import Backward
-from .flaws import Flaw
+from .flaws import Flaw, doubt
 from .forward import Forward
 from .provenance import equalities
 from .side_by_side import SideBySide, equal_shards
@@ -56,8 +57,16 @@ def infer(traces: Mapping[int, Trace], axes: Axes) -> Inferred:
             equal_shards(names, random[0][1].site, axes.name({x for x, _ in random}))
         )
     beside = (found for each in backwards for found in SideBySide(each, axes).findings(traces))
-    diagnostics += {each.code: each for each in reversed(list(beside))}.values()
-    return Inferred(diagnostics, [_verdict(name, flaw, axes) for name, flaw in flawed.items()])
+    by_code = {each.code: each for each in reversed(list(beside))}
+    shuffled_at = traces[axes.bases[0]].lacks_indices_from
+    if shuffled_at and by_code.pop(Code.SAME_BATCH.id, None):
+        reason = (
+            "this shuffle is too large to be computed here, so every rank seems to read one batch"
+        )
+        unclear = doubt(reason, shuffled_at, remedy="check it with a smaller data set")
+        flawed = {name: flaw or unclear for name, flaw in flawed.items()}
+    parameters = [_verdict(name, flaw, axes) for name, flaw in flawed.items()]
+    return Inferred([*diagnostics, *by_code.values()], parameters)
 
 
 def _named(stages: Sequence[StageVerdicts]) -> Iterator[tuple[str, Flaw | None]]:
