@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test lint docs clients
 
-demo: $(VENV)/installed
+demo: $(BIN)/spmd-types
 	! $(BIN)/spmd-types verify --nproc 2 examples/ddp.py --fault
 	$(BIN)/spmd-types check --world-size 16384 examples/llama_405b.py
 
@@ -29,6 +29,11 @@ clients: .venv-clients/installed .venv-frameworks/installed .venv-deepspeed/inst
 	.venv-clients/bin/python clients/stacks.py clients
 	.venv-frameworks/bin/python clients/stacks.py frameworks
 	.venv-deepspeed/bin/python clients/stacks.py deepspeed
+
+# With the torch of the tests, so that `make test` does not download another.
+$(BIN)/spmd-types:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable . $$(grep -om1 'torch==[0-9.]*' pyproject.toml)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -7,8 +7,8 @@ validation:
   omitted_files: warn
 nav:
   - index.md
-  - Learn: [tutorial.md, concepts.md, verdict.md, guarantees.md]
-  - Commands: [verify.md, ci.md, lint.md, check.md, inference.md, ranks.md, stand-ins.md, scripts.md, profiles.md, report.md]
-  - Guides: [megatron.md, torchtitan.md, data-parallel.md, transforms.md, migration.md]
-  - Reference: [api.md, collectives.md, functions.md, operations.md, diagnostics.md]
-  - Inside: [architecture.md, soundness.md, figures.md]
+  - Start: [start.md, stacks.md, verdict.md, glossary.md]
+  - Commands: [verify.md, check.md, inference.md, lint.md, ranks.md, scripts.md, ci.md, report.md, profiles.md]
+  - Annotations: [concepts.md, data-parallel.md, megatron.md, functions.md, migration.md]
+  - Reference: [api.md, collectives.md, operations.md, diagnostics.md, figures.md]
+  - Contributing: [architecture.md, integrations.md]

@@ -61,6 +61,12 @@ def typecheck(
 
     Arguments that are left out are as in the enclosing block.
 
+    A step may span several blocks. A parameter's verdict belongs to the block that updates it, and
+    `summary.parameters.warning()` gives the warning that a command would print. A gradient that is
+    reduced between two blocks has no known type in the second.
+
+    Parts of autograd are patched while any thread is checking, which slows other threads a little.
+
     Args:
         strict_mode: "strict", the default, refuses an operand that has no type on an axis in
             play. "permissive" counts the op as unverified.

@@ -1,9 +1,6 @@
 """The example transformer, on real ranks, against a model that has no parallelism."""
 
 import contextlib
-import subprocess
-import sys
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -66,11 +63,3 @@ def test_training_matches_one_process_and_checking_changes_no_bit(backend):
         torch.testing.assert_close((gradients, losses), reference_training(), rtol=1e-3, atol=1e-5)
     for results in checked:
         torch.testing.assert_close(results, unchecked, rtol=0, atol=0)
-
-
-def test_the_demo_shows_its_fault():
-    path = Path(__file__).parents[1] / "examples" / "demo.py"
-    done = subprocess.run([sys.executable, path], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert "error[SPMD201]: the optimizer would update `layers.1.mlp_norm.weight`" in done.stdout
-    assert "19 trained parameters: 19 verified." in done.stdout

@@ -39,6 +39,11 @@ def assert_matches_reference(
 
     What it returns, and the gradients of the modules that it calls, are put together as their
     types say. `reference`, by default `step` itself, is given a mesh whose axes all have size 1.
+    A result whose type does not say how the ranks combine is a failure.
+
+    `local` checks in local mode, where module outputs that are V are not compared. Use it if each
+    rank takes the mean over its own batch, as under DDP and FSDP. `rtol` and `atol` are relative to
+    each tensor's largest value, and their defaults follow the narrowest dtype seen.
     """
     __tracebackhide__ = True
     reference = step if reference is None else reference

@@ -347,7 +347,15 @@ def run(
     backend: str = "gloo",
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> list[_T]:
-    """Call `fn(device_mesh, *args)` on real local ranks, and return their results in rank order."""
+    """Call `fn(device_mesh, *args)` on real local ranks, and return their results in rank order.
+
+    The mesh is current, and each rank's generators are seeded with its rank. Closures and functions
+    of `__main__` work too. The ranks listen on loopback, and end with this process.
+
+    An exception of `fn` is raised here, with a `RankError` as its `__cause__`. `sys.exit` gives
+    `RankError`, a process that ends `RankDied`, and a call that takes too long `RankTimeout`. The
+    first failure wins over those that it led to.
+    """
     __tracebackhide__ = True
     return shared_pool(world_size_of(mesh), backend).run(fn, *args, mesh=mesh, timeout=timeout)
 

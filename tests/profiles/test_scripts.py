@@ -52,6 +52,9 @@ def test_a_recorded_script_passes_at_scale_and_its_fault_is_named(cli, tmp_path,
     assert "spmd" not in source and source.count(fault[0]) == 1
     recorded = cli("run", "--nproc", ranks, "--record", "p.json", "--format", "json", script)
     assert (recorded.status, recorded.diagnostics) == (0, []), recorded.err
+    page = (ROOT / "docs" / "profiles.md").read_text()
+    if name == "data_parallel":
+        assert page.split("```text\n")[1].split("```")[0] in cli("profile", "show", "p.json").out
 
     options = ["--world-size", 64, "--profile", "p.json", "--format", "json", "--ranks", 63]
     passed = cli("check", *options, script, *arguments)
@@ -134,8 +137,3 @@ def test_a_configuration_finds_its_profile_from_any_folder(cli, tmp_path, monkey
     (tmp_path / "below").mkdir()
     monkeypatch.chdir(tmp_path / "below")
     assert [each["code"] for each in cli("check", "--format", "json").diagnostics] == ["SPMD201"]
-
-
-def test_the_manual_shows_a_script_that_is_tested():
-    page = ROOT / "docs" / "profiles.md"
-    assert (SCRIPTS / "data_parallel.py").read_text() in page.read_text()

@@ -1,4 +1,14 @@
-"""Which dim of a varying tensor an axis shards. Without evidence, or with two answers, none."""
+"""Which dim of a varying tensor an axis shards. Without evidence, or with two answers, none.
+
+Dims are followed through the first two backward passes, so evidence about one tensor holds for all
+that line up with it. In order of weight, the evidence is:
+
+- a declared type, or a DTensor's placement;
+- slices that follow each other from rank to rank, as in `whole.chunk(n, 1)[rank]`;
+- a collective that joins or divides the dim;
+- an op that sums over the dim, with a collective that completes the sum;
+- that dim 0 of a model's input is the only one that its ops could take in pieces.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Which axis of a recorded job is a pipeline, and which stage holds a tensor."""
+"""Which axis of a recorded job is a pipeline, and which stage holds a tensor.
+
+An axis is a pipeline if `torch.distributed.pipelining` runs on it, or if all its ranks run backward
+and only some start from a loss. On that axis everything is V.
+"""
 
 from __future__ import annotations
 

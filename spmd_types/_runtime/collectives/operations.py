@@ -30,7 +30,12 @@ def all_reduce(
     async_op: bool = False,
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
-    """Sum or average `x` over the ranks of `axis`, giving R or I."""
+    """Sum or average `x` over the ranks of `axis`, giving R or I.
+
+    `op="avg"` divides by the number of ranks, in forward and in backward. `inplace` overwrites and
+    returns `x`. Otherwise `async_op` returns a tensor that waits at its first use, and averaging or
+    casting the result counts as a use.
+    """
     options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
     return invoke("all_reduce", x, axis, src, dst, options, reduction=op, inplace=inplace)
 
@@ -49,7 +54,12 @@ def all_gather(
     async_op: bool = False,
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
-    """Stack (V) or concatenate (`S(d)`) every rank's `x`, giving R or I."""
+    """Stack (V) or concatenate (`S(d)`) every rank's `x`, giving R or I.
+
+    V is stacked on `gather_dim`, which defaults to 0. With `S(d)`, `split_sizes` gives each rank's
+    extent along `d`, and pieces travel padded to the longest. `async_op` is as in `all_reduce`,
+    and needs even `S(d)` pieces.
+    """
     options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
     layout = GivenDims(None, gather_dim, None, split_sizes)
     return invoke("all_gather", x, axis, src, dst, options, layout)
@@ -70,7 +80,11 @@ def reduce_scatter(
     async_op: bool = False,
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
-    """Sum or average `x` over ranks, and keep this rank's index (V) or piece (`S(d)`)."""
+    """Sum or average `x` over ranks, and keep this rank's index (V) or piece (`S(d)`).
+
+    The index is of `scatter_dim`, which defaults to 0. `op` is as in `all_reduce`, and
+    `split_sizes` and `async_op` are as in `all_gather`.
+    """
     options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
     layout = GivenDims(scatter_dim, None, split_sizes, None)
     return invoke("reduce_scatter", x, axis, src, dst, options, layout, reduction=op)
@@ -92,7 +106,15 @@ def all_to_all(
     async_op: bool = False,
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
-    """Send piece k of `x` to rank k, and join the pieces that arrive."""
+    """Send piece k of `x` to rank k, and join the pieces that arrive.
+
+    V to V         unbinds `split_dim`, and stacks on `concat_dim`. Both default to 0.
+    S(i) to S(j)   cuts dim j, and concatenates along i.
+    S(i) to V      cuts dim i, and concatenates along `concat_dim`.
+    V to S(j)      cuts `split_dim`, and concatenates along j.
+
+    `input_split_sizes` and `output_split_sizes` are the rows sent to and received from each rank.
+    """
     options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
     layout = GivenDims(split_dim, concat_dim, input_split_sizes, output_split_sizes)
     return invoke("all_to_all", x, axis, src, dst, options, layout)
@@ -111,7 +133,19 @@ def convert(
     async_op: bool = False,
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
-    """Change the type without communicating. The meaning stays; the local data may change."""
+    """Change the type without communicating. The meaning stays; the local data may change.
+
+    Types             Forward                           Backward
+    I to R            nothing                           all_reduce
+    R to I *          nothing                           keep on rank 0, zeros elsewhere
+    I to V or S(d)    keep this rank's index or piece   all_gather
+    R to V or S(d)    keep this rank's index or piece   put it among zeros
+    R to P            keep on rank 0, zeros elsewhere   the same
+    I to P *          keep on rank 0, zeros elsewhere   nothing
+    V or S(d) to P *  put it among zeros                keep this rank's index or piece
+
+    Pairs marked * are rarely what is meant, and need `expert_mode=True`.
+    """
     options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
     return invoke("convert", x, axis, src, dst, options, expert_mode=expert_mode)
 
@@ -129,7 +163,16 @@ def reinterpret(
     async_op: bool = False,
     backward_options: Mapping[str, object] | None = None,
 ) -> torch.Tensor:
-    """Change the type without communicating. The local data stays; the meaning may change."""
+    """Change the type without communicating. The local data stays; the meaning may change.
+
+    Types               The value now means          Backward
+    V to P              the sum over ranks           nothing
+    R to V *, I to V    one copy for each rank       nothing from R; all_reduce from I
+    R to P *, I to P    N times as much, on N ranks  nothing from R; all_reduce from I
+    R to I *, I to R *  the same                     as `convert`
+
+    Pairs marked * are rarely what is meant, and need `expert_mode=True`.
+    """
     options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
     return invoke("reinterpret", x, axis, src, dst, options, expert_mode=expert_mode)
 
@@ -149,7 +192,12 @@ def redistribute(
     """Go from `src` to `dst` by whichever operation keeps the meaning.
 
     Without `axis`, each is a `PartitionSpec`, a dict of types, or both, and the move is planned
-    over all their axes. An axis that only one side mentions is R on the other.
+    over all their axes. An axis that only one side mentions is R on the other, and an axis that
+    neither mentions is left alone.
+
+    The plan is greedy. It slices and scatters first, exchanges where it can, gathers last, and
+    all-reduces where the local tensor is smallest. Axes that move together on one dim must nest in
+    the order of the mesh. No group is ever created, since every rank would have to take part.
     """
     options = CollectiveOptions(op_dtype, out_dtype, async_op, backward_options)
     if axis is None:
