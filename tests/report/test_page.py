@@ -299,7 +299,7 @@ def test_perfetto_loads_every_event_of_the_trace(browser, faulty):
     def serve(route):
         name = route.request.url.removeprefix(PERFETTO) or "index.html"
         path = faulty.folder / "trace.json" if name == "localtrace" else site / name
-        if name == "vizviewer_info":  # This build then opens `localtrace`.
+        if name in ("vizviewer_info", "file_info"):  # This build then opens `localtrace`.
             route.fulfill(json={})
         elif path.is_file():
             route.fulfill(path=path)
@@ -311,7 +311,7 @@ def test_perfetto_loads_every_event_of_the_trace(browser, faulty):
         context.route_web_socket("**", lambda socket: socket.close())
         page = context.new_page()
         page.goto(PERFETTO)
-        page.wait_for_function("() => window.app?.trace", timeout=120_000)
+        page.wait_for_function("() => window.app?.trace", timeout=60_000)
 
         def count(rows):
             ask = "async sql => (await app.trace.engine.query(sql)).firstRow({n: 0}).n"
