@@ -11,6 +11,7 @@ import spmd_types  # For `Audit`, which it loads only when asked.
 
 from ._checker.context import Checking, SpmdTypeMode, StrictMode
 from ._checker.events import Observer
+from ._checker.schedule.schedule import Timetable
 from ._core.diagnostics.findings import Findings
 from ._runtime.control import is_type_checking, local_map, no_typecheck
 from ._runtime.scope import OnError
@@ -31,6 +32,8 @@ def typecheck(
     profile: str | os.PathLike[str] | Mapping[str, object] | None = None,
     report: str | os.PathLike[str] | None = None,
     hardware: Mapping[str, float] | None = None,
+    steps: int | None = None,
+    every: int | None = None,
 ) -> Checking[None]: ...
 @overload
 def typecheck(
@@ -43,6 +46,8 @@ def typecheck(
     profile: str | os.PathLike[str] | Mapping[str, object] | None = None,
     report: str | os.PathLike[str] | None = None,
     hardware: Mapping[str, float] | None = None,
+    steps: int | None = None,
+    every: int | None = None,
 ) -> Checking[Findings]: ...
 @overload
 def typecheck(function: _F, /) -> _F: ...
@@ -56,6 +61,8 @@ def typecheck(
     profile: str | os.PathLike[str] | Mapping[str, object] | None = None,
     report: str | os.PathLike[str] | None = None,
     hardware: Mapping[str, float] | None = None,
+    steps: int | None = None,
+    every: int | None = None,
 ) -> object:
     """Check a block or a function: its forward, its backward and its updates.
 
@@ -79,7 +86,13 @@ def typecheck(
             what has no annotation. `strict_mode` is then "permissive" by default.
         report: a folder, to which a page, a trace and a memory snapshot go when the block ends.
         hardware: figures from which the report estimates its times, such as {"tflops": 400}.
+        steps: check only this many steps at the start, and then leave the program alone.
+        every: come back for each step whose number is a multiple of this. `steps` is then 1 by
+            default. Of nested blocks, the outermost decides on both.
     """
+    for name, count in (("steps", steps), ("every", every)):
+        if count is not None and (type(count) is not int or count < 1):
+            raise ValueError(f"`{name}` must be a positive number of steps, got {count!r}")
     if hardware is not None and report is None:
         raise TypeError("`hardware` is for a report; pass report=DIR too")
     if callable(strict_mode):
@@ -99,4 +112,11 @@ def typecheck(
 
     if profile is not None and strict_mode is None:
         strict_mode = "permissive"
-    return Checking(strict_mode, local, on_error=on_error, backward=backward, observers=observers)
+    return Checking(
+        strict_mode,
+        local,
+        on_error=on_error,
+        backward=backward,
+        observers=observers,
+        timetable=Timetable(steps, every) if steps or every else None,
+    )

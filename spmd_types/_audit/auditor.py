@@ -35,16 +35,20 @@ from .store import AuditStore
 _CALLS_PER_BATCH = 256
 # Giving up on a slow rank is safe, since the last to finish makes the comparison.
 _VERDICT_SECONDS = 30.0
+_RETURN_SECONDS = 30.0
 
 
 class Auditor:
     """It joins the other ranks once there is a process group, which may be inside the block."""
 
-    def __init__(self, settings: Audit) -> None:
+    def __init__(self, settings: Audit, steps_before: int = 0) -> None:
         session = current_scope().session
         assert session is not None
         self.settings, self._session = settings, session
-        self.traffic = Traffic(self.heartbeat, self._written, self._called, session.unverified)
+        self.traffic = Traffic(
+            self.heartbeat, self._written, self._called, session.unverified, not steps_before
+        )
+        self._steps_before, self._watching = steps_before, contextlib.ExitStack()
         Lockstep.blocks += 1
         self._block, self._thread = Lockstep.blocks, threading.get_ident()
         self._joined: tuple[Heartbeat, ValueSampler] | None = None
@@ -56,6 +60,7 @@ class Auditor:
             audit_store = AuditStore(self._block, self.settings.timeout)
             in_flight, unverified = self.traffic.is_in_flight, self._session.unverified
             values = ValueSampler(audit_store, self.settings, self._thread, in_flight, unverified)
+            values.start_after(self._steps_before)
             self._joined = Heartbeat(audit_store, self._thread), values
         return self._joined[0] if self._joined else None
 
@@ -80,11 +85,10 @@ class Auditor:
     def running(self) -> Iterator[None]:
         self.heartbeat()
         try:
-            with (
-                self._joining_at_init(),
-                self.traffic.intercepted(),
-                register_optimizer_step_pre_hook(self._before_update),
-            ):
+            with self._watching as watching:
+                watching.enter_context(self._joining_at_init())
+                watching.enter_context(self.traffic.intercepted())
+                watching.enter_context(register_optimizer_step_pre_hook(self._before_update))
                 try:
                     yield
                 except SystemExit as ending:
@@ -98,6 +102,13 @@ class Auditor:
         finally:
             if self._joined:
                 self._joined[0].close()
+
+    def step_aside(self) -> None:
+        """Stop watching. The last update is compared when `running` ends."""
+        self._watching.close()
+        if self._joined:
+            self._joined[0].step_aside()
+            self._joined[1].takes_buffers = False
 
     def _joining_at_init(self) -> contextlib.AbstractContextManager[None]:
         """So that even a rank that calls no collective can say when it leaves."""
@@ -173,6 +184,8 @@ class Auditor:
         heartbeat.listen()
         heartbeat.check()
         heartbeat.matcher.close()
+        if heartbeat.matcher.has_let_go:
+            self._unverified("some calls are not matched, since ranks end a step at different ones")
 
     def _await_verdict(self, heartbeat: Heartbeat, comparison: AxisComparison) -> bool:
         audit_store, next_look = heartbeat.audit_store, time.monotonic() + 0.1
@@ -216,6 +229,17 @@ class Auditor:
 
     def _unverified(self, reason: str) -> None:
         self._session.findings._add_unverified(reason, None)
+
+
+def come_back_together(step: int, settings: Audit) -> bool:
+    """If some ranks matched calls that others made unaudited, they would wait for ever."""
+    if not _has_other_ranks():
+        return True
+    try:
+        audit_store = AuditStore(Lockstep.blocks, settings.timeout)
+        return audit_store.meet(f"return/{step}", min(_RETURN_SECONDS, settings.timeout))
+    except dist.DistError:
+        return False
 
 
 def _has_other_ranks() -> bool:

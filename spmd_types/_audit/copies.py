@@ -63,10 +63,14 @@ class Courses:
     """Groups within which the program sends tensors to chosen ranks: to stages, or to experts."""
     splitting: set[Ranks] = field(default_factory=set)
     """Groups whose collectives autograd sees, as those of tensor parallelism are."""
+    steps_before: int | None = None
+    """If checking has left, how many steps had been made when the parameters were last read."""
 
 
 class CopyWatcher(Observer):
     """It holds the tensors of one step, which may be out of the program's scope when it ends."""
+
+    follows_later_steps = True
 
     def __init__(self, settings: Audit) -> None:
         self._settings, self._courses, self._findings = settings, Courses(), Findings()
@@ -79,6 +83,7 @@ class CopyWatcher(Observer):
         self._counted: set[int] = set()
         self._updated: dict[int, Fingerprint | None] = {}
         """Each just after its last update."""
+        self._has_left = self._has_given_up = False
 
     def result(self) -> Courses:
         names = self._findings._parameters()
@@ -88,12 +93,26 @@ class CopyWatcher(Observer):
     def on_enter(self) -> None:
         self._findings = session_of(current_scope()).findings
 
+    def on_leave(self) -> None:
+        self._has_left = True
+
+    def after_leaving(self) -> None:
+        self._counted.clear()
+        self._settle(is_used=True, is_last=True)
+        self._leaves, self._first = {}, {}
+
+    def on_return(self) -> None:
+        schedule = session_of(current_scope()).schedule
+        self._has_given_up = schedule is not None and not schedule.are_ranks_in_step
+
     def on_exit(self, error: BaseException | None) -> None:
         if error is None:
-            self._settle(is_used=False)
+            self._settle(is_used=False, is_last=True)
         self._leaves, self._due = {}, {}
 
     def before_backward(self, roots: Sequence[Any]) -> None:
+        if self._has_given_up:
+            return
         if not in_backward():
             self._settle(is_used=True)
             self._counted.clear()
@@ -113,7 +132,7 @@ class CopyWatcher(Observer):
             leaf = update.tensor if is_itself else self._leaves[key]
             self._followed[key] = _new_course(leaf, *_read([self._first.get(key)]))
         held = update.tensor if is_itself else self._leaves.get(key)
-        if held is None or (course := self._followed.get(key)) is None:
+        if held is None or self._has_given_up or (course := self._followed.get(key)) is None:
             return
         course.updates += key not in self._counted
         self._counted.add(key)
@@ -143,8 +162,10 @@ class CopyWatcher(Observer):
         elif _is_in_autograd(collective) and not CALLER.is_pytorchs_collective:
             self._courses.splitting.add(_ranks_of(collective.group))
 
-    def _settle(self, *, is_used: bool) -> None:
-        keys = [key for key in self._due if self._is_sampled(key) or not is_used]
+    def _settle(self, *, is_used: bool, is_last: bool = False) -> None:
+        keys = [key for key in self._due if self._is_sampled(key) or is_last]
+        if keys and self._has_left and (schedule := session_of(current_scope()).schedule):
+            self._courses.steps_before = schedule.done
         now = _read([self._fingerprint(self._due.pop(key)) for key in keys])
         then = _read([self._updated.pop(key, None) for key in keys])
         for key, reading, updated in zip(keys, now, then, strict=True):

@@ -90,6 +90,17 @@ def hindrance(audit_store: AuditStore, slot: Slot, mine: Status) -> Failure | No
     return Failure(found, bool(dead or failed))
 
 
+def is_made_unaudited(audit_store: AuditStore, slot: Slot) -> bool:
+    """Whether a rank has gone on to its unchecked steps, and will make the call there."""
+    channel = slot.channel
+    return any(
+        each.is_away
+        and each.block == audit_store.block
+        and not _has_come(audit_store, each, channel.name, slot.number)
+        for each in audit_store.statuses(channel.ranks).values()
+    )
+
+
 def store_lost(error: Exception, location: Location | None) -> Failure:
     code = Code.RANK_MISSING
     message = "the job's store does not answer, so rank 0 or its launcher has probably ended"

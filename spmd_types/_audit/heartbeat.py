@@ -27,7 +27,7 @@ class Heartbeat:
         self._failure: Failure | None = None
         self._is_raised = False
         self._ending: str | None = None
-        self._has_failed = False
+        self._has_failed = self._is_away = False
         self._tick = max(_TICK_SECONDS, 2 * audit_store.world_size / _STORE_CALLS_A_SECOND)
         self._next_look: dict[Slot, float] = {}
         self._publishing = threading.Lock()
@@ -60,6 +60,11 @@ class Heartbeat:
         self._ending, self._has_failed = ending, has_failed
         self._publish()
 
+    def step_aside(self) -> None:
+        """Tell the others that this rank's further calls are not matched."""
+        self._is_away = True
+        self._publish()
+
     def close(self) -> None:
         self._closed.set()
         self._watcher.join()
@@ -74,7 +79,8 @@ class Heartbeat:
     def _publish(self) -> Status:
         with self._publishing:
             stack = [str(locate(frame)) for frame in user_frames(self._thread)]
-            status = Status(self.audit_store.block, stack, self._ending, self._has_failed)
+            block = self.audit_store.block
+            status = Status(block, stack, self._ending, self._has_failed, self._is_away)
             self.matcher.fill(status)
             self.audit_store.publish(status)
         return status
@@ -105,7 +111,10 @@ class Heartbeat:
             self._next_look[slot] = now + pause
             if not self.matcher.refresh(slot):
                 failure = hangs.hindrance(self.audit_store, slot, status)
-                if failure and not self.matcher.refresh(slot):
+                # Asked second, so that a rank which leaves in between is not taken for missing.
+                if hangs.is_made_unaudited(self.audit_store, slot):
+                    self.matcher.let_go(slot.channel)
+                elif failure and not self.matcher.refresh(slot):
                     self.announce(failure)
         self.matcher.sweep()
 

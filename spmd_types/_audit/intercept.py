@@ -59,7 +59,9 @@ class Traffic:
         on_write: Callable[[torch.Tensor], None],
         on_call: Callable[[Channel], None],
         unverified: Callable[[str], None],
+        matches_transfers: bool,
     ) -> None:
+        self._matches_transfers = matches_transfers
         self._heartbeat, self._on_write, self._on_call = heartbeat, on_write, on_call
         self._unverified = unverified
         self._owner = threading.get_ident()
@@ -136,6 +138,8 @@ class Traffic:
         if channel is None:
             self._unverified("a process group that torch.distributed does not list is not audited")
             return None
+        if heartbeat.matcher.is_given_up(channel):
+            return None
         signature = signature_of(call, channel.ranks)
         if call.kind in POINT_TO_POINT:
             channel = self._channel_of_transfer(heartbeat, channel, call)
@@ -161,6 +165,9 @@ class Traffic:
     def _channel_of_transfer(
         self, heartbeat: Heartbeat, group: Channel, call: ParsedCall
     ) -> Channel | None:
+        if not self._matches_transfers:  # The other half may have been made in an unchecked step.
+            self._unverified("sends and recvs are matched only in the first checked steps")
+            return None
         me, tag = heartbeat.audit_store.rank, call.tag
 
         def between(sender: int, receiver: int) -> Channel:

@@ -81,6 +81,7 @@ class Matcher:
         self.audit_store = audit_store
         self.channels: dict[object, Channel] = {}
         self.waiting: Slot | None = None
+        self.has_let_go = False
         self._spent: list[str] = []
         self._lock = threading.Lock()
 
@@ -142,6 +143,11 @@ class Matcher:
         if channel.complete < _FOREVER:
             complete = self.audit_store.store.add(f"{channel.name}/complete", _FOREVER)
             self._note_complete(channel, complete)
+
+    def let_go(self, channel: Channel) -> None:
+        """Stop matching on `channel`, on this rank alone."""
+        self.has_let_go = True
+        self._note_complete(channel, _FOREVER)
 
     def is_given_up(self, channel: Channel) -> bool:
         return channel.complete >= _FOREVER

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from .._checker.events import Collective, ModuleCall, Observer
+from .._checker.session import session_of
 from .._core.axis_types import I, R
 from .._core.distributed_calls import SYMMETRIC
 from .._core.mesh_axis import MeshAxis
@@ -17,7 +18,8 @@ from .._core.rules.moves import Move
 from .._core.tensor_type import Content, TensorType
 from .._runtime.memory import type_of
 from .._runtime.mesh.axes import axis_of_group
-from .auditor import Auditor
+from .._runtime.scope import current_scope
+from .auditor import Auditor, come_back_together
 from .intercept import Intent
 from .settings import Audit
 
@@ -29,14 +31,17 @@ _one_at_a_time = threading.Lock()
 class AuditObserver(Observer):
     """Inside another audited block it does nothing, since that one sees everything."""
 
+    follows_later_steps = True
+
     def __init__(self, settings: Audit) -> None:
-        self._settings = settings
+        self._settings, self._earlier = settings, (0, 0)
         self._auditor: Auditor | None = None
         self._block = contextlib.ExitStack()
 
     def result(self) -> tuple[int, int]:
         """How many collectives were matched, and how many values compared."""
-        return self._auditor.counts() if self._auditor else (0, 0)
+        calls, values = self._auditor.counts() if self._auditor else (0, 0)
+        return self._earlier[0] + calls, self._earlier[1] + values
 
     result_so_far = result
 
@@ -47,9 +52,33 @@ class AuditObserver(Observer):
         if _one_at_a_time.acquire(blocking=False):
             with contextlib.ExitStack() as block:
                 block.callback(_one_at_a_time.release)
-                self._auditor = Auditor(self._settings)
-                block.enter_context(self._auditor.running())
-                self._block = block.pop_all()
+                if (steps_before := self._meet_others()) is not None:
+                    self._auditor = Auditor(self._settings, steps_before)
+                    block.enter_context(self._auditor.running())
+                    self._block = block.pop_all()
+
+    on_return = on_enter
+
+    def _meet_others(self) -> int | None:
+        """How many steps came before this stretch, or None if it cannot be audited."""
+        session = session_of(current_scope())
+        if (schedule := session.schedule) is None or not schedule.has_returned:
+            return 0
+        if schedule.are_ranks_in_step and not come_back_together(schedule.done, self._settings):
+            schedule.are_ranks_in_step = False
+            reason = "the audit has ended, since the ranks did not come to step {} together"
+            session.findings._add_unverified(reason.format(schedule.done + 1), None)
+        return schedule.done if schedule.are_ranks_in_step else None
+
+    def on_leave(self) -> None:
+        if self._auditor:
+            self._auditor.step_aside()
+
+    def after_leaving(self) -> None:
+        try:
+            self._block.close()
+        finally:
+            self._earlier, self._auditor = self.result(), None
 
     def on_exit(self, error: BaseException | None) -> None:
         if error is None:

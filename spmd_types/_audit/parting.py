@@ -46,6 +46,8 @@ class Parted(NamedTuple):
 
 
 def find_parted(of_ranks: Mapping[int, Courses], tolerance: float) -> list[Parted]:
+    if len({each.steps_before for each in of_ranks.values()} - {None}) > 1:
+        return []  # They were last read in different steps.
     holders: dict[tuple[int, str], dict[int, Course]] = {}
     for rank, courses in sorted(of_ranks.items()):
         for name, course in courses.by_name.items():

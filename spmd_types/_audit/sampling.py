@@ -53,7 +53,9 @@ class ValueSampler:
         unverified: Callable[[str], None],
     ) -> None:
         self.comparisons: dict[tuple[int, ...], AxisComparison] = {}
-        self.steps = 0
+        self.steps = self._steps_before = 0
+        self.takes_buffers = True
+        """Not after an unchecked forward, which may have changed their types."""
         self.destroyed_groups: list[list[int]] = []
         """The block's last values are taken when it ends, which may be after the teardown."""
         self._audit_store, self._settings, self._thread = audit_store, settings, thread
@@ -76,7 +78,11 @@ class ValueSampler:
 
     @property
     def is_sampling(self) -> bool:
-        return self.steps % self._settings.every == 0
+        return (self.steps - self._steps_before) % self._settings.every == 0
+
+    def start_after(self, steps: int) -> None:
+        """That many have been made, and not all were checked."""
+        self.steps = self._steps_before = steps
 
     def declared(self, tensor: torch.Tensor, before: TensorType | None) -> None:
         equal = _claimed_equal(tensor)
@@ -162,6 +168,8 @@ class ValueSampler:
             where = locate(frames[0])
         order = known[1].order if known else next(self._clock)
         sample = TensorSample(order, f"first {name}", name, "", where, _DECLARED)
+        if self._steps_before:
+            sample.moment, sample.advice = f" after update {self._steps_before}", self._advice
         sample.unnamed = None if is_named else tensor
         self._due[id(tensor)] = tensor, sample
 
@@ -177,7 +185,8 @@ class ValueSampler:
         state: dict[int, tuple[str, torch.Tensor, bool]] = {}
         for root in self._modules.roots:
             for name, tensor in _state_of(root):
-                state.setdefault(id(tensor), (name, tensor, True))
+                if self.takes_buffers or is_parameter(tensor):
+                    state.setdefault(id(tensor), (name, tensor, True))
         others = (_parameters_of(optimizer) for optimizer in list(self._optimizers.values()))
         for name, tensor in itertools.chain(*others, self._updated):
             state.setdefault(id(tensor), (name, tensor, False))

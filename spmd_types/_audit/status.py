@@ -40,6 +40,8 @@ class Status:
     ending: str | None = None
     """How it left the block, if it has."""
     has_failed: bool = False
+    is_away: bool = False
+    """Whether its checked steps are over for now, so that its calls are no longer matched."""
     arrivals: dict[str, int] = field(default_factory=dict)
     """For each channel, how many calls it has come to."""
     calls: dict[str, dict[str, Any]] = field(default_factory=dict)

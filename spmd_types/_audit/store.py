@@ -1,6 +1,6 @@
 """The audit's side channel: keys in the job's store, over a connection of their own.
 
-No call here waits for another rank, and none touches a process group.
+Only `meet` waits for another rank, and no call touches a process group.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .._torch.private import PrefixStore, Store
 from .status import Status
 
 # Ranks with different versions of the protocol do not meet.
-_PREFIX = "spmd_types.audit.1"
+_PREFIX = "spmd_types.audit.2"
 _SECONDS_TO_HEAR = 2.0
 
 _connections: weakref.WeakKeyDictionary[Any, Store] = weakref.WeakKeyDictionary()
@@ -65,6 +65,15 @@ class AuditStore:
         """Have done with `keys`. The last of their users deletes them."""
         if self.store.add(f"{name}/released", 1) == users:
             self.delete(f"{name}/released", *keys)
+
+    def meet(self, name: str, seconds: float) -> bool:
+        """Whether every rank comes here in time. All that come get the same answer."""
+        has_all = self.store.add(f"{name}/count", 1) == self.world_size
+        if not has_all:
+            poll(lambda: self.look(name) is not None, seconds)
+        have_met = bool(self.first(name, has_all))
+        self.release(name, self.world_size, name, f"{name}/count")
+        return have_met
 
     def publish(self, status: Status) -> None:
         self._statuses.set(str(self.rank), json.dumps(vars(status)))

@@ -16,12 +16,12 @@ from .._core.diagnostics.findings import Findings
 from .._runtime.control import is_checking
 from .._runtime.scope import OnError, Scope, current_scope, enter
 from .._runtime.tracebacks import filter_traceback
-from .._torch.patching import missing, while_checking
+from .._torch.patching import missing
 from .events import Observer
-from .loader import load_integrations
 from .memory.owners import drop_debts, settle_debts
 from .mode import live_mode, unchecked
-from .modules import module_events_for
+from .presence import Presence
+from .schedule.schedule import Schedule, Timetable
 from .session import CheckingSession, session_of
 from .verdict.gaps import unseen
 from .verdict.updates import account_unstepped
@@ -49,6 +49,7 @@ class Checking(Generic[_Given]):
         backward: bool | None = None,
         observers: Callable[[], Sequence[Observer]] = tuple,
         ambient: bool = False,
+        timetable: Timetable | None = None,
     ) -> None:
         """`observers` is called on each entry. An `ambient` block is a command's own."""
         _require_choice("strict_mode", strict_mode, get_args(StrictMode))
@@ -58,6 +59,7 @@ class Checking(Generic[_Given]):
         self._strict = None if strict_mode is None else strict_mode == "strict"
         self._local, self._on_error, self._backward = local, on_error, backward
         self._observers, self._ambient = observers, ambient
+        self._timetable = timetable
         self._entered = threading.local()
 
     def __enter__(self) -> _Given:
@@ -87,45 +89,64 @@ class Checking(Generic[_Given]):
 
     @contextlib.contextmanager
     def _block(self) -> Iterator[Findings]:
-        added = tuple(self._observers())
         outer = current_scope()
-        scope = self._scope(outer, added)
-        assert scope.session is not None
-        error, has_own_findings = None, outer.session is None or self._on_error is not None
-        with while_checking.applied(), module_events_for(added), enter(scope):
-            load_integrations()
-            if not is_checking(outer):
-                unseen.end()
+        enclosing = cast("CheckingSession | None", outer.session or outer.absent)
+        schedule = enclosing.schedule if enclosing else self._own_schedule()
+        is_away = schedule is not None and schedule.is_away
+        added = () if schedule and is_away and not schedule.may_return else tuple(self._observers())
+        scope = self._scope(outer, enclosing, schedule, added)
+        findings, presence = session_of(scope).findings, Presence(scope, added)
+        error, has_own_findings = None, enclosing is None or self._on_error is not None
+        with contextlib.closing(presence), enter(scope):
+            if is_away:
+                scope.leave()
+            else:
+                presence.patch()
+                if not is_checking(outer):
+                    unseen.end()
             try:
-                with unchecked(scope):
-                    for observer in added:
-                        observer.on_enter()
-                with enter(_with_default_mesh(scope)), live_mode():
-                    yield scope.session.findings
-                    if has_own_findings:
+                if not is_away:
+                    presence.start()
+                with (
+                    enter(_with_default_mesh(scope)),
+                    contextlib.nullcontext() if is_away else live_mode(),
+                    schedule.covering(presence) if schedule else contextlib.nullcontext(),
+                ):
+                    yield findings
+                    if has_own_findings and scope.session:
                         with unchecked(scope):
                             settle_debts(scope)
             except BaseException as raised:
                 error = raised
                 raise
             finally:
-                if not is_checking(outer):
-                    unseen.begin()
-                if outer.session is None:
+                if scope.session:
+                    if not is_checking(outer):
+                        unseen.begin()
                     with unchecked(scope):
-                        account_unstepped(scope)
+                        if enclosing is None:
+                            account_unstepped(scope)
+                        if has_own_findings:
+                            drop_debts(scope)
                 if has_own_findings:
-                    with unchecked(scope):
-                        drop_debts(scope)
-                    scope.session.findings._add_missing_targets(missing)
-                if outer.session is not None and self._on_error is not None:
-                    outer.session.findings._add_summary_of(scope.session.findings)
-                with unchecked(scope):
-                    for observer in added:
-                        observer.on_exit(error)
+                    findings._add_missing_targets(missing)
+                if enclosing is not None and self._on_error is not None:
+                    enclosing.findings._add_summary_of(findings)
+                presence.tell("on_exit", error)
 
-    def _scope(self, outer: Scope, observers: tuple[Observer, ...]) -> Scope:
-        enclosing = cast("CheckingSession | None", outer.session)
+    def _own_schedule(self) -> Schedule | None:
+        """It goes on from one entry to the next, as when a step function is decorated."""
+        if self._timetable is not None and not hasattr(self._entered, "schedule"):
+            self._entered.schedule = Schedule(self._timetable)
+        return getattr(self._entered, "schedule", None)
+
+    def _scope(
+        self,
+        outer: Scope,
+        enclosing: CheckingSession | None,
+        schedule: Schedule | None,
+        observers: tuple[Observer, ...],
+    ) -> Scope:
         base = enclosing or CheckingSession()
         session = base.with_observers(base.observers + observers)
         is_outermost = enclosing is None or enclosing.ambient
@@ -134,16 +155,19 @@ class Checking(Generic[_Given]):
             session.findings._is_one_rank_of_many = self._ambient
         if self._backward is not None:
             session.check_backward = self._backward
-        session.ambient = self._ambient
+        session.ambient, session.schedule = self._ambient, schedule
+        if schedule and schedule.timetable.skips and session.findings._checked_steps is None:
+            session.findings._checked_steps = {}
         session.keeps_verdict |= self._on_error is not None or bool(observers)
         strict = (is_outermost or outer.strict) if self._strict is None else self._strict
+        strict = strict and not session.has_returned
         local = (enclosing is None or outer.local) if self._local is None else self._local
         return outer.replace(session=session, paused=False, strict=strict, local=local)
 
 
 def _with_default_mesh(scope: Scope) -> Scope:
     if scope.mesh is None:
-        for observer in session_of(scope).listeners("default_mesh"):
+        for observer in session_of(scope.as_present()).listeners("default_mesh"):
             if mesh := observer.default_mesh():
                 return scope.replace(mesh=mesh)
     return scope

@@ -60,6 +60,9 @@ class Observer:
     show: Callable[[str], None] = staticmethod(lambda doing: None)
     """Tells the user what this rank is doing, if a command runs it."""
 
+    follows_later_steps = False
+    """If not, its block ends for it when checking first leaves, under `steps=` or `every=`."""
+
     def wants(self, event: str) -> bool:
         """Whether to call the method of this name. The answer must not change."""
         return getattr(type(self), event) is not getattr(Observer, event)
@@ -127,6 +130,15 @@ class Observer:
 
     def on_finding(self, diagnostic: Diagnostic) -> None:
         """An error or a warning is about to be raised, shown or collected."""
+
+    def on_leave(self) -> None:
+        """The steps that follow are not checked. What comes after an update may not have run."""
+
+    def after_leaving(self) -> None:
+        """By now it has, and the parameters have not been updated again."""
+
+    def on_return(self) -> None:
+        """A later step is about to be checked."""
 
     def on_exit(self, error: BaseException | None) -> None:
         """The block that installed this observer is ending."""

@@ -22,11 +22,11 @@ _MOST_ENTRIES = 1 << 15
 _tables: Final[dict[tuple[Any, ...], dict[Any, Any]]] = {}
 
 
-def table_for(scope: Scope, watched: bool, ambient: bool) -> dict[Any, Any]:
+def table_for(scope: Scope, watched: bool, ambient: bool, has_returned: bool) -> dict[Any, Any]:
     """`watched` tables get no shortcuts, so that every op is seen."""
     mesh = scope.mesh
     axes = None if mesh is None else (mesh.axes, mesh.local_axes)
-    key = (axes, scope.strict, scope.local, scope.phase, watched, ambient)
+    key = (axes, scope.strict, scope.local, scope.phase, watched, ambient, has_returned)
     table = _tables.get(key)
     return _tables.setdefault(key, {}) if table is None else table
 

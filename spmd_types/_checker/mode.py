@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
 from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
 
 from .._core.diagnostics.errors import SpmdTypeError
 from .._core.tensor_type import TensorType
@@ -133,22 +135,41 @@ class live_mode:
                 push_function_mode(mode)
 
 
+def _restack(modes: Sequence[Any]) -> list[Any]:
+    before = [pop_function_mode() for _ in range(count_function_modes())]
+    for mode in modes:
+        push_function_mode(mode)
+    return before[::-1]
+
+
 @contextlib.contextmanager
 def mode_removed() -> Iterator[None]:
     """Have the mode off the stack for a block, wherever in the stack it is."""
-
-    def restack(modes: Sequence[Any]) -> list[Any]:
-        before = [pop_function_mode() for _ in range(count_function_modes())]
-        for mode in modes:
-            push_function_mode(mode)
-        return before[::-1]
-
-    modes = restack(())
-    restack([mode for mode in modes if mode is not MODE])
+    modes = _restack(())
+    _restack([mode for mode in modes if mode is not MODE])
     try:
         yield
     finally:
-        restack(modes)
+        _restack(modes)
+
+
+def lift_mode() -> list[Any]:
+    """Take the mode off the stack, and return those that were beneath it."""
+    modes = _restack(())
+    _restack([mode for mode in modes if mode is not MODE])
+    return list(itertools.takewhile(lambda mode: mode is not MODE, modes))
+
+
+def restore_mode(beneath: Sequence[Any]) -> None:
+    """Put it under the modes that have come since, as each will pop the top when it ends."""
+    modes = _restack(())
+    older = sum(_stays_at_bottom(x) or any(x is y for y in beneath) for x in modes)
+    _restack([*modes[:older], MODE, *modes[older:]])
+
+
+def _stays_at_bottom(mode: Any) -> bool:
+    """As that of `set_default_device` must. `with torch.device()` skips `__enter__`."""
+    return isinstance(mode, DeviceContext) and hasattr(mode, "old_device")
 
 
 class unchecked:

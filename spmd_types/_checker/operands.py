@@ -36,10 +36,15 @@ def settled(value: Any, typ: TensorType | None) -> TensorType | None:
     return typ.replace(content=Content.OPAQUE) if memory.written_unseen(value) else typ
 
 
+def untyped(scope: Scope) -> TensorType:
+    """What a tensor with no type is read as. One from an unchecked step may be anything."""
+    return UNKNOWN if scope.follows or (scope.session and scope.session.has_returned) else EMPTY
+
+
 def on_mesh(scope: Scope, typ: TensorType | None) -> TensorType:
     """`typ` as the rules of `scope` see it. Raises a `Conflict` about operand 0."""
     if typ is None:
-        return UNKNOWN if scope.follows else EMPTY
+        return untyped(scope)
     if scope.mesh is None:
         return typ
     try:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -33,12 +33,15 @@ from .memory.untracked import note_reads
 from .memory.write_rules import record
 from .mode import pop_mode, push_mode, unchecked
 from .numbers.reads import Reads
-from .operands import is_verified, notify_watches, settled, stamp_result
+from .operands import is_verified, notify_watches, settled, stamp_result, untyped
 from .ops.plan import Plan
 from .traffic import Traffic
 from .verdict import doubts
 from .verdict.gaps import Gap, mark, unseen
 from .verdict.ledger import Ledger
+
+if TYPE_CHECKING:
+    from .schedule.schedule import Schedule
 
 _VERBS = dict.fromkeys(REDUCTIONS, "summed")
 _OF_COLLECTIVES = ("before_move", "after_move", "before_collective", "after_collective")
@@ -59,9 +62,23 @@ class CheckingSession(Session):
         self.keeps_verdict = False
         """Whether anyone could read it. Finding the parameters' names takes time."""
         self.traffic, self.reads = Traffic(), Reads()
+        self.schedule: Schedule | None = None
+
+    @property
+    def may_return(self) -> bool:
+        return self.schedule is not None and self.schedule.may_return
+
+    @property
+    def has_returned(self) -> bool:
+        return self.schedule is not None and self.schedule.has_returned
+
+    def start_afresh(self) -> None:
+        """Checking has come back, and the last step that it saw is long over."""
+        self.ledger.start_afresh()
+        self.reads.of_scaler = ()
 
     def memo_for(self, scope: Scope) -> Memo:
-        return table_for(scope, self.watches_ops, self.ambient)
+        return table_for(scope, self.watches_ops, self.ambient, self.has_returned)
 
     @property
     def observers(self) -> tuple[Observer, ...]:
@@ -71,10 +88,16 @@ class CheckingSession(Session):
     def with_observers(self, observers: Iterable[Observer]) -> CheckingSession:
         """A copy that has these in place of `self.observers`, and the same findings."""
         session = copy.copy(self)
-        session._own = Listeners(observers)
-        session.watches_ops = bool(session.listeners("on_op") or session.listeners("on_op_call"))
-        session.watches_collectives = any(map(session.listeners, _OF_COLLECTIVES))
+        session._set_observers(observers)
         return session
+
+    def drop_observers(self, ended: Sequence[Observer]) -> None:
+        self._set_observers([each for each in self.observers if each not in ended])
+
+    def _set_observers(self, observers: Iterable[Observer]) -> None:
+        self._own = Listeners(observers)
+        self.watches_ops = bool(self.listeners("on_op") or self.listeners("on_op_call"))
+        self.watches_collectives = any(map(self.listeners, _OF_COLLECTIVES))
 
     def listeners(self, event: str) -> tuple[Observer, ...]:
         return of_integrations[event] + self._own[event]
@@ -219,7 +242,7 @@ def _plan_move(
             keep_spec=not scope.local,
         )
 
-    typ = before or (UNKNOWN if scope.follows else TensorType.of({}))
+    typ = before or untyped(scope)
     try:
         try:
             after = moved(typ)

@@ -37,6 +37,7 @@ from .._checker.operands import fresh_alias, is_verified, on_mesh, read, relied_
 from .._checker.ops.check import as_ordinary_op
 from .._checker.ops.plan import Plan, infer, infer_sharded, operands_of
 from .._checker.routes import Handler, handles, route_for, routes
+from .._checker.schedule.boundaries import around_updates, as_one_update
 from .._checker.session import session_of
 from .._checker.verdict import doubts, gaps
 from .._checker.verdict.trails import stands_for
@@ -141,6 +142,11 @@ class Integration:
     def trust(self, path: str, *names: str, optional: bool = False) -> None:
         """Have these, which are the library's bookkeeping, run unchecked."""
         self.patch(path, *names, optional=optional)(run_unchecked)
+
+    def updates(self, path: str, *names: str) -> None:
+        """Each call of these methods is one update. Checking neither leaves nor returns inside."""
+        owner, present = self._members(path, names, optional=False)
+        around_updates.wrap(owner, *present)(as_one_update)
 
     def handles(self, *paths: str) -> Callable[[Handler], Handler]:
         """Decorate `handler(scope, op, args, kwargs)`, to make and type the calls of these ops."""

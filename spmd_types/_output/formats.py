@@ -124,6 +124,8 @@ def _summary(outcome: Outcome) -> dict[str, Any]:
     ending = {"suppressed": outcome.suppressed, "failed": outcome.failed}
     summary = {**counts, **ending, **_plain(outcome.summary)}
     summary.pop("parameters", None)
+    if summary.get("checked_steps") is None:
+        summary.pop("checked_steps", None)
     if outcome.verdict is not None:
         summary["parameters"] = outcome.verdict.counts()
         summary["trained_parameters"] = list(map(_parameter, outcome.verdict.parameters))

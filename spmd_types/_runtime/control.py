@@ -60,6 +60,9 @@ class _Pause:
             scope.session.note_pause(scope)
             block = enter(scope.replace(paused=True))
             block.__enter__()
+        elif scope.awaits_return():
+            block = enter(scope.replace(paused=True))
+            block.__enter__()
         self._blocks.append(block)
 
     def __exit__(
@@ -125,7 +128,7 @@ def register_no_typecheck(fn: _F) -> _F:
 def local() -> Iterator[None]:
     """Check a block by the local rules alone. It does nothing when checking is off."""
     scope = current_scope()
-    if scope.session is None or scope.paused:
+    if (scope.session is None and not scope.awaits_return()) or scope.paused:
         yield
     else:
         with enter(scope.replace(local=True)):

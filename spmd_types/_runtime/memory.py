@@ -72,7 +72,14 @@ class Memory:
     def track(self) -> None:
         tracked[self._address] = id(self)
 
+    def forget_writes(self) -> None:
+        self.log, self.watches, self.histories = None, [], {}
+        self._untrack()
+
     def __del__(self) -> None:
+        self._untrack()
+
+    def _untrack(self) -> None:
         # In a cycle this outlives its storage, whose address may by now be another's.
         if self._tracked.get(self._address) == id(self):
             del self._tracked[self._address]

@@ -57,6 +57,16 @@ class Session(abc.ABC):
         self.raised: Diagnostic | None = None
         """That of the last error that was raised, which a library may have swallowed."""
 
+    @property
+    def may_return(self) -> bool:
+        """Whether checking will come back for a later step, once it has left."""
+        return False
+
+    @property
+    def has_returned(self) -> bool:
+        """Whether steps have gone unchecked, and so have made tensors that have no types."""
+        return False
+
     @abc.abstractmethod
     def memo_for(self, scope: Scope) -> Memo:
         """The table in which the checker remembers ops typed under the rules of `scope`."""
@@ -137,6 +147,7 @@ class Scope:
 
     __slots__ = (
         "_paused",
+        "absent",
         "backward",
         "call",
         "local",
@@ -158,6 +169,7 @@ class Scope:
         phase: Phase = Phase.PROGRAM,
         call: RunningFunction | None = None,
         backward: RunningPass | None = None,
+        absent: Session | None = None,
     ) -> None:
         self.mesh, self.session, self.paused = mesh, session, paused
         self.strict, self.local, self.phase = strict, local, phase
@@ -165,6 +177,8 @@ class Scope:
         """The autograd Function whose `forward` is running."""
         self.backward = backward
         """The checked backward pass that is running."""
+        self.absent = absent
+        """The session, between the steps that it checks. `session` is then None."""
         self._paused: Scope | None = None
         typing_ops = session is not None and not paused and phase is not Phase.DECLARATION
         self.memo = session.memo_for(self) if session and typing_ops else None
@@ -180,7 +194,25 @@ class Scope:
             changes.get("phase", self.phase),
             changes.get("call", self.call),
             changes.get("backward", self.backward),
+            None if "session" in changes else self.absent,
         )
+
+    def leave(self) -> None:
+        """In place, as the blocks that have entered it are still open. So is `come_back`."""
+        self.absent, self.session = self.session or self.absent, None
+        self.memo = self._paused = None
+
+    def come_back(self) -> None:
+        self.session, self.absent, self.strict = self.absent or self.session, None, False
+        self.memo, self._paused = self.replace().memo, None
+
+    def as_present(self) -> Scope:
+        return self if self.absent is None else self.replace(session=self.absent)
+
+    def awaits_return(self) -> bool:
+        """Whether checking has left, and may come back inside a block that is entered now."""
+        absent = self.absent
+        return absent is not None and not torch.compiler.is_compiling() and absent.may_return
 
     def adopt_mesh(self, mesh: Mesh) -> None:
         """Change the mesh in place, so that it outlasts the block in which it was found."""
@@ -217,6 +249,8 @@ class _ScopeOfThread(threading.local):
     def __init__(self) -> None:
         # Not a class attribute, which Dynamo 2.11 would read in place of this thread's own.
         self.scope: Scope | None = None
+        self.entered: list[Scope] = []
+        """Those of the blocks that are open, outermost first."""
 
 
 thread = _ScopeOfThread()
@@ -237,15 +271,18 @@ def current_scope() -> Scope:
 class enter:
     """Put `scope` in force for a block."""
 
-    __slots__ = ("_inherited", "_outer", "_scope")
+    __slots__ = ("_depth", "_inherited", "_outer", "_scope")
 
     def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+        self._scope, self._depth = scope, sys.maxsize
 
     def __enter__(self) -> None:
         self._outer, self._inherited = thread.scope, current_scope()
         thread.scope = self._scope
-        _share(self._scope)
+        if not torch.compiler.is_compiling():
+            self._depth = len(thread.entered)
+            thread.entered.append(self._scope)
+            _share(self._scope)
 
     def __exit__(
         self,
@@ -254,12 +291,12 @@ class enter:
         traceback: TracebackType | None,
     ) -> None:
         thread.scope = self._outer
-        _share(self._inherited)
+        if not torch.compiler.is_compiling():
+            del thread.entered[self._depth :]
+            _share(self._inherited)
 
 
 def _share(scope: Scope) -> None:
-    if torch.compiler.is_compiling():
-        return
     # A thread that exits with an object still stashed can deadlock. Torch 2.11 cannot remove one.
     if scope is _OUTSIDE and unstash is not None:
         unstash(_STASH_KEY)
@@ -284,6 +321,8 @@ def _stash_steals_reference() -> bool:
 def fail(scope: Scope, error: SpmdTypeError) -> None:
     """Raise `error`, unless `scope` goes on after errors. The caller must then recover."""
     session = scope.session
+    if scope.absent is not None:  # Between checked steps, the types at hand may be out of date.
+        return
     # Whoever runs a typing hook recovers from its errors.
     if session is None or scope.phase is Phase.DECLARATION:
         raise error

@@ -28,6 +28,8 @@ class Interims(Observer):
     An observer that has `result_so_far()` is asked for it. That must change nothing.
     """
 
+    follows_later_steps = True
+
     def __init__(self, observers: Mapping[str, Any], tell: Callable[[RankResult], None]) -> None:
         self.until_exit = Patches()
         self._observers, self._listener = observers, tell
@@ -64,6 +66,9 @@ class Interims(Observer):
         if self._steps <= _FIRST_STEPS:
             self._next_time = 0.0
         self._tell_if_due()
+
+    def on_leave(self) -> None:
+        self._tell_all()
 
     def _tell_if_due(self) -> None:
         if (start := time.monotonic()) >= self._next_time:

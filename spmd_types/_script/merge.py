@@ -70,7 +70,11 @@ def merge_ranks(results: Results, started: int) -> Found:
     if any(not results[rank].has_died for rank in _first_failures(results)):
         diagnostics = [each for each in diagnostics if each.code != Code.RANK_MISSING.id]
     verdict = merge_verdicts([found.summary.parameters for found in found_by.values()], started)
-    return Found(diagnostics, dataclasses.replace(summary, parameters=verdict))
+    of_ranks = [found.summary.checked_steps for found in found_by.values()]
+    listed = [steps for steps in of_ranks if steps is not None]
+    checked = tuple(sorted({step for steps in listed for step in steps})) if listed else None
+    summary = dataclasses.replace(summary, parameters=verdict, checked_steps=checked)
+    return Found(diagnostics, summary)
 
 
 def merge_verdicts(of_ranks: Sequence[Verdict], ranks: int) -> Verdict:

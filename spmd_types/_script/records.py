@@ -23,6 +23,11 @@ class ScriptSpec:
     strict: bool = False
     steps: int | None = None
     """After how many optimizer steps to stop it. Without a limit, its steps are not followed."""
+    check_steps: int | None = None
+    check_every: int | None = None
+    """These two are `typecheck`'s `steps` and `every`."""
+    last_step: int | None = None
+    """Unlike `steps`, it lets all that follows this step's update run, on real ranks."""
     keeps_stdout: bool = False
     """If not, the script's output goes to standard error."""
     observers: Mapping[str, Callable[[], Any]] = field(default_factory=dict)

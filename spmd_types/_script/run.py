@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._checker.context import Checking, StrictMode
 from .._checker.events import Observer
+from .._checker.schedule.schedule import Timetable
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.errors import SpmdTypeError
 from .._core.mesh import Mesh
@@ -59,8 +60,14 @@ def run_script(
 
 def _run_checked(spec: ScriptSpec, observers: Sequence[Observer]) -> RankResult:
     mode: StrictMode = "strict" if spec.strict else "permissive"
+    counts = spec.check_steps, spec.check_every, spec.last_step
     checking = Checking(
-        mode, spec.local, on_error="collect", observers=lambda: observers, ambient=True
+        mode,
+        spec.local,
+        on_error="collect",
+        observers=lambda: observers,
+        ambient=True,
+        timetable=Timetable(*counts, stop=_stop) if any(counts) else None,
     )
     raised: tuple[Diagnostic, ...] = ()
     findings = failure = None
@@ -89,6 +96,10 @@ def _run_checked(spec: ScriptSpec, observers: Sequence[Observer]) -> RankResult:
     return RankResult(
         found + new, findings.summary, failure, has_finished, was_interrupted=was_interrupted
     )
+
+
+def _stop() -> None:
+    raise StopScript
 
 
 def _run_as_main(spec: ScriptSpec) -> None:
@@ -149,7 +160,7 @@ def _following_meshes(outermost: Scope) -> contextlib.AbstractContextManager[Non
             return
         world = dist.group.WORLD
         for scope in (current_scope(), outermost):
-            if scope.session is not None and scope.mesh is followed:
+            if (scope.session or scope.absent) and scope.mesh is followed:
                 scope.adopt_mesh(mesh)
 
     patches = Patches()

@@ -282,3 +282,44 @@ def test_a_script_that_trains_nothing_gets_a_warning(run):
     Path("idle.py").write_text("")
     status, report, _ = run(target=["idle.py"])
     assert (status, [each["code"] for each in report["diagnostics"]]) == (0, ["SPMD706"])
+
+
+LOOP = """
+import sys, torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+optimizer = torch.optim.AdamW(model.parameters())
+torch.manual_seed(dist.get_rank())
+for step in range(1, 1000):
+    if step == int(sys.argv[1]):
+        optimizer.param_groups[0]["lr"] *= 1 + dist.get_rank()
+    model(torch.randn(2, 4)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    print("made", step, "checked" * torch._C._len_torch_function_stack())
+"""
+
+
+@pytest.mark.parametrize(
+    ("counts", "fault", "checked", "codes"),
+    [
+        (["--check-every", "5"], 0, [1, 5, 10], []),
+        (["--check-steps", "2", "--check-every", "5"], 7, [1, 2, 5, 10], ["SPMD601"]),
+        ([], 11, None, ["SPMD601"]),
+    ],
+)
+def test_checking_some_steps_and_stopping(counts, fault, checked, codes, cli):
+    options = ["--nproc", 2, "--format", "json", "--local-ranks-filter", 0, "--steps", 11]
+    ran = cli("run", *options, *counts, "loop.py", fault, files={"loop.py": LOOP})
+    assert (ran.status, ran.codes, ran.summary.get("checked_steps")) == (len(codes), codes, checked)
+    assert ran.summary["parameters"]["wrong" if codes else "verified"] == 2
+    assert ran.err.count("made") == 11
+    assert ran.err.count("checked") == (len(checked) - 1 if checked else 11)
+
+
+@pytest.mark.parametrize("flag", ["--check-steps", "--check-every", "--steps"])
+def test_a_count_below_one(flag, cli):
+    ran = cli("run", "--nproc", 2, flag, 0, "loop.py", files={"loop.py": LOOP})
+    assert ran.status == 2 and f"{flag} must be at least 1" in ran.err

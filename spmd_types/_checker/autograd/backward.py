@@ -21,7 +21,7 @@ from ..._runtime.control import is_checking
 from ..._runtime.scope import Phase, Scope, current_scope, enter
 from ..._runtime.tags import Origin, Transient, is_dtensor, own_type
 from ..._torch.functorch import is_wrapper
-from ..._torch.private import AccumulateGrad, DisableTorchFunction, in_backward
+from ..._torch.private import AccumulateGrad, DisableTorchFunction, in_backward, node_number
 from ..errors import refuse
 from ..memory.untracked import HiddenWrite, hidden_write_behind
 from ..mode import live_mode
@@ -137,7 +137,9 @@ def _run_in_session(given: dict[str, Any], run: Callable[[], Any]) -> Any:
         for root in roots:
             note_loss(root)
     session.notify(scope, "before_backward", roots)
-    if scope.memo is not None and is_checking(scope) and scope.phase is not Phase.FORWARD:
+    if not is_nested and _began_while_away(scope, roots):
+        session.unverified("backward follows a forward from an unchecked step")
+    elif scope.memo is not None and is_checking(scope) and scope.phase is not Phase.FORWARD:
         if session.check_backward:
             result = _run_checked(scope, given, run)
             session.notify(scope, "after_backward", roots)
@@ -156,6 +158,15 @@ def _run_in_session(given: dict[str, Any], run: Callable[[], Any]) -> Any:
             result = run()
     session.notify(scope, "after_backward", roots)
     return result
+
+
+def _began_while_away(scope: Scope, roots: Sequence[Any]) -> bool:
+    """If so, what it will do is not known: DDP, for one, decides that in forward."""
+    schedule = session_of(scope).schedule
+    if schedule is None or not schedule.made_while_away:
+        return False
+    with DisableTorchFunction():
+        return any(node_number(x) in schedule.made_while_away for x in BackwardPass(roots).nodes)
 
 
 def _run_checked(scope: Scope, given: dict[str, Any], run: Callable[[], Any]) -> Any:

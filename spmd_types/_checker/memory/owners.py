@@ -159,6 +159,10 @@ def _of_block(scope: Scope) -> list[Debt]:
     return [debt for debt in _debts.values() if debt.findings is scope.session.findings]
 
 
+def has_debts(scope: Scope) -> bool:
+    return bool(_of_block(scope))
+
+
 def settle_debts(scope: Scope) -> None:
     """A block has run to its end."""
     for debt in _of_block(scope):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Final
 
-from ..._core.diagnostics.verdict import Doubt
+from ..._core.diagnostics.verdict import Doubt, WantOfTypes
 
 _VERIFY: Final = "`spmd-types verify --nproc N SCRIPT` measures gradients, and needs no types"
 
@@ -32,21 +32,21 @@ def untyped_parameter(axes: Sequence[str], is_left_out: bool) -> Doubt:
 
 
 def untyped_value(axes: Sequence[str]) -> Doubt:
-    return Doubt(
+    return WantOfTypes(
         f"a value on the way to the loss has no type {_on(axes)}, or only a guessed one",
         _or_verify(f"declare the inputs and weights with assert_type(x, {_declaration(axes)})"),
     )
 
 
 def untyped_gradient(axes: Sequence[str]) -> Doubt:
-    return Doubt(
+    return WantOfTypes(
         f"what it is updated with has no type {_on(axes)}, or only a guessed one",
         _or_verify("compute its update with checking on, from tensors that have types"),
     )
 
 
 def unverified_collective(name: str) -> Doubt:
-    return Doubt(
+    return WantOfTypes(
         f"its gradient passes `{name}`, whose input has no certain type",
         _or_verify("declare that input with assert_type"),
     )
@@ -60,7 +60,7 @@ def undeclared_function(name: str) -> Doubt:
 
 
 def unknown_backward(name: str) -> Doubt:
-    return Doubt(
+    return WantOfTypes(
         f"`{name}` returns a gradient of unknown type",
         _or_verify(f"declare that gradient with assert_type in `{name}`"),
     )
@@ -86,10 +86,10 @@ def cut(name: str) -> Doubt:
 
 _CHECK_IT: Final = _or_verify("run it inside typecheck(), and outside no_typecheck()")
 
-UNSEEN_FORWARD: Final = Doubt("part of its forward ran while checking was off", _CHECK_IT)
-UNSEEN_BACKWARD: Final = Doubt("its backward ran while checking was off", _CHECK_IT)
+UNSEEN_FORWARD: Final = WantOfTypes("part of its forward ran while checking was off", _CHECK_IT)
+UNSEEN_BACKWARD: Final = WantOfTypes("its backward ran while checking was off", _CHECK_IT)
 UNSEEN_UPDATE: Final = Doubt("its update ran while checking was off", _CHECK_IT)
-UNTYPED_SEED: Final = Doubt(
+UNTYPED_SEED: Final = WantOfTypes(
     "backward starts from a gradient that has no type",
     _or_verify("declare that gradient with assert_type"),
 )
@@ -105,6 +105,10 @@ ONE_RANK: Final = Doubt(
 NO_GRADIENT: Final = Doubt(
     "it had no gradient at any step",
     "give it inputs that use the parameter, or freeze that with requires_grad_(False)",
+)
+NO_CHECKED_STEP: Final = Doubt(
+    "its optimizer made no update in the steps that were checked",
+    "check more of them, with steps= or --check-steps",
 )
 NO_STEP: Final = Doubt(
     "its optimizer never made a step",

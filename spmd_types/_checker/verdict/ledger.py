@@ -49,11 +49,16 @@ class Ledger:
         self.is_delegated = False
         """Whether an integration is accounting for the optimizers that step now."""
         self.passes = 0
+        self.passes_since_return = 0
         self.searched_in: int | None = None
         """The pass after which the heap was last searched for names."""
         self.handed_on: Gaps = {}
         """The gaps above leaves that are activations, from which another pass may go on."""
         self._running: list[Spread] = []
+
+    def start_afresh(self) -> None:
+        self.token, self.in_step, self.handed_on = object(), {}, {}
+        self.passes_since_return = 0
 
     @contextlib.contextmanager
     def following(self, nodes: Sequence[Any], at_start: Gaps) -> Iterator[Spread]:
@@ -61,6 +66,7 @@ class Ledger:
         if outer is None and self.has_updated:
             self.in_step, self.handed_on, self.has_updated = {}, {}, False
         self.passes += 1
+        self.passes_since_return += 1
         add(at_start, self.handed_on if outer is None else outer.above(caller))
         spread = Spread(nodes, at_start)
         spread.from_marks()

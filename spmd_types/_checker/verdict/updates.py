@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._core.diagnostics.locations import Location
-from ..._core.diagnostics.verdict import Doubt, ParameterVerdict, Standing, hidden_by
+from ..._core.diagnostics.verdict import Doubt, ParameterVerdict, Standing, WantOfTypes, hidden_by
 from ..._core.mesh_axis import MeshAxis, axis_label, spans_world
 from ..._core.tensor_type import Content, TensorType
 from ..._runtime.mesh.axes import axis_of_group
@@ -30,6 +30,7 @@ Axes = frozenset[MeshAxis]
 NO_AXES: Final[Axes] = frozenset()
 # Any other gap may be only the echo of an error.
 _NEVER_AN_ECHO: Final = (doubts.UNSEEN_FORWARD, doubts.UNSEEN_BACKWARD, doubts.BACKWARD_OFF)
+_NOT_AGAIN: Final = "a later update is not followed in full, for tensors from unchecked steps"
 
 
 def _session(scope: Scope) -> CheckingSession:
@@ -65,8 +66,9 @@ def account(
     session, trail = _session(scope), trail or trail_of(tensor)
     ledger = session.ledger
     gaps = trail.gaps if trail.is_reached else ledger.in_step
+    is_of_unchecked_step = session.has_returned and not (ledger.passes_since_return or code)
     trail.is_spent = ledger.has_updated = True
-    if not session.keeps_verdict:
+    if not session.keeps_verdict or is_of_unchecked_step:
         return
     if ledger.stage_axes and session.findings._handed_on is None:
         session.findings._handed_on = _handed_on(scope, trail)
@@ -123,6 +125,10 @@ def _enter(
         doubt = doubt._replace(location=own_code_location())
     name = trail.name or name_for(trail, session.ledger, _stand_in(tensor, own_code_location()))
     verdict = ParameterVerdict(name, standing, doubt, code)
+    may_be_of_absence = isinstance(doubt, WantOfTypes) and session.has_returned
+    if may_be_of_absence and (earlier := session.findings._updated.get(trail.serial)):
+        session.unverified(_NOT_AGAIN)
+        verdict = earlier
     session.updated(scope, Update(tensor, trail.serial, verdict))
 
 
@@ -228,10 +234,10 @@ def _parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
         yield from group["params"]
 
 
-def account_unstepped(scope: Scope) -> None:
-    """When a run ends."""
+def account_unstepped(scope: Scope, doubt: Doubt = doubts.NO_STEP) -> None:
+    """When a run ends, or checking leaves."""
     ledger = _session(scope).ledger
     optimizers, ledger.unstepped, ledger.searched_in = ledger.unstepped.values(), {}, None
     held = [(where, p) for optimizer, where in optimizers for p in held_by(scope, optimizer)]
     for where, parameter in held:
-        account_idle(scope, parameter, doubts.NO_STEP._replace(location=where))
+        account_idle(scope, parameter, doubt._replace(location=where))

@@ -18,15 +18,23 @@ from .. import real_ranks
 from ..finish import add_report_arguments
 from ..report_options import Report
 from ..scripts import add_script_arguments
+from ..usage import UsageError
 from . import profile
 
 _COPIES: Final = "copies"
+_COUNTS: Final = {
+    "--check-steps": "check only the first N steps (default: all, or 1 with --check-every)",
+    "--check-every": "come back to check every Nth step",
+    "--steps": "stop the script after N steps",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     real_ranks.add_arguments(parser)
     meaning = "the wait for a rank (default: 300)"
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help=meaning)
+    for flag, meaning in _COUNTS.items():
+        parser.add_argument(flag, type=int, metavar="N", help=meaning)
     either = parser.add_mutually_exclusive_group().add_argument
     either("--record", metavar="FILE", help="infer types, and add them to this profile")
     either("--profile", metavar="FILE", help="apply the types that --record found")
@@ -36,7 +44,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    spec = real_ranks.script_spec(options)
+    counts = options.check_steps, options.check_every, options.steps
+    for flag, count in zip(_COUNTS, counts, strict=True):
+        if count is not None and count < 1:
+            raise UsageError(f"{flag} must be at least 1")
+    spec = dataclasses.replace(
+        real_ranks.script_spec(options),
+        check_steps=options.check_steps,
+        check_every=options.check_every,
+        last_step=options.steps,
+    )
     audit = real_ranks.audit_settings(options)
     recording, report = profile.Recording(options.record, audit.tolerance), Report(options)
     observers = {**profile.applying(options.profile), **recording.observers, **report.observers}

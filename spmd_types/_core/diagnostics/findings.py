@@ -6,14 +6,16 @@ import dataclasses
 import enum
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from .diagnostic import Diagnostic
 from .locations import Location, Site
 from .verdict import ParameterVerdict, Verdict, graver, told_apart
 
 _MOST_MERGED_MESSAGES = 8
+_MOST_STEPS_NAMED = 6
 
 
 class UnverifiedKind(enum.Enum):
@@ -58,10 +60,26 @@ class Summary:
         default=Verdict(), kw_only=True, compare=False, repr=False
     )
     """How many parameters were `trained`, and of those `verified`, `wrong` and `unknown`."""
+    checked_steps: tuple[int, ...] | None = dataclasses.field(
+        default=None, kw_only=True, compare=False, repr=False
+    )
+    """Under `steps=` or `every=`, the numbers of those that were checked, from 1."""
 
     def __str__(self) -> str:
         head = f"{self.ops_checked} ops checked, {self.ops_unverified} unverified"
+        if self.checked_steps:
+            head += f", in {_named_steps(self.checked_steps)}"
         return "\n".join([head, *(f"  {region}" for region in self.unverified)])
+
+
+def _named_steps(steps: Sequence[int]) -> str:
+    """Such as "steps 1 to 3, 1000 and 2000"."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(steps), lambda x: x[1] - x[0])]
+    parts = [x for run in runs for x in ([f"{run[0]} to {run[-1]}"] if run[2:] else map(str, run))]
+    if len(parts) > _MOST_STEPS_NAMED:
+        parts[_MOST_STEPS_NAMED - 2 : -1] = ["..."]
+    named = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+    return f"step{'s' * (len(steps) > 1)} {named}"
 
 
 class Findings:
@@ -82,6 +100,7 @@ class Findings:
         self._stage = 0
         self._handed_on: ParameterVerdict | None = None
         self._is_one_rank_of_many = False
+        self._checked_steps: dict[int, None] | None = None
         self._lock = threading.Lock()
 
     @property
@@ -108,7 +127,9 @@ class Findings:
         )
         # A command has yet to hear from the other ranks.
         verdict = verdict if self._is_one_rank_of_many else verdict.despite(self.diagnostics)
-        return Summary(self._ops_checked, self._ops_unverified, regions, parameters=verdict)
+        steps = None if self._checked_steps is None else tuple(self._checked_steps)
+        ops = self._ops_checked, self._ops_unverified
+        return Summary(*ops, regions, parameters=verdict, checked_steps=steps)
 
     def __str__(self) -> str:
         summary = self.summary
@@ -119,6 +140,10 @@ class Findings:
         idle = {key: each for key, each in self._idle.items() if key not in self._updated}
         known = self._updated | idle
         return dict(zip(known, told_apart(known.values()), strict=True))
+
+    def _add_checked_step(self, step: int) -> None:
+        if self._checked_steps is not None:
+            self._checked_steps[step] = None
 
     def _add_update(self, key: int, verdict: ParameterVerdict) -> None:
         self._updated[key] = graver(self._updated.get(key), verdict)

@@ -31,6 +31,10 @@ class Doubt(NamedTuple):
     location: Location | None = None
 
 
+class WantOfTypes(Doubt):
+    """One that a tensor from an unchecked step may cause in a correct program."""
+
+
 @dataclass(frozen=True)
 class ParameterVerdict:
     name: str

@@ -133,6 +133,7 @@ def _require_gather(scope: Scope, optimizer: Any, gathered: set[MeshAxis]) -> No
 for _name in ("FP32Optimizer", "MixedPrecisionOptimizer", "ChainedOptimizer"):
     megatron.patch(f"optimizer.optimizer:{_name}", "step", "prepare_grads")(_step)
     megatron.patch(f"optimizer.optimizer:{_name}", "step_with_ready_grads")(_update)
+    megatron.updates(f"optimizer.optimizer:{_name}", "step")
 megatron.patch(
     "optimizer.optimizer", "get_grad_norm_fp32", "clip_grad_by_total_norm_fp32", "count_zeros_fp32"
 )(keeping_types)

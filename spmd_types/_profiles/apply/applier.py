@@ -23,6 +23,7 @@ from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.errors import diagnose
 from ..._core.mesh_axis import MeshAxis, axis_label, flatten_axes
 from ..._core.tensor_type import Content
+from ..._runtime.memory import is_parameter
 from ..._runtime.mesh.current import to_mesh
 from ..._runtime.scope import Scope, current_scope
 from ..._runtime.tags import Origin, OriginKind, is_dtensor
@@ -58,6 +59,8 @@ _MOST_NAMES: Final = 5
 
 
 class Applier(ProfileObserver):
+    follows_later_steps = True
+
     def __init__(self, profile: object) -> None:
         super().__init__()
         self._profile = _as_profile(profile)
@@ -74,6 +77,11 @@ class Applier(ProfileObserver):
 
     def result(self) -> None:
         """Its findings are the session's."""
+
+    def on_return(self) -> None:
+        """Buffers have lost their types."""
+        for tensor in [each for each in self._typed if not is_parameter(each)]:
+            del self._typed[tensor]
 
     def _warn(self, code: Code, message: str, advice: str = _RECORD_AGAIN, **more: Any) -> None:
         if message not in self._said:

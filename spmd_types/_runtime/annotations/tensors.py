@@ -134,7 +134,7 @@ def declare(tensor: Any, declared: TensorType) -> None:
     try:
         after = refine(open_to(tensor, before, declared), declared)
     except Conflict as conflict:
-        error = blame(conflict, "assert_type", tensor)
+        error = None if current_scope().absent else blame(conflict, "assert_type", tensor)
         after = refine((before or EMPTY).without_axes(declared.axes).replace(spec=None), declared)
     if error is not None:
         _fail(error, tensor)
@@ -245,7 +245,7 @@ def mutate_type(
     changes = _mutations(current, axis, src, dst)
     for changed, (wanted, _) in changes.items():
         found = current.axes.get(changed)
-        if found is not wanted and not current.is_unknown_on(changed):
+        if found is not wanted and not (current.is_unknown_on(changed) or current_scope().absent):
             name = quoted_name(tensor, "the tensor")
             state = "has no type" if found is None else f"is {current.label(changed)}"
             message = f"mutate_type was given src={wanted!r}, but {name} {state}"
@@ -323,7 +323,7 @@ def reinterpret_mesh(
         is_global = scope.is_global if scope.session and not scope.paused else lambda _: False
         after = move_to_mesh(before, axes, is_global, expected)
     except Conflict as conflict:
-        error = blame(conflict, "reinterpret_mesh", tensor)
+        error = None if scope.absent else blame(conflict, "reinterpret_mesh", tensor)
     if error is not None:
         if before is not None and before.open:
             after = TensorType.of(expected or {}, open=True)
