@@ -30,10 +30,10 @@ clients: .venv-clients/installed .venv-frameworks/installed .venv-deepspeed/inst
 	.venv-frameworks/bin/python clients/stacks.py frameworks
 	.venv-deepspeed/bin/python clients/stacks.py deepspeed
 
-# With the torch of the tests, so that `make test` does not download another.
+# With the torch of the tests, so that `make test` does not download another. It warns without NumPy.
 $(BIN)/spmd-types:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable . $$(grep -om1 'torch==[0-9.]*' pyproject.toml)
+	$(BIN)/pip install --quiet --editable . numpy $$(grep -om1 'torch==[0-9.]*' pyproject.toml)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
