@@ -139,6 +139,32 @@ def test_a_function_that_is_not_followed_is_reported(tmp_path):
     assert (found.code, found.severity) == ("SPMD506", "warning")
 
 
+def test_a_file_has_a_budget_of_steps_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("spmd_types._lint.types.expressions.MOST_STEPS", 1000)
+    monkeypatch.setattr("spmd_types._lint.linter.MOST_STEPS_IN_A_FILE", 2000)
+    calls = "".join(
+        f"def g{n}(x):\n" + f" x = g{n + 1}(x)\n" * 12 + " return x\n" for n in range(40)
+    )
+    text = FAULTY + calls + "def g40(x): return spmd.all_reduce(x, 'dp', dst=spmd.R)\n"
+    found = findings(tmp_path / "a.py", text)
+    assert [each.code for each in found] == ["SPMD505"] + ["SPMD506"] * 3
+    assert "the rest of this file" in found[-1].message
+
+
+@pytest.mark.parametrize("name", ["a.py", "a.ipynb"])
+def test_a_huge_table_is_not_parsed(tmp_path, monkeypatch, name):
+    def saved(text):
+        cell = {"cell_type": "code", "source": text}
+        return text if name == "a.py" else json.dumps({"cells": [cell]})
+
+    table = "T = [" + "1," * 250_000 + "]\n"
+    with monkeypatch.context() as patch:
+        patch.delattr("spmd_types._lint.source.reading._parse")
+        assert not findings(tmp_path / name, saved(table))
+        (found,) = findings(tmp_path / name, saved(FAULTY + table))
+    assert found.code == "SPMD501" and "more than 500,000 words and signs" in found.message
+
+
 def test_a_huge_file(tmp_path):
     function = "def f{}(x):\n return spmd.assert_type(x, spmd.P).exp()\n"
     assert (

@@ -129,6 +129,15 @@ class Program:
         )
         self.report(found)
 
+    def give_up_on_file(self, first: LexicalScope) -> None:
+        found = diagnose(
+            Code.TOO_COMPLEX,
+            "types were not followed through the rest of this file, which is too large",
+            help="split it into smaller files",
+            location=self.source.location(getattr(first.node, "lineno", 1)),
+        )
+        self.report(found)
+
     def is_meant_to_fail(self, node: ast.AST, scope: LexicalScope) -> bool:
         return any(
             isinstance(around, ast.With) and expects_failure(around)

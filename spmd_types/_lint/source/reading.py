@@ -7,6 +7,7 @@ import bisect
 import codecs
 import functools
 import io
+import itertools
 import json
 import re
 import tokenize
@@ -19,7 +20,10 @@ from ..._core.diagnostics.locations import Location
 LARGEST_SOURCE: Final = 8 << 20
 LARGEST_NOTEBOOK: Final = 256 << 20
 """Most of a notebook is its outputs."""
+MOST_TOKENS: Final = 500_000
+"""Python's parser takes up to a kilobyte for each."""
 
+_TOKEN: Final = re.compile(r"\w+|\S")
 _MAGIC: Final = re.compile(r"(\s*)(?:([\w.]+(?:\s*,\s*[\w.]+)*\s*=\s*)?[%!]|\?|[\w.*]+\?\??\s*$)")
 _BARE_MAGIC: Final = re.compile(r"(pip|conda|cd|ls|pwd|cat|env|matplotlib|load_ext) +[\w./~-]")
 _PYTHON_CELL_MAGICS: Final = ("time", "timeit", "capture", "prun", "px", "python", "python3")
@@ -45,6 +49,10 @@ class Source:
     @functools.cached_property
     def lines(self) -> list[str]:
         return self.text.split("\n")
+
+    def has_too_many_tokens(self) -> bool:
+        """The words of strings and comments count too, which spares a real tokenizer's time."""
+        return _has_too_many_tokens(self.text)
 
     def location(self, line: int, column: int | None = None, end: int | None = None) -> Location:
         text = self.lines[line - 1] if line <= len(self.lines) else ""
@@ -94,6 +102,11 @@ class Source:
             raise Unreadable(str(error), self.location(1)) from None
         except (RecursionError, MemoryError):
             raise Unreadable("it is nested too deeply for Python", self.location(1)) from None
+
+
+def _has_too_many_tokens(text: str) -> bool:
+    beyond = itertools.islice(_TOKEN.finditer(text), MOST_TOKENS, None)
+    return len(text) > MOST_TOKENS and next(beyond, None) is not None
 
 
 def _parse(text: str) -> ast.Module:
@@ -166,7 +179,8 @@ def _notebook(file: str, data: bytes) -> Source:
         if size > LARGEST_SOURCE:
             raise ValueError(f"its code is larger than {LARGEST_SOURCE >> 20} MiB")
         starts.append((len(lines) + 1, number))
-        lines += _without_magics(text)
+        # Finding the magics would parse it.
+        lines += text.split("\n") if _has_too_many_tokens(text) else _without_magics(text)
     return Source(file, "\n".join(lines), tuple(starts))
 
 

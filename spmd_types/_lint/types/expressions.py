@@ -20,6 +20,7 @@ from .values import NOT_CONSTANT, UNKNOWN, Place, State, StaticValue, join, memo
 
 MOST_STEPS: Final = 200_000
 """For one function, with its loops and callees. A step is an expression, or a few variables."""
+MOST_STEPS_IN_A_FILE: Final = 2 * MOST_STEPS
 _MOST_ITEMS: Final = 64
 
 OPERATORS: Final[dict[type, tuple[str, KnownOp]]] = {
@@ -53,14 +54,14 @@ class Expressions(abc.ABC):
         self.paused = False
         self.no_grad = False
         self.types_made = 0
-        self._steps = 0
+        self.steps = 0
 
     @abc.abstractmethod
     def call(self, node: ast.Call) -> StaticValue: ...
 
     def spend(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps > MOST_STEPS:
+        self.steps += steps
+        if self.steps > MOST_STEPS:
             raise TooComplex
 
     def spend_on(self, state: State) -> None:
