@@ -13,7 +13,7 @@ from .._core.diagnostics.codes import Code
 from .._core.diagnostics.errors import Conflict, SpmdTypeError
 from .._core.mesh_axis import MeshAxis
 from .._runtime import memory
-from .._runtime.naming import describe, module_name, name_of, tabulate
+from .._runtime.naming import describe, input_at, module_name, name_of, tabulate
 from .._runtime.scalar import Scalar
 from .._runtime.scope import Phase, Scope, fail
 from .._torch.frames import called_from
@@ -95,7 +95,7 @@ def _own_name(value: Any) -> str | None:
 def _stand_in_name(value: Any, at: int, count: int) -> str:
     if not isinstance(value, Tensor):
         return repr(value) if isinstance(value, Scalar) else f"the number {value}"
-    return "its operand" if count == 1 else f"operand {at + 1}"
+    return "its input" if count == 1 else input_at(at)
 
 
 def _as_unreduced(
@@ -152,7 +152,7 @@ def unreduced_gradient(at: int, axis: MeshAxis) -> Conflict:
         axis,
         [at],
         why="each rank holds only its own share of that gradient",
-        help="call dist.all_reduce(p.grad, group={axis}) first",
+        help="call dist.all_reduce(p.grad, group={group}) first",
         advises_all_reduce=True,
     )
 

@@ -13,6 +13,7 @@ from .layout import Factors
 _SHOW_LAYOUTS = os.environ.get("MESH_AXIS_DEBUG") == "1"
 _WORLD_NAME = "default_pg"
 _MOST_PARTS_IN_A_NAME = 4
+_MOST_RANKS_IN_A_NAME = 4
 
 
 class RankLayout(Protocol):
@@ -218,7 +219,51 @@ def parts_among(axis: MeshAxis, candidates: Iterable[MeshAxis]) -> tuple[MeshAxi
 def axis_label(axis: MeshAxis) -> str:
     """What a diagnostic calls `axis`: its name in the current mesh, where it has one."""
     label = _label_in_mesh(axis)
-    return repr(axis) if label is None else label
+    return _label_by_groups(axis) if label is None else label
+
+
+def _label_by_groups(axis: MeshAxis) -> str:
+    if _SHOW_LAYOUTS or axis.size() == 1:
+        return repr(axis)
+    if _descriptions(axis) - {_WORLD_NAME}:
+        return repr(axis)
+    if _is_world(axis):
+        return "world"
+    if len(parts := _named_parts(axis)) > 1:
+        return "(" + ", ".join(map(_label_by_groups, parts)) + ")"
+    steps = (range(0, size * stride, stride) for size, stride in axis._factors)
+    first = map(sum, itertools.islice(itertools.product(*steps), _MOST_RANKS_IN_A_NAME))
+    last = sum((size - 1) * stride for size, stride in axis._factors)
+    ranks = list(map(str, first))
+    if axis.size() > _MOST_RANKS_IN_A_NAME:
+        ranks[-1:] = "...", str(last)
+    return f"ranks ({', '.join(ranks)})"
+
+
+def _descriptions(axis: MeshAxis) -> set[str]:
+    return {name for name, axes in tuple(_claims.items()) if axis in axes}
+
+
+def _is_world(axis: MeshAxis) -> bool:
+    """Not if the process has been in worlds of several sizes."""
+    return _claims.get(_WORLD_NAME) == {axis}
+
+
+def axis_argument(axis: MeshAxis) -> str:
+    """How advice spells `axis` as an argument of this package's functions."""
+    return group_argument(axis) if _name_in_mesh(axis) is None else f'"{axis_label(axis)}"'
+
+
+def group_argument(axis: MeshAxis) -> str:
+    """How advice spells the process group of `axis`."""
+    if (name := _name_in_mesh(axis)) is not None:
+        return f'mesh.get_group("{name}")'
+    return "dist.group.WORLD" if _is_world(axis) else "group"
+
+
+def _name_in_mesh(axis: MeshAxis) -> str | None:
+    names = (name for name, named in Host.mesh_names().items() if named is axis)
+    return next(map(str.__str__, names), None)
 
 
 def _label_in_mesh(axis: MeshAxis) -> str | None:
@@ -244,6 +289,6 @@ def axis_name(ranks: list[int]) -> str | None:
         return None
     if (label := _label_in_mesh(axis)) is not None:
         return label
-    groups = {name for name, axes in tuple(_claims.items()) if axis in axes}
+    groups = _descriptions(axis)
     is_named = groups - {_WORLD_NAME} if groups else axis.size() > 1 and _named_parts(axis)
     return repr(axis) if is_named else None

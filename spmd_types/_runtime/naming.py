@@ -17,6 +17,7 @@ from .memory import is_leaf, is_parameter, region_of, same_storage, type_of
 from .tags import origin_of
 
 _MOST_FRAMES_WITH_VARIABLES = 3
+_ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth")
 _DTYPES = {"float": "f", "bfloat": "bf", "uint": "u", "int": "i", "complex": "c"}
 
 _known_roots: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
@@ -73,6 +74,11 @@ def tabulate(rows: Sequence[tuple[str, Any]]) -> list[str]:
 def quoted_name(tensor: Any, otherwise: str) -> str:
     name = name_of(tensor)
     return otherwise if name is None else f"`{name}`"
+
+
+def input_at(index: int) -> str:
+    """What stands for an operand that no variable holds."""
+    return f"its {_ORDINALS[index]} input" if index < len(_ORDINALS) else f"its input #{index + 1}"
 
 
 def modules_on_stack() -> list[torch.nn.Module]:

@@ -247,8 +247,8 @@ def _objection(axis: MeshAxis, kind: Any, gradient: TensorType) -> Conflict | No
             axis,
             [0],
             why=drift,
-            help="call dist.all_reduce(p.grad, group={axis}) before the step, or declare the "
-            'weight I on `{axis}`\nand pass it through convert(weight, "{axis}", src=I, dst=R)',
+            help="call dist.all_reduce(p.grad, group={group}) before the step,\nor declare "
+            'the weight I on `{axis}` and pass it through convert(weight, "{axis}", src=I, dst=R)',
             advises_all_reduce=True,
         )
     if gradient.known(axis) is V and kind in (R, I):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..mesh_axis import MeshAxis, axis_label
+from ..mesh_axis import MeshAxis, axis_argument, axis_label, group_argument
 from .codes import Code
 from .diagnostic import Diagnostic
 from .locations import Location, user_location
@@ -52,7 +52,15 @@ def diagnose(
     """A finding at `location`, which is the user's current call unless given."""
     label = None if axis is None else axis_label(axis)
     where = location or user_location()
+    help = _with_usable_axis(help, axis)
     return Diagnostic(code.id, code.severity, message, where, tuple(notes), help, label)
+
+
+def _with_usable_axis(advice: str | None, axis: MeshAxis | None) -> str | None:
+    """A label in quotes is a valid argument only if it is a name in the current mesh."""
+    if advice is None or axis is None:
+        return advice
+    return advice.replace(f'"{axis_label(axis)}"', axis_argument(axis))
 
 
 def error_for(
@@ -72,8 +80,9 @@ def refusal(code: Code, message: str, **details: Any) -> SpmdTypeError:
 class Conflict(Exception):
     """A pure rule's objection, which knows its operands only by position.
 
-    The texts are templates: `{op}` is the operation, `{axis}` the axis, and `{0}`, `{1}` the
-    operands listed in `culprits`. Whoever called the rule knows their names, and calls `error`.
+    The texts are templates: `{op}` is the operation, `{axis}` the axis, `{group}` its process
+    group, and `{0}`, `{1}` the operands listed in `culprits`. Whoever called the rule knows their
+    names, and calls `error`.
     """
 
     def __init__(
@@ -105,8 +114,11 @@ class Conflict(Exception):
         """Word the objection. `names` has an entry for every operand of the rule."""
         axis = axis_name if self.axis is None else axis_label(self.axis)
 
+        group = "group" if self.axis is None else group_argument(self.axis)
+
         def word(template: str) -> str:
-            return template.format(*(names[index] for index in self.culprits), op=op, axis=axis)
+            culprits = (names[index] for index in self.culprits)
+            return template.format(*culprits, op=op, axis=axis, group=group)
 
         return Diagnostic(
             self.code.id,
@@ -114,7 +126,7 @@ class Conflict(Exception):
             word(self.message),
             location or user_location(),
             (*notes, word(self.why)) if self.why else tuple(notes),
-            self.help and word(self.help),
+            _with_usable_axis(self.help and word(self.help), self.axis),
             axis,
         )
 

@@ -22,7 +22,7 @@ from ..._torch.private import DisableTorchFunction
 from .. import memory
 from ..annotations.tensors import NdimWithSpmdType, blame, ndim_of, relabel, require_tensor
 from ..mesh.axes import DeviceMeshAxis, normalize_axis
-from ..naming import quoted_name, tabulate
+from ..naming import input_at, quoted_name, tabulate
 from ..scope import Phase, current_scope
 from ..specs import require_type, resolve_dim
 from ..tags import TYPE, Origin, OriginKind, own_type
@@ -81,7 +81,7 @@ def type_equation(
         return _stand_in(typ, ndim, gradless=not any(operand[2] for operand in described))
     except Conflict as conflict:
         names = [
-            quoted_name(x, f"`{names[at]}`" if names else f"operand {at}")
+            quoted_name(x, f"`{names[at]}`" if names else input_at(at))
             for at, x in enumerate(operands)
         ]
         raise conflict.error(op, names, tabulate(list(zip(names, operands, strict=True)))) from None
