@@ -239,3 +239,14 @@ def test_a_refused_annotate_changes_nothing(patterns, error, text):
     with pytest.raises(error, match=text):
         spmd.annotate(module, {"block.*": R, **patterns})
     assert not spmd.has_local_type(module.block.wq.weight)
+
+
+@pytest.mark.parametrize("way", ["double", "to_empty", "swapping"])
+def test_annotations_survive_a_move_of_the_module(way, monkeypatch):
+    model = nn.Sequential(nn.BatchNorm1d(4, device="meta" if way == "to_empty" else "cpu"))
+    spmd.annotate(model, {"*": {TP: R}, "*.running_*": {TP: S(0)}})
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", way == "swapping")
+    model.to_empty(device="cpu") if way == "to_empty" else model.double()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        assert spmd.get_local_type(tensor)[TP] is (V if "running" in name else R), name
+    assert spmd.get_partition_spec(model[0].running_mean) == Spec(TP)

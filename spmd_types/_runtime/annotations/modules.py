@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -13,11 +14,12 @@ from ..._core.axis_types import R
 from ..._core.diagnostics.errors import Conflict, SpmdTypeError, error_for
 from ..._core.rules.assertions import refine
 from ..._core.tensor_type import EMPTY, TensorType
-from ..memory import retype, type_of
+from ..._torch.patching import Original, for_good
+from ..memory import retype, stamp, type_of
 from ..naming import tabulate
 from ..scope import current_scope, fail
 from ..specs import PartitionSpec, merge_parts, resolve_declaration
-from ..tags import Origin, is_dtensor, origin_of
+from ..tags import Origin, is_dtensor, is_stated, origin_of, own_type
 from ..tracebacks import api_boundary
 from .tensors import declare, open_to
 
@@ -55,7 +57,29 @@ def annotate(module: _Module, types: Mapping[str, object]) -> _Module:
             path, _, own_name = name.rpartition(".")
             kept = vars(module.get_submodule(path)).setdefault(_ANNOTATIONS, {})
             kept[own_name] = type_of(parameter), origin_of(parameter)
+    _follow_moves()
     return module
+
+
+@functools.cache
+def _follow_moves() -> None:
+    """`to` and its kin replace buffers, and some parameters, mostly before checking begins."""
+
+    @for_good.wrap(torch.nn.Module, "_apply")
+    def move(original: Original, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        state = _own_state(module).items()
+        before = [(name, own_type(x), origin_of(x)) for name, x in state if is_stated(x)]
+        result = original(module, *args, **kwargs)
+        moved = _own_state(module)
+        for name, typ, origin in before:
+            new = moved.get(name)
+            if typ is not None and new is not None and not is_dtensor(new) and not is_stated(new):
+                stamp(new, typ, origin)
+        return result
+
+
+def _own_state(module: torch.nn.Module) -> dict[str, Any]:
+    return dict((*module._parameters.items(), *module._buffers.items()))
 
 
 def annotation_in(module: torch.nn.Module, name: str) -> tuple[TensorType | None, Origin | None]:
