@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs clients
+.PHONY: demo test lint docs clients gpu
 
 demo: $(BIN)/spmd-types
 	! $(BIN)/spmd-types verify --nproc 2 examples/ddp.py --fault
@@ -10,6 +10,9 @@ demo: $(BIN)/spmd-types
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+gpu: $(VENV)/installed
+	$(BIN)/pytest -q -rsfE -m gpu
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

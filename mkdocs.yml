@@ -10,5 +10,5 @@ nav:
   - Start: [start.md, stacks.md, verdict.md, glossary.md]
   - Commands: [verify.md, check.md, inference.md, lint.md, ranks.md, scripts.md, ci.md, cost.md, report.md, profiles.md]
   - Annotations: [concepts.md, data-parallel.md, megatron.md, functions.md, migration.md]
-  - Reference: [api.md, collectives.md, operations.md, diagnostics.md, figures.md]
+  - Reference: [api.md, collectives.md, operations.md, diagnostics.md, platforms.md, figures.md]
   - Contributing: [architecture.md, integrations.md]

@@ -1,13 +1,14 @@
 """Fixtures for the whole suite. Tests on real ranks call `spmd_types.testing.run`."""
 
-import importlib
+import importlib.util
+import os
 
 import pytest
 from hypothesis import settings
 
 from spmd_types._cli.main import main
 from spmd_types.testing import fake_mesh
-from tests.helpers import Ran
+from tests.helpers import ROOT, Ran
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -16,7 +17,21 @@ settings.load_profile("repeatable")
 pytest_plugins = ["spmd_types._cli.pytest_plugin"]
 
 
-@pytest.fixture(params=["gloo", "nccl"])
+def pytest_addoption(parser):
+    meaning = "run backward on one of autograd's threads, as a GPU does"
+    parser.addoption("--backward-thread", action="store_true", help=meaning)
+
+
+def pytest_configure(config):
+    startup = ROOT / "tests" / "gpu" / "startup"
+    path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if config.getoption("--backward-thread") and str(startup) not in path:
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(startup), *path]))
+        spec = importlib.util.spec_from_file_location("startup", startup / "sitecustomize.py")
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+@pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
 def backend(request):
     """Each backend that can run four ranks here."""
     pools = importlib.import_module("spmd_types._launch.pool")

@@ -21,6 +21,7 @@ from .._launch.worker import Lockstep
 from .._runtime.scope import current_scope
 from .._torch.meshes import ranks_of_groups
 from .._torch.patching import Patches
+from .._torch.streams import is_capturing
 from . import hangs
 from .comparison import AxisComparison
 from .hangs import Failure
@@ -136,6 +137,11 @@ class Auditor:
         else:
             self._followers.add(id(optimizer))
 
+    def graph_replayed(self) -> None:
+        if self._joined:
+            self._session.unverified("the audit does not see into the replay of a CUDA graph")
+            self._joined[1].graph_replayed()
+
     def _written(self, tensor: torch.Tensor) -> None:
         if self._joined:
             self._joined[1].withdraw(tensor)
@@ -147,7 +153,7 @@ class Auditor:
                     self._submit(comparison, f"{channel.name}/{channel.arrivals}")
 
     def _submit(self, comparison: AxisComparison, title: str) -> None:
-        if not comparison.is_closed:
+        if not (comparison.is_closed or is_capturing()):  # The next batch will take these too.
             comparison.submit(title)
             self._report(comparison)
 
@@ -170,8 +176,11 @@ class Auditor:
                 self._unverified("nothing is audited on a fake process group")
             return
         values.block_ends()
-        for comparison in values.comparisons.values():
-            comparison.submit("end")
+        if is_capturing():
+            self._unverified("the audit ends inside a CUDA graph's capture, and reads no value")
+        else:
+            for comparison in values.comparisons.values():
+                comparison.submit("end")
         heartbeat.leave("left the audited block", has_failed=False)
         while slots := heartbeat.matcher.oldest_pending():
             heartbeat.matcher.wait(slots[0], heartbeat.check)

@@ -29,6 +29,7 @@ from .._runtime.tags import is_dtensor, own_type
 from .._torch.frames import CALLER, own_code_location
 from .._torch.meshes import ranks_on_dim
 from .._torch.private import AccumulateGrad, in_backward, running_node
+from .._torch.streams import is_capturing
 from .settings import Audit
 
 Ranks = tuple[int, ...]
@@ -162,7 +163,15 @@ class CopyWatcher(Observer):
         elif _is_in_autograd(collective) and not CALLER.is_pytorchs_collective:
             self._courses.splitting.add(_ranks_of(collective.group))
 
+    def before_capture(self) -> None:
+        self._settle(is_used=True)
+
+    def after_replay(self) -> None:
+        self._updated.clear()  # It may have updated them again.
+
     def _settle(self, *, is_used: bool, is_last: bool = False) -> None:
+        if is_capturing():
+            return
         keys = [key for key in self._due if self._is_sampled(key) or is_last]
         if keys and self._has_left and (schedule := session_of(current_scope()).schedule):
             self._courses.steps_before = schedule.done
@@ -179,6 +188,8 @@ class CopyWatcher(Observer):
 
 
 def _read(fingerprints: Sequence[Fingerprint | None]) -> list[Reading | None]:
+    if is_capturing():
+        return [None] * len(fingerprints)
     readings = iter(read([each for each in fingerprints if each is not None]))
     return [None if each is None else next(readings) for each in fingerprints]
 

@@ -22,6 +22,7 @@ from .._core.mesh_axis import axis_name
 from .._launch.failures import format_ranks
 from .._torch.c10d import ParsedCall, parse_call
 from .._torch.private import DisableTorchFunction, DispatchKey, storage_id
+from .._torch.streams import is_capturing
 from . import hangs
 from .heartbeat import Heartbeat
 from .matching import Channel, Mismatch, Slot
@@ -44,6 +45,13 @@ class _Flight:
     work: Any
     slot: Slot | None
     storages: set[int]
+    is_captured: bool
+
+    def has_landed(self) -> bool:
+        """NCCL's event can be queried neither during a capture, nor if one recorded it."""
+        if is_capturing() or not (self.slot is None or self.slot.is_complete):
+            return False
+        return self.is_captured or bool(self.work.is_completed())
 
 
 class _NextCollective(threading.local):
@@ -69,7 +77,7 @@ class Traffic:
         self.thread = _NextCollective()
 
     def is_in_flight(self, tensor: torch.Tensor) -> bool:
-        flights = list(self._flights.values())
+        flights = [each for each in list(self._flights.values()) if not each.is_captured]
         return any(_storage(tensor) in each.storages for each in flights)
 
     def is_the_jobs_thread(self) -> bool:
@@ -120,13 +128,14 @@ class Traffic:
                 self._on_write(tensor)
         result = op.redispatch(keys.remove(_KEY), *args)
         for key, each in list(self._flights.items()):
-            if (each.slot is None or each.slot.is_complete) and each.work.is_completed():
+            if each.has_landed():
                 self._flights.pop(key, None)
         if is_async:
             # While we hold it, the job is given this same Python object.
             work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
             if work is not None:
-                self._flights[id(work)] = _Flight(work, slot, set(map(_storage, call.outputs)))
+                storages = set(map(_storage, call.outputs))
+                self._flights[id(work)] = _Flight(work, slot, storages, is_capturing())
         return result
 
     def _match(self, heartbeat: Heartbeat, call: ParsedCall) -> Slot | None:

@@ -129,6 +129,10 @@ class AuditObserver(Observer):
         if self._auditor and (values := self._auditor.values()):
             values.backward_starts(roots)
 
+    def after_replay(self) -> None:
+        if self._auditor:
+            self._auditor.graph_replayed()
+
 
 def _types_beside(x: Tensor, axis: MeshAxis) -> dict[str, str]:
     """What is certain of `x` on the other axes. Zeros and literals stand in for any type."""

@@ -153,6 +153,10 @@ class ValueSampler:
         self._updated = [each for optimizer in optimizers for each in _parameters_of(optimizer)]
         self.steps += 1
 
+    def graph_replayed(self) -> None:
+        """It may have updated any parameter."""
+        self._is_stale, self._held = True, self._modules.roots
+
     def block_ends(self) -> None:
         self._settle()
         if self._is_stale:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.diagnostics.diagnostic import Diagnostic
-from .._core.diagnostics.verdict import ParameterVerdict
+from .._core.diagnostics.verdict import Doubt, ParameterVerdict
 from .._core.mesh import Mesh
 from .._core.rules.moves import Move
 from .._core.tensor_type import TensorType
@@ -127,6 +127,15 @@ class Observer:
 
     def on_update(self, update: Update) -> None:
         """A trained parameter has been judged. Its values may not have changed yet."""
+
+    def before_capture(self) -> None:
+        """Until the CUDA graph has been captured, no value may be read from a device."""
+
+    def after_replay(self) -> None:
+        """A CUDA graph has run kernels and collectives, of which nothing was heard."""
+
+    def on_lost_sight(self, doubt: Doubt) -> None:
+        """Some of the training cannot be followed, so no parameter can be verified."""
 
     def on_finding(self, diagnostic: Diagnostic) -> None:
         """An error or a warning is about to be raised, shown or collected."""

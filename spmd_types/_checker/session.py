@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.errors import Conflict
-from .._core.diagnostics.findings import Findings
+from .._core.diagnostics.findings import Findings, UnverifiedKind
 from .._core.diagnostics.locations import Location, Site
+from .._core.diagnostics.verdict import Doubt, ParameterVerdict, Standing
 from .._core.mesh_axis import MeshAxis
 from .._core.rules.moves import Move, apply_move
 from .._core.rules.sharding import require_specs
@@ -120,6 +121,15 @@ class CheckingSession(Session):
     def updated(self, scope: Scope, update: Update) -> None:
         self.findings._add_update(update.key, update.verdict)
         self.notify(scope, "on_update", update)
+
+    def lose_sight(self, scope: Scope, doubt: Doubt) -> None:
+        """A CUDA graph may have written to any gradient or parameter, so none is verified."""
+        self.notify(scope, "on_lost_sight", doubt)  # It may end a script that has done its steps.
+        self.unverified(doubt.reason, kind=UnverifiedKind.GRAPH)
+        doubt = self.ledger.blind_spot or doubt._replace(location=own_code_location())
+        self.ledger.blind_spot = doubt
+        for key, each in list(self.findings._updated.items()):
+            self.findings._add_update(key, ParameterVerdict(each.name, Standing.UNKNOWN, doubt))
 
     def note_pause(self, scope: Scope) -> None:
         super().note_pause(scope)

@@ -26,8 +26,14 @@ class CallSignature(NamedTuple):
 
 def signature_of(call: ParsedCall, ranks: Sequence[int]) -> CallSignature:
     """`ranks` are those of the call's group."""
-    if call.kind is Kind.ALL_TO_ALL:
-        return _exchange(call, len(ranks))
+    found = _exchange(call, len(ranks)) if call.kind is Kind.ALL_TO_ALL else _other(call, ranks)
+    if call.row.moves_tensors and call.has_choice_of_backend:  # Two backends never meet.
+        on = f" on {call.device_type}"
+        return found._replace(key=found.key + on, text=found.text + on)
+    return found
+
+
+def _other(call: ParsedCall, ranks: Sequence[int]) -> CallSignature:
     tensors = _alike_on_all_ranks(call)
     by_shape = call.kind not in _COPY_MEMORY
     sizes = [[n for n in t.shape if n != 1] if by_shape else t.numel() for t in tensors]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._torch import streams
 from .._torch.c10d import layout_of
 from .._torch.functorch import is_wrapper
 from .._torch.private import (
@@ -49,7 +50,7 @@ def can_fingerprint(tensor: torch.Tensor) -> bool:
             and not is_wrapper(tensor)
             # FSDP frees the storage of a parameter, and keeps its shape.
             and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
-            and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+            and not streams.is_capturing()
         )
 
 
@@ -60,13 +61,11 @@ def fingerprint(tensor: torch.Tensor, exact: bool) -> Fingerprint:
         if flat.is_complex():
             flat = torch.view_as_real(flat).flatten()
         numbers = _hash(flat) if exact or not flat.is_floating_point() else _sketch(flat)
-        on_host = tensor.device.type == "cpu"
-        stream = None if on_host else torch.accelerator.current_stream(tensor.device)
-        return Fingerprint(layout_of(tensor), numbers, stream)
+        return Fingerprint(layout_of(tensor), numbers, streams.stream_of(tensor.device))
 
 
 def read(fingerprints: Sequence[Fingerprint]) -> list[Reading]:
-    """Bring them to the host, in one copy for each device and kind."""
+    """Bring them to the host, in one copy for each device and kind. Not during a capture."""
     for stream in {each.stream for each in fingerprints} - {None}:
         stream.synchronize()
     batches: dict[object, list[int]] = {}

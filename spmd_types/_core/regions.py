@@ -141,6 +141,11 @@ class WriteLog:
         pieces += [Piece(w.region.lo, w.region.hi, w) for w in visible if w.epoch >= covered]
         return pieces or [Piece(region.lo, region.hi, None)]
 
+    def count_within(self, region: Region) -> int:
+        """About how many pieces `read` would look at."""
+        first, last = self._overlapping(region.lo, region.hi)
+        return last - first
+
     def _dense_pieces(self, region: Region, since: int) -> Iterator[Piece]:
         first, last = self._overlapping(region.lo, region.hi)
         at, found = region.lo, []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
@@ -109,9 +110,22 @@ class Call:
 
 class Group(NamedTuple):
     axis: str
-    size: int
-    first: int
-    last: int
+    ranks: Sequence[int]
+    """In ascending order."""
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+
+class Precision(enum.Enum):
+    """That of a matrix product."""
+
+    FP8 = enum.auto()
+    """Also 8-bit integers, and anything narrower."""
+    HALF = enum.auto()
+    TF32 = enum.auto()
+    FULL = enum.auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -129,8 +143,7 @@ class TimelineEvent:
     nbytes: int = 0
     """What a kernel reads and writes, or the size of a collective's whole buffer."""
     flops: int = 0
-    is_narrow: bool = False
-    """Whether its FLOPs are on numbers of at most 16 bits."""
+    precision: Precision = Precision.FULL
     group: Group | None = None
 
 

@@ -7,6 +7,7 @@ Each tensor remembers the epoch at which it got its own type, and reads only lat
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
@@ -15,18 +16,25 @@ import torch
 from .._core.axis_types import AxisType, I, P, R, V
 from .._core.mesh_axis import MeshAxis
 from .._core.regions import Piece, Region, Write, WriteLog
-from .._core.tensor_type import EMPTY, Content, TensorType
+from .._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
 from .._torch.functorch import is_wrapper, unwrapped
 from .._torch.private import DisableTorchFunction, storage_id, storage_use_count
 from .tags import EPOCH, ORIGIN, TYPE, Origin, Transient, hide_tags, own_type
 
 _ATTRIBUTE: Final = "_spmd_memory"
 _MOST_WRITES_BENEATH: Final = 32
+_MANY_PARTS: Final = 64
 _PIN: Final = "_spmd_pin"
 _clock = itertools.count(1)
 
 tracked: Final[dict[int, int]] = {}
 """The storages that have a log or a watch. While there are none, reads cost nothing."""
+
+_unseen_writers: Final[weakref.WeakKeyDictionary[object, weakref.WeakSet[Memory]]] = (
+    weakref.WeakKeyDictionary()
+)
+"""For each, the storages whose types have changed since it last wrote."""
+_WHOLE_STORAGE: Final = Region.of(0, (1 << 62,), (1,), 1)
 
 
 class Epoch(Transient):
@@ -249,7 +257,7 @@ def record_write(tensor: torch.Tensor, typ: TensorType, origin: Origin | None = 
     """Note that all of `tensor` has just been written, and now has type `typ`."""
     changed = typ is not own_type(tensor)
     memory = memory_of(tensor)
-    logged = memory is not None and memory.log is not None
+    logged = (memory is not None and memory.log is not None) or (changed and bool(_unseen_writers))
     logged = logged or (
         (changed or (memory is not None and memory.retyped)) and _has_aliases(tensor)
     )
@@ -280,6 +288,19 @@ def log_region(tensor: torch.Tensor, region: Region, typ: TensorType) -> None:
             kinds = memory.histories.setdefault(graph, History(0, {})).kinds
             kinds.update({a: k for a, k in typ.axes.items() if k in (R, I) and not typ.is_zero})
         memory.track()
+        for changed in _unseen_writers.values() if _unseen_writers else ():
+            changed.add(memory)
+
+
+def forget_writes_under(writer: object) -> None:
+    """`writer` has filled its buffers again, out of sight, and nobody knows which they are.
+
+    They have no types but those that writes gave them since it last did so.
+    """
+    for memory in _unseen_writers.get(writer, ()):
+        assert memory.log is not None
+        memory.log.record(Write(_WHOLE_STORAGE, UNKNOWN, next(_clock)))
+    _unseen_writers[writer] = weakref.WeakSet()
 
 
 def _has_aliases(tensor: torch.Tensor) -> bool:
@@ -306,6 +327,14 @@ def written_unseen(tensor: torch.Tensor) -> bool:
             return False
         memory = memory_of(tensor)
         return memory is None or tensor._version > memory.version
+
+
+def has_many_parts(tensor: torch.Tensor) -> bool:
+    """Whether `parts_of` would be slow, as for a buffer that gets one value at each step."""
+    memory = memory_of(tensor)
+    if memory is None or memory.log is None or is_parameter(tensor):
+        return False
+    return memory.log.count_within(region_of(tensor)) > _MANY_PARTS
 
 
 def parts_of(tensor: Any) -> list[Part] | None:

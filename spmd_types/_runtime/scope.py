@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 import torch
@@ -19,7 +19,7 @@ from typing_extensions import Unpack
 from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.errors import Conflict, SpmdTypeError, SpmdTypeWarning
 from .._core.diagnostics.findings import Findings, UnverifiedKind
-from .._core.diagnostics.locations import Site
+from .._core.diagnostics.locations import Backward, Site
 from .._core.mesh import Mesh
 from .._core.mesh_axis import Host, MeshAxis
 from .._core.rules.moves import Move
@@ -56,6 +56,8 @@ class Session(abc.ABC):
         """Those over which DDP or FSDP reduces gradients."""
         self.raised: Diagnostic | None = None
         """That of the last error that was raised, which a library may have swallowed."""
+        self.in_backward: tuple[int, FrameType] | None = None
+        """The thread that has started the outermost running pass, and its frame."""
 
     @property
     def may_return(self) -> bool:
@@ -348,4 +350,11 @@ def _mesh_names() -> Mapping[str, MeshAxis]:
     return {} if mesh is None else mesh.names
 
 
+def _waiting_frame() -> FrameType | None:
+    session = current_scope().session
+    starter = None if session is None else session.in_backward
+    return None if starter is None or starter[0] == threading.get_ident() else starter[1]
+
+
 Host.mesh_names = _mesh_names
+Backward.waiting_frame = _waiting_frame

@@ -106,8 +106,21 @@ class ParsedCall(NamedTuple):
 
     @property
     def tag(self) -> int | None:
-        is_one_transfer = self.kind in POINT_TO_POINT and not self.row.coalesced
-        return self.arguments.get("tag", 0) if is_one_transfer else None
+        """What pairs a send with a receive, besides their order. NCCL ignores the one given."""
+        if self.kind not in POINT_TO_POINT or self.row.coalesced:
+            return None
+        tag: int = self.arguments.get("tag", 0)
+        return 0 if tag and backends_of(self.group).get(self.device_type) == "nccl" else tag
+
+    @property
+    def device_type(self) -> str:
+        """It picks the backend, in a group such as "cpu:gloo,cuda:nccl"."""
+        tensors = self.inputs or self.outputs
+        return device_type_of(tensors[0]) if tensors else ""
+
+    @property
+    def has_choice_of_backend(self) -> bool:
+        return len(set(backends_of(self.group).values())) > 1
 
     @property
     def input_splits(self) -> list[int]:
@@ -149,6 +162,20 @@ class ParsedCall(NamedTuple):
         rank = self.arguments.get("global_rank")
         rank = default if rank is None else rank
         return None if rank is None else dist.get_group_rank(self.group, rank)
+
+
+def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
+    """The name of its backend for each type of device."""
+    return backends_in(distributed_c10d._world.pg_backend_config.get(group, ""))
+
+
+def backends_in(config: str) -> dict[str, str]:
+    return dict(pair.strip().partition(":")[::2] for pair in config.split(","))
+
+
+def device_type_of(tensor: Tensor) -> str:
+    """A function, so that the stand-in for a GPU can give its own answer."""
+    return tensor.device.type
 
 
 def spelling_of(func: Any) -> Spelling | None:

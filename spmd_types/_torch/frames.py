@@ -12,7 +12,7 @@ from typing import Final
 
 from torch.nn import Module
 
-from .._core.diagnostics.locations import INTERCEPTORS, Location, Site, is_library
+from .._core.diagnostics.locations import INTERCEPTORS, Backward, Location, Site, is_library
 
 frame_at: Final = sys._getframe
 
@@ -35,11 +35,15 @@ _FRONTS: Final = tuple(
 
 
 def stack() -> Iterator[FrameType]:
-    """The frame that asks, and those that called it, innermost first."""
+    """The frame that asks, and those that called it, innermost first, across autograd's threads."""
     return _outwards(frame_at(1))
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+    frame = Backward.waiting_frame()
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -79,10 +83,10 @@ def module_of(frame: FrameType) -> str:
 
 def _within_module() -> Iterator[FrameType]:
     """The frames between here and the user's code, or the nearest call of a module."""
-    frame: FrameType | None = frame_at(1)
-    while frame is not None and is_library(frame) and frame.f_code.co_name != _MODULE_CALL:
+    for frame in _outwards(frame_at(1)):
+        if not is_library(frame) or frame.f_code.co_name == _MODULE_CALL:
+            return
         yield frame
-        frame = frame.f_back
 
 
 def called_from(package: str, *, within_module: bool = False) -> bool:

@@ -271,3 +271,33 @@ def test_tied_weights_are_counted_once(report_of):
     (model,) = report_of(body).view["tree"]
     assert model["bytes"] == KIB
     assert [child["parameters"][0]["bytes"] for child in model["children"]] == [KIB, KIB]
+
+
+def test_a_ring_between_nodes_uses_the_network_card_of_each_of_its_ranks(report_of):
+    def body(mesh):
+        x = torch.ones(16_000)
+        for group in (dist.group.WORLD, mesh.get_group("dp")):
+            dist.all_reduce(x, group=group)
+        dist.all_to_all_single(torch.empty_like(x), x)
+
+    figures = {"latency_us": 0, "node_size": 4, "node_gb_s": 100, "network_gb_s": 1}
+    events = report_of(body, figures, dp=2, tp=4).events("dp", "(dp, tp)")
+    assert [e["dur"] for e in events] == pytest.approx([2 * 64 * 7 / 8 / 4, 2 * 64 / 2, 64 / 2])
+
+
+def test_products_are_timed_by_their_precision(report_of, request):
+    def body(mesh):
+        x, scale = torch.ones(64, 64, device="meta"), torch.ones((), device="meta")
+        narrow = x.to(torch.float8_e4m3fn)
+        torch._scaled_mm(narrow, narrow.t(), scale, scale, out_dtype=torch.bfloat16)
+        x.bfloat16() @ x.bfloat16()
+        x @ x
+        torch.set_float32_matmul_precision("high")
+        request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+        x @ x
+        x.double() @ x.double()
+
+    flops = 2 * 64**3 / 1e12
+    figures = {"tflops": flops * 1e5, "fp32_tflops": flops * 1e4}
+    events = report_of(body, figures).events("compute")
+    assert [e["dur"] for e in events if "mm" in e["name"]] == pytest.approx([5, 10, 100, 20, 100])

@@ -45,8 +45,9 @@ with context_parallel(mesh, buffers=[x], buffer_seq_dims=[2]):
     F.scaled_dot_product_attention(*model(x).chunk(3, -1), is_causal=True).square().sum().backward()
 dist.all_reduce(model.weight.grad)
 optimizer.step()
-with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
     model(x)
+graph.replay()
 graph.replay()
 optimizer.step()
 """

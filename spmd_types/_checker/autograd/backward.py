@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
@@ -20,6 +21,7 @@ from ..._runtime import memory
 from ..._runtime.control import is_checking
 from ..._runtime.scope import Phase, Scope, current_scope, enter
 from ..._runtime.tags import Origin, Transient, is_dtensor, own_type
+from ..._torch.frames import frame_at
 from ..._torch.functorch import is_wrapper
 from ..._torch.private import AccumulateGrad, DisableTorchFunction, in_backward, node_number
 from ..errors import refuse
@@ -126,7 +128,13 @@ def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     start = functools.partial(_run_in_session, given, lambda: run(*args, **kwargs))
     for observer in reversed(session_of(scope).listeners("around_backward")):
         start = functools.partial(observer.around_backward, given["tensors"], start)
-    return start()
+    if scope.session.in_backward is not None:
+        return start()
+    scope.session.in_backward = threading.get_ident(), frame_at(0)
+    try:
+        return start()
+    finally:
+        scope.session.in_backward = None
 
 
 def _run_in_session(given: dict[str, Any], run: Callable[[], Any]) -> Any:

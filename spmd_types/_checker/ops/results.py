@@ -31,7 +31,8 @@ def stamp_views(call: OpCall, outputs: Sequence[Tensor]) -> bool:
     assert isinstance(base, Tensor)
     if not call.only_views(outputs):
         return False
-    parts = memory.parts_of(base)
+    is_slot = sum(map(Tensor.numel, outputs)) < base.numel() and memory.has_many_parts(base)
+    parts = [] if is_slot else memory.parts_of(base)
     is_uniform = parts is None or len({part.type for part in parts}) == 1
     if is_uniform:
         stamp_new(call, outputs)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from ..._core.diagnostics.verdict import Doubt, WantOfTypes
+from ..._core.mesh_axis import Host
 
 _VERIFY: Final = "`spmd-types verify --nproc N SCRIPT` measures gradients, and needs no types"
 
@@ -19,7 +20,8 @@ def _on(axes: Sequence[str]) -> str:
 
 
 def _declaration(axes: Sequence[str]) -> str:
-    return "{" + (", ".join(f'"{axis}": ...' for axis in axes) or "group: ...") + "}"
+    keys = [f'"{axis}"' if axis in Host.mesh_names() else "group" for axis in axes] or ["group"]
+    return "{" + ", ".join(f"{key}: ..." for key in keys) + "}"
 
 
 def untyped_parameter(axes: Sequence[str], is_left_out: bool) -> Doubt:
@@ -89,6 +91,14 @@ _CHECK_IT: Final = _or_verify("run it inside typecheck(), and outside no_typeche
 UNSEEN_FORWARD: Final = WantOfTypes("part of its forward ran while checking was off", _CHECK_IT)
 UNSEEN_BACKWARD: Final = WantOfTypes("its backward ran while checking was off", _CHECK_IT)
 UNSEEN_UPDATE: Final = Doubt("its update ran while checking was off", _CHECK_IT)
+UNSEEN_GRAPH: Final = Doubt(
+    "a CUDA graph is replayed that was captured while checking was off",
+    "capture it inside typecheck(), or turn CUDA graphs off",
+)
+GRAPH_GIVEN_OTHER_TYPES: Final = Doubt(
+    "a CUDA graph is replayed on tensors whose types are not those that it was captured with",
+    "capture it on tensors like those of a real step, or turn CUDA graphs off",
+)
 UNTYPED_SEED: Final = WantOfTypes(
     "backward starts from a gradient that has no type",
     _or_verify("declare that gradient with assert_type"),

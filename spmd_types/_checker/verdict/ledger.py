@@ -43,6 +43,8 @@ class Ledger:
         """The code of the last error, which explains the types that were lost after it."""
         self.stray_error: str | None = None
         """That of one which cannot be pinned on some parameters, and so casts doubt on all."""
+        self.blind_spot: Doubt | None = None
+        """Why no parameter of this run can be verified."""
         self.in_step: Gaps = {}
         """Every gap of this step, for a tensor whose gradient is copied from other leaves."""
         self.has_updated = False

@@ -75,7 +75,7 @@ def account(
     code = code or next((gap.code for gap in gaps if gap.code), None)
     if code is not None:
         _enter(scope, tensor, trail, Standing.WRONG, code=code)
-    elif doubt := _own_doubt(scope, trail, own, gaps):
+    elif doubt := ledger.blind_spot or _own_doubt(scope, trail, own, gaps):
         _enter(scope, tensor, trail, Standing.UNKNOWN, doubt)
     elif code := ledger.stray_error:
         _enter(scope, tensor, trail, Standing.UNKNOWN, hidden_by(code), code)
@@ -105,6 +105,7 @@ def account_unknown(scope: Scope, tensor: Tensor, doubt: Doubt, trail: Trail | N
 def account_idle(scope: Scope, tensor: Tensor, doubt: Doubt) -> None:
     """It was not updated. That is its verdict only if it never is."""
     session, trail = _session(scope), trail_of(tensor)
+    doubt = session.ledger.blind_spot or doubt
     if session.keeps_verdict and tensor.numel():  # Another rank may hold all of a sharded one.
         where = doubt.location or own_code_location()
         name = name_for(trail, session.ledger, _stand_in(tensor, where))

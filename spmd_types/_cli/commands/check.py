@@ -13,6 +13,7 @@ from ..._core.diagnostics.codes import CODES, Code, Layer
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.findings import Unverified, UnverifiedKind
 from ..._core.diagnostics.locations import Location
+from ..._core.diagnostics.verdict import TURN_GRAPHS_OFF, Doubt
 from ..._core.diagnostics.verdict import Verdict as Parameters
 from ..._dryrun.matching import Verdict, judge
 from ..._dryrun.records import DryRunSpec, Replay
@@ -251,10 +252,22 @@ def _check(name: str | None, spec: DryRunSpec, report: Report, *, infers: bool) 
         )
     is_uniform = len(replays) == 1 and replays[0].finished and not replays[0].depends_on_rank
     report.add(spec, {replay.rank: replay for replay in replays}, name, is_uniform)
-    found = inference.added_to(verdict.found, replays)
+    found = _up_to_a_graph(inference.added_to(verdict.found, replays), replays)
     return Checked(
         name, spec, replays, dataclasses.replace(verdict, found=found), inference.was_used
     )
+
+
+def _up_to_a_graph(found: Found, replays: Sequence[Replay]) -> Found:
+    """Inference has judged only the steps before it."""
+    regions = (each for replay in replays for each in replay.summary.unverified)
+    stop = next((each for each in regions if each.kind is UnverifiedKind.GRAPH), None)
+    if stop is None:
+        return found
+    parameters = found.summary.parameters.doubted(
+        Doubt(stop.reason, TURN_GRAPHS_OFF, stop.location)
+    )
+    return Found(found.diagnostics, dataclasses.replace(found.summary, parameters=parameters))
 
 
 def _advice(spec: DryRunSpec, replay: Replay) -> list[str]:

@@ -24,6 +24,8 @@ class UnverifiedKind(enum.Enum):
     OTHER = enum.auto()
     PLACEHOLDER = enum.auto()
     """A made-up value stood for that of a tensor with no data."""
+    GRAPH = enum.auto()
+    """Training went on in a CUDA graph that could not be followed."""
 
 
 @dataclass(frozen=True)

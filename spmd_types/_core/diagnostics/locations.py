@@ -6,8 +6,10 @@ import itertools
 import linecache
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
+from typing import ClassVar
 
 _MOST_DECORATOR_LINES = 16
 _WRAPPERS = ("contextlib", "copy", "functools", "runpy", "typing_extensions", "warnings")
@@ -52,13 +54,23 @@ def is_library(frame: FrameType) -> bool:
     return _library_modules[frame.f_globals.get("__name__")]
 
 
+class Backward:
+    """On a GPU it runs on one of autograd's threads, whose stack lacks the program's frames."""
+
+    waiting_frame: ClassVar[Callable[[], FrameType | None]] = lambda: None
+    """The frame of another thread that has started this thread's pass. The runtime fills it in."""
+
+
 def user_frame(skipped: int = 0) -> FrameType | None:
     """The innermost frame that is not this package's, PyTorch's, or a mode's passing a call on."""
     frame: FrameType | None = sys._getframe(1 + skipped)
+    has_crossed = False
     while frame is not None and (
         _library_modules[frame.f_globals.get("__name__")] or frame.f_code.co_name in INTERCEPTORS
     ):
         frame = frame.f_back
+        if frame is None and not has_crossed:
+            frame, has_crossed = Backward.waiting_frame(), True
     return frame
 
 

@@ -124,6 +124,14 @@ class Verdict:
             ),
         )
 
+    def doubted(self, doubt: Doubt) -> Verdict:
+        """With those that are verified made unknown."""
+        parameters = (
+            graver(each, ParameterVerdict(each.name, Standing.UNKNOWN, doubt))
+            for each in self.parameters
+        )
+        return replace(self, parameters=tuple(parameters))
+
     def despite(self, diagnostics: Iterable[Diagnostic]) -> Verdict:
         """Some errors undo what types have proved of the other parameters.
 
@@ -139,6 +147,9 @@ class Verdict:
             or (CODES[code].layer is Layer.RANKS and code not in pinned)
         ]
         return self.explained_by(codes[0], standing=Standing.VERIFIED) if codes else self
+
+
+TURN_GRAPHS_OFF: Final = "turn CUDA graphs off for this run"
 
 
 def hidden_by(code: str) -> Doubt:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Final
+from typing import Any, Final
 
 from ..._core.diagnostics.locations import is_library
 from ..._script.run import run_script
-from ..._torch.frames import frame_at
-from ..._torch.private import next_node_number, running_node
+from ..._torch import frames as call_frames
+from ..._torch.private import next_node_number, node_number, running_node
 from ..records import Call, Frame, Module, Stack
 
 _MOST_FRAMES: Final = 32
@@ -22,26 +24,32 @@ class CallStacks:
         self._codes: list[CodeType] = []
         """Kept, so that their addresses stay theirs."""
         self._open: Call | None = None
-        self._nodes: dict[int, Call] = {}
-        """The call that made each autograd node, by the node's sequence number."""
+        self._nodes: dict[tuple[int, int], Call] = {}
+        """The call that made each autograd node, by its thread and that thread's number for it."""
         self._reversed: dict[Call, Call] = {}
         self._moves: set[Call] = set()
-        self._starts_backward: Stack = ()
+        self._passes: list[tuple[int, Stack]] = []
+        """The thread and the stack that started each running pass, outermost first."""
 
     def current(self, module: Module | None, *, is_collective: bool = False) -> Call:
         stack, node = self._stack(), running_node()
-        forward = None if node is None or module else self._nodes.get(node._sequence_nr())
+        forward = None if node is None or module else self._maker_of(node)
         if forward is not None:
             module = forward.module
-            if not stack or stack is self._starts_backward:
+            if not stack or any(stack is start for _, start in self._passes):
                 is_hooks = is_collective and forward not in self._moves  # It has other types.
                 return Call(forward.stack, module) if is_hooks else self._reverse(forward)
         call = self._open
         if call is None or call.stack is not stack or call.module is not module:
             call = self._open = Call(stack, module)
         # Autograd makes an op's node before the op is dispatched.
-        self._nodes.setdefault(next_node_number() - 1, call)
+        self._nodes.setdefault((threading.get_ident(), next_node_number() - 1), call)
         return call
+
+    def _maker_of(self, node: object) -> Call | None:
+        """A pass runs what its own thread has made, as a checkpoint's recomputation is."""
+        makers = (self._nodes.get((thread, node_number(node))) for thread, _ in self._passes[::-1])
+        return next(filter(None, makers), None)
 
     def begin(self) -> None:
         self._open = None
@@ -56,8 +64,12 @@ class CallStacks:
             if is_move:
                 self._moves.add(call)
 
-    def backward_starts(self) -> None:
-        self._starts_backward = self._stack()
+    def run_backward(self, run: Callable[[], Any]) -> Any:
+        self._passes.append((threading.get_ident(), self._stack()))
+        try:
+            return run()
+        finally:
+            self._passes.pop()
 
     def _reverse(self, forward: Call) -> Call:
         if forward not in self._reversed:
@@ -67,12 +79,12 @@ class CallStacks:
     def _stack(self) -> Stack:
         frames: list[FrameType] = []
         places: list[int] = []
-        frame: FrameType | None = frame_at(2)
-        while frame is not None and frame.f_code is not _COMMAND and len(frames) < _MOST_FRAMES:
+        for frame in call_frames.stack():
+            if frame.f_code is _COMMAND or len(frames) == _MOST_FRAMES:
+                break
             if not is_library(frame) and frame.f_code.co_name not in _INTERCEPTORS:
                 frames.append(frame)
                 places += id(frame.f_code), frame.f_lasti
-            frame = frame.f_back
         key = tuple(places)
         if key not in self._stacks:
             self._codes += (each.f_code for each in frames)

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from ..._core.distributed_calls import Kind
 from ..._core.mesh_axis import axis_name
 from ..._runtime.scope import current_scope
 from ..._torch.c10d import parse_call, spelling_of
+from ..._torch.streams import wait_for
 from ..records import Allocation, Group, TimelineEvent
 from .costs import size_of
 
@@ -36,7 +38,7 @@ class Collectives:
     def __init__(self) -> None:
         self._groups: weakref.WeakKeyDictionary[Any, dict[object, Group]]
         self._groups = weakref.WeakKeyDictionary()
-        self._running: dict[TimelineEvent, list[Allocation]] = {}
+        self._running: dict[TimelineEvent, set[torch.device]] = {}
         self._filling: dict[Allocation, list[TimelineEvent]] = {}
         self._of_this_call: list[TimelineEvent] = []
         self._of_handles: dict[int, list[TimelineEvent]] = {}
@@ -56,16 +58,18 @@ class Collectives:
             try:
                 ranks = dist.get_process_group_ranks(group)
             except KeyError:  # It was made without `torch.distributed`.
-                return Group(f"{group.size()} ranks", group.size(), 0, group.size() - 1)
+                return Group(f"{group.size()} ranks", range(group.size()))
             unnamed = "world" if len(ranks) == dist.get_world_size() else f"{len(ranks)} ranks"
-            known[mesh] = Group(axis_name(ranks) or unnamed, len(ranks), min(ranks), max(ranks))
+            known[mesh] = Group(axis_name(ranks) or unnamed, tuple(sorted(ranks)))
         return known[mesh]
 
-    def issued(self, event: TimelineEvent, buffers: Iterable[Allocation | None]) -> None:
+    def issued(
+        self, event: TimelineEvent, buffers: Iterable[Allocation | None], devices: set[torch.device]
+    ) -> None:
         """It runs until the program has waited for it, or uses one of its buffers."""
-        self._running[event] = [buffer for buffer in buffers if buffer]
+        self._running[event] = devices
         self._of_this_call.append(event)
-        for buffer in self._running[event]:
+        for buffer in filter(None, buffers):
             self._filling.setdefault(buffer, []).append(event)
 
     def call_starts(self) -> None:
@@ -87,5 +91,7 @@ class Collectives:
 
     def _end(self, events: Iterable[TimelineEvent]) -> None:
         for event in events:
-            if self._running.pop(event, None) is not None:
+            if (devices := self._running.pop(event, None)) is not None:
+                for device in devices:  # NCCL's `wait()` holds up the stream, and not the host.
+                    wait_for(device)
                 event.end = time.perf_counter()

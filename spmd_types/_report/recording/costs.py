@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from ..._torch.arguments import tensors_in
+from ..records import Precision
 
 _FREE: Final = frozenset(
     {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_", "resize_", "record_stream"}
@@ -77,6 +78,17 @@ def flops_of(func: Any, name: str, args: Any, kwargs: dict[str, Any], result: An
         return int(formula(*args, **kwargs, out_val=result)) if formula else 0
     except (AssertionError, RuntimeError, TypeError, ValueError):  # Shapes that it does not know.
         return 0
+
+
+def precision_of(name: str, inputs: Sequence[Tensor]) -> Precision:
+    """As a GPU would multiply them. A bias or a scale may be wider than the matrices."""
+    numbers = [each for each in inputs if each.is_floating_point() or each.dtype is torch.int8]
+    size = min((each.itemsize for each in numbers), default=8)
+    if size != 4:
+        return {1: Precision.FP8, 2: Precision.HALF}.get(size, Precision.FULL)
+    backends: Any = torch.backends
+    settings = backends.cudnn.conv if "conv" in name else backends.cuda.matmul
+    return Precision.TF32 if settings.fp32_precision == "tf32" else Precision.FULL
 
 
 def _attention_flops(func: Any, args: Any, kwargs: dict[str, Any]) -> int:

@@ -22,6 +22,7 @@ from ..._runtime.scope import current_scope
 from ..._torch.arguments import tensors_in
 from ..._torch.patching import while_checking
 from ..._torch.private import in_backward
+from ..._torch.streams import wait_for
 from ..records import (
     MOST_EVENTS,
     MOST_STEPS,
@@ -119,7 +120,8 @@ class ReportRecorder(Observer):
         outputs = tensors_in((result,))
         if is_work and not communicates:
             outputs = outputs or costs.written_by(traits, args, kwargs)
-            _synchronize(outputs)
+            for each in outputs[:1]:
+                wait_for(each.device)
         end = time.perf_counter()
         self._see(outputs, call)
         if traits.name == "wait_tensor":
@@ -163,7 +165,8 @@ class ReportRecorder(Observer):
     def _add_kernel(
         self, event: TimelineEvent, inputs: list[Tensor], outputs: list[Tensor]
     ) -> None:
-        event.is_narrow = bool(inputs) and inputs[0].itemsize <= 2
+        if event.flops:
+            event.precision = costs.precision_of(event.name, inputs)
         if outputs:
             event.layout = self._values.layout(outputs[0])
             self._work[outputs[0].device.type] += event.nbytes if event.step else 0
@@ -178,7 +181,8 @@ class ReportRecorder(Observer):
             event.layout = self._values.layout(buffers[0]) if buffers else ""
             event.layout = f"{len(buffers)} x {event.layout}" if len(buffers) > 1 else event.layout
             self._events.append(event)
-            self._collectives.issued(event, map(self._allocations.of, (*buffers, *out)))
+            allocations = map(self._allocations.of, (*buffers, *out))
+            self._collectives.issued(event, allocations, {each.device for each in buffers})
 
     def on_op(self, name: str, operands: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         if not self._is_cut:
@@ -222,8 +226,8 @@ class ReportRecorder(Observer):
             if collective.checked:
                 self._calls.end(self._values.text(collective.inputs or collective.outputs))
 
-    def before_backward(self, roots: Sequence[Any]) -> None:
-        self._calls.backward_starts()
+    def around_backward(self, roots: Sequence[Any], run: Callable[[], Any]) -> Any:
+        return self._calls.run_backward(run)
 
     def after_backward(self, roots: Sequence[Any]) -> None:
         self._progress.backward_ends()
@@ -254,11 +258,6 @@ class ReportRecorder(Observer):
 
     def after_module(self, call: ModuleCall) -> None:
         self._modules.leave(call)
-
-
-def _synchronize(outputs: Sequence[Tensor]) -> None:
-    if outputs and not (outputs[0].is_cpu or outputs[0].is_meta):
-        torch.accelerator.current_stream(outputs[0].device).synchronize()
 
 
 def _recorders() -> list[ReportRecorder]:

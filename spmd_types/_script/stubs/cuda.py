@@ -62,7 +62,7 @@ def _properties(card: Card) -> Any:
         name=f"NVIDIA {card.name} (stand-in)",
         major=card.major,
         minor=card.minor,
-        total_memory=card.memory_gib << 30,
+        total_memory=int(card.memory_gib * 1024) << 20,
         multi_processor_count=card.processors,
         max_threads_per_multi_processor=2048,
         warp_size=32,

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..._checker.events import ModuleCall, Observer
 from ..._checker.modules import ModuleTree, paths_in
+from ..._core.diagnostics.verdict import TURN_GRAPHS_OFF, Doubt
 from ..._script.spawning import refuse_rpc
 from ..._torch.arguments import tensors_in
 from ..._torch.engine import wrap_run_backward
@@ -101,6 +102,13 @@ class Taper(Observer):
                 self._updates.script_ends()
         self._note_surroundings()
         writer.close()
+
+    def before_capture(self) -> None:
+        self.on_lost_sight(Doubt("a CUDA graph is captured", TURN_GRAPHS_OFF))
+
+    def on_lost_sight(self, doubt: Doubt) -> None:
+        self._updates.stop_if_done()
+        self._writer.interrupt(doubt.reason, doubt.remedy)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._note_surroundings()

@@ -206,6 +206,13 @@ class Updates:
         self._stepped_after[number] = passes
         steps[number] += 1
 
+    def stop_if_done(self) -> None:
+        """Before something that cannot be taped."""
+        steps, limit = self._steps, self._limit
+        if limit and steps and all(steps[x] >= limit for x in (*steps, *self._numbers.values())):
+            self.has_stopped = True
+            raise StopScript
+
     def _receive(self, step: _Step) -> None:
         writer = self._writer
         if writer.is_active and not step.has_inner:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import spmd_types as spmd
 from spmd_types import I, P, R, S, V
+from spmd_types._core.regions import WriteLog
 from spmd_types._runtime import memory
 from spmd_types.testing import fake_mesh
 from tests.checker.helpers import on_tp, parameter, typed
@@ -165,3 +166,14 @@ def test_what_was_known_of_a_dead_storage_does_not_untrack_its_successor(checkin
     base[0] = typed(V, 4)
     del stale
     assert on_tp(base) is V
+
+
+def test_a_write_into_one_slot_does_not_read_the_others(checking, monkeypatch):
+    history, kinds = torch.zeros(300), (P, V, R)
+    for step in range(299):
+        history[step] = typed(kinds[step % 3], 1)[0]
+    sizes, read = [], WriteLog.read
+    monkeypatch.setattr(WriteLog, "read", lambda *args: sizes.append(len(x := read(*args))) or x)
+    history[299] = typed(R, 1)[0]
+    assert max(sizes) == 1
+    assert [on_tp(history[step] * 2) for step in range(300)] == [*kinds] * 100

@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from ...._torch import c10d
 from ...._torch.patching import for_good
 from .. import nccl
-from .marks import first_gpu
+from .marks import gpu_of
 
 _asked: Final[dict[dist.ProcessGroup, str]] = {}
 """For each group that stands for NCCL, the backend that the script named."""
@@ -83,9 +84,12 @@ def install() -> None:
     def get_backend(original: Any, group: Any, device: Any) -> Any:
         return original(group, torch.device("cpu") if group in _asked else device)
 
-    @for_good.wrap(dist.ProcessGroup, "send", "recv")
-    def transfer(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-        """NCCL matches transfers by their order alone. The audit must not go by tags either."""
-        if group in _asked and first_gpu((*args, *kwargs.values())) is not None:
-            args, kwargs = (args, {**kwargs, "tag": 0}) if "tag" in kwargs else ((*args[:2], 0), {})
-        return original(group, *args, **kwargs)
+    @for_good.wrap(c10d, "backends_of")
+    def backends_of(original: Any, group: Any) -> Any:
+        if (asked := _asked.get(group)) is None:
+            return original(group)
+        return c10d.backends_in(asked if ":" in asked else "cuda:nccl")
+
+    @for_good.wrap(c10d, "device_type_of")
+    def device_type_of(original: Any, tensor: torch.Tensor) -> Any:
+        return original(tensor) if gpu_of(tensor) is None else "cuda"

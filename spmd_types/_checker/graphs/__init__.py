@@ -1,0 +1,1 @@
+"""CUDA graphs, whose capture runs no kernel and whose replay runs no Python."""
