@@ -51,9 +51,10 @@ class TensorSample:
 
 class AxisComparison:
     def __init__(
-        self, audit_store: AuditStore, ranks: Sequence[int], axis: str, settings: Audit
+        self, audit_store: AuditStore, ranks: Sequence[int], axis: str, key: str, settings: Audit
     ) -> None:
-        self.ranks, self.axis = ranks, axis
+        """`axis` is for messages, and `key` for the `axis` of a finding."""
+        self.ranks, self.axis, self._key = ranks, axis, key
         self.batch: list[tuple[TensorSample, str]] = []
         """Each sample, with the type that says that it is equal."""
         self.is_closed = False
@@ -172,7 +173,7 @@ class AxisComparison:
             notes.append(f"these differ later: {shown}")
         code = Code.VALUES_DIFFER
         return Diagnostic(
-            code.id, code.severity, message, sample.location, tuple(notes), sample.advice, self.axis
+            code.id, code.severity, message, sample.location, tuple(notes), sample.advice, self._key
         )
 
 

@@ -15,7 +15,7 @@ from .._checker.modules import ModuleTree, running_module
 from .._compare.fingerprints import can_fingerprint, fingerprint
 from .._core.axis_types import I, R
 from .._core.diagnostics.locations import Location
-from .._core.mesh_axis import MeshAxis, axis_label
+from .._core.mesh_axis import MeshAxis, axis_key, axis_label
 from .._core.tensor_type import Content, TensorType
 from .._runtime.memory import is_parameter, parts_of, type_of
 from .._runtime.mesh.axes import ranks_along
@@ -251,7 +251,8 @@ class ValueSampler:
             for axis, typ in _claimed_equal(tensor, excluding).items():
                 if axis not in self._comparison_of:
                     ranks = ranks_along(axis, rank, world_size, self.destroyed_groups)
-                    self._comparison_of[axis] = self._comparison(ranks, axis_label(axis))
+                    names = axis_label(axis), axis_key(axis)
+                    self._comparison_of[axis] = self._comparison(ranks, *names)
                 yield self._comparison_of[axis], typ
             return
         mesh = tensor.device_mesh
@@ -260,17 +261,17 @@ class ValueSampler:
                 if (mesh, dim) not in self._comparison_on:
                     name = mesh.mesh_dim_names[dim] if mesh.mesh_dim_names else f"mesh dim {dim}"
                     ranks = ranks_on_dim(mesh, dim, rank)
-                    self._comparison_on[mesh, dim] = self._comparison(ranks, name)
+                    self._comparison_on[mesh, dim] = self._comparison(ranks, name, name)
                 yield self._comparison_on[mesh, dim], "replicated"
 
-    def _comparison(self, ranks: Collection[int], axis: str) -> AxisComparison | None:
+    def _comparison(self, ranks: Collection[int], axis: str, key: str) -> AxisComparison | None:
         if not ranks:
             self._unverified(f"the audit cannot tell which ranks lie along `{axis}`")
             return None
         ordered = tuple(sorted(ranks))
         if ordered not in self.comparisons:
             self.comparisons[ordered] = AxisComparison(
-                self._audit_store, ordered, axis, self._settings
+                self._audit_store, ordered, axis, key, self._settings
             )
         return self.comparisons[ordered]
 

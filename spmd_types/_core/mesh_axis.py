@@ -222,6 +222,12 @@ def axis_label(axis: MeshAxis) -> str:
     return _label_by_groups(axis) if label is None else label
 
 
+def axis_key(axis: MeshAxis) -> str:
+    """The `axis` of a finding, which programs compare."""
+    label = _label_in_mesh(axis)
+    return repr(axis) if label is None else label
+
+
 def _label_by_groups(axis: MeshAxis) -> str:
     if _SHOW_LAYOUTS or axis.size() == 1:
         return repr(axis)
@@ -246,7 +252,7 @@ def _descriptions(axis: MeshAxis) -> set[str]:
 
 def _is_world(axis: MeshAxis) -> bool:
     """Not if the process has been in worlds of several sizes."""
-    return _claims.get(_WORLD_NAME) == {axis}
+    return _claims.get(_WORLD_NAME) == frozenset({axis})
 
 
 def axis_argument(axis: MeshAxis) -> str:

@@ -298,8 +298,8 @@ def forget_writes_under(writer: object) -> None:
     They have no types but those that writes gave them since it last did so.
     """
     for memory in _unseen_writers.get(writer, ()):
-        assert memory.log is not None
-        memory.log.record(Write(_WHOLE_STORAGE, UNKNOWN, next(_clock)))
+        if memory.log is not None:
+            memory.log.record(Write(_WHOLE_STORAGE, UNKNOWN, next(_clock)))
     _unseen_writers[writer] = weakref.WeakSet()
 
 

@@ -161,6 +161,21 @@ def test_a_capture_that_was_not_checked_leaves_all_unknown(trainer, is_paused):
     assert outcome(found) == ([], "unknown")
 
 
+@pytest.mark.parametrize("steps", [1, 3])
+def test_coming_back_to_a_graph_raises_no_false_alarm(trainer, steps):
+    with spmd.typecheck("permissive", on_error="collect", steps=steps, every=2) as found:
+        for _ in range(2):
+            trainer.warm_up()
+        with capture(trainer.device) as graph:
+            trainer.backward()
+        for _ in range(6):
+            graph.replay()
+            trainer.reduce()
+            trainer.optimizer.step()
+            trainer.clear()
+    assert outcome(found) == ([], "unknown")
+
+
 def test_checking_may_end_during_a_capture(trainer):
     with contextlib.ExitStack() as checking:
         checking.enter_context(spmd.typecheck())

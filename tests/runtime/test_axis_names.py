@@ -77,4 +77,5 @@ def test_the_advice_to_sum_a_gradient_runs_as_it_is_written(is_named, monkeypatc
     with fake_mesh(dp=2) as mesh, enter(current_scope() if is_named else Scope()):
         (error,) = step("None")
         assert ('convert(weight, "dp"' in error.help) == is_named and "default_pg" not in str(error)
+        assert error.axis == ("dp" if is_named else repr(spmd.MeshAxis.of(dist.group.WORLD)))
         assert not step(re.search(r"call (.*) before", error.help)[1])

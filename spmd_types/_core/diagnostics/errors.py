@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..mesh_axis import MeshAxis, axis_argument, axis_label, group_argument
+from ..mesh_axis import MeshAxis, axis_argument, axis_key, axis_label, group_argument
 from .codes import Code
 from .diagnostic import Diagnostic
 from .locations import Location, user_location
@@ -50,10 +50,10 @@ def diagnose(
     location: Location | None = None,
 ) -> Diagnostic:
     """A finding at `location`, which is the user's current call unless given."""
-    label = None if axis is None else axis_label(axis)
+    key = None if axis is None else axis_key(axis)
     where = location or user_location()
     help = _with_usable_axis(help, axis)
-    return Diagnostic(code.id, code.severity, message, where, tuple(notes), help, label)
+    return Diagnostic(code.id, code.severity, message, where, tuple(notes), help, key)
 
 
 def _with_usable_axis(advice: str | None, axis: MeshAxis | None) -> str | None:
@@ -127,7 +127,7 @@ class Conflict(Exception):
             location or user_location(),
             (*notes, word(self.why)) if self.why else tuple(notes),
             _with_usable_axis(self.help and word(self.help), self.axis),
-            axis,
+            axis_name if self.axis is None else axis_key(self.axis),
         )
 
     def error(self, op: str, names: Sequence[str], notes: Iterable[str] = ()) -> SpmdTypeError:
