@@ -25,7 +25,7 @@ MODELS = {
 }
 
 
-def parse():
+def parse(arguments=None):
     parser = _harness.common_parser(__doc__)
     add = parser.add_argument
     add("--model", choices=MODELS, default="llama3")
@@ -45,7 +45,7 @@ def parse():
     add("--loss", choices=["chunked", "plain"], default="chunked")
     add("--tokens", type=int, default=64, help="per data-parallel rank")
     add("--fault", choices=["norm-weight", "skip-reduce", "double-reduce"])
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     if args.fault and args.tp == 1:
         parser.error("--fault needs --tp > 1")
     return args

@@ -1,0 +1,115 @@
+"""What checking costs for torchtitan's llama3 debug model, as clients/torchtitan_step.py runs it.
+
+.venv-clients/bin/python benchmarks/titan.py step [ROUNDS]    a checked step, and the floor
+.venv-clients/bin/python benchmarks/titan.py loop [STEPS]     a loop with steps=3, every=1000
+
+Times are CPU time, and the runs that are compared take turns, a step at a time.
+"""
+
+import contextlib
+import multiprocessing
+import statistics
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import spmd_types as spmd
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "clients"))
+import torchtitan_step
+
+WARM_UP = 3
+
+
+class EmptyMode(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def stepper(check, steps):
+    torch.set_num_threads(1)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
+    return torchtitan_step.build(torchtitan_step.parse(["--check", check, "--steps", str(steps)]))
+
+
+def timed(function):
+    start = time.process_time()
+    function()
+    return time.process_time() - start
+
+
+@contextlib.contextmanager
+def in_place_of_checker(block):
+    """Have torchtitan enter `block()` wherever it would turn checking on."""
+    from torchtitan.distributed import ParallelismContext
+
+    activate = ParallelismContext.activate_spmd
+
+    @contextlib.contextmanager
+    def activate_with_block(self, *, typechecking=False):
+        with activate(self), block() if typechecking else contextlib.nullcontext():
+            yield
+
+    with mock.patch.object(ParallelismContext, "activate_spmd", activate_with_block):
+        yield
+
+
+def step(rounds=60):
+    blocks = {
+        "unchecked": contextlib.nullcontext,
+        "empty mode": EmptyMode,
+        "checked": lambda: spmd.typecheck(local=False),
+    }
+    train, seconds = stepper("global", 3 * (rounds + WARM_UP)), {name: [] for name in blocks}
+    for _ in range(rounds + WARM_UP):
+        for name, block in blocks.items():
+            with in_place_of_checker(block):
+                seconds[name].append(timed(train))
+    for name, each in seconds.items():
+        ratios = [a / b for a, b in zip(each, seconds["unchecked"], strict=True)][WARM_UP:]
+        low, _, high = statistics.quantiles(ratios)
+        ms, base = (statistics.median(x[WARM_UP:]) * 1e3 for x in (each, seconds["unchecked"]))
+        print(f"{name}: {ms:.1f} ms, {ms / base:.2f}x; quartiles of rounds {low:.2f} to {high:.2f}")
+
+
+def take_turns(is_checked, steps, line):
+    train = stepper("global" if is_checked else "off", steps)
+    checking = spmd.typecheck("permissive", on_error="raise", steps=3, every=1000)
+    line.send(None)
+    start = time.process_time()
+    with checking if is_checked else contextlib.nullcontext() as findings:
+        for _ in range(steps):
+            line.recv()
+            train()
+            line.send(None)
+    line.send((time.process_time() - start, findings and findings.summary.checked_steps))
+
+
+def loop(steps=1000):
+    """Each loop has its own process, so that nothing of the checker's is in the other."""
+    lines = []
+    for is_checked in (False, True):
+        line, theirs = multiprocessing.Pipe()
+        arguments = is_checked, steps, theirs
+        multiprocessing.Process(target=take_turns, args=arguments, daemon=True).start()
+        theirs.close()
+        line.recv()
+        lines.append(line)
+    for _ in range(steps):
+        for line in lines:
+            line.send(None)
+            line.recv()
+    (unchecked, _), (checked, numbers) = (line.recv() for line in lines)
+    print(f"{steps} steps: unchecked {unchecked:.2f} s, checked in {numbers} {checked:.2f} s")
+    print(f"{checked / unchecked:.4f}x")
+
+
+if __name__ == "__main__":
+    name, *counts = sys.argv[1:] or ["step"]
+    {"step": step, "loop": loop}[name](*map(int, counts))
