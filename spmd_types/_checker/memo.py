@@ -24,8 +24,7 @@ _tables: Final[dict[tuple[Any, ...], dict[Any, Any]]] = {}
 
 def table_for(scope: Scope, watched: bool, ambient: bool, has_returned: bool) -> dict[Any, Any]:
     """`watched` tables get no shortcuts, so that every op is seen."""
-    mesh = scope.mesh
-    axes = None if mesh is None else (mesh.axes, mesh.local_axes)
+    axes = scope.mesh and scope.mesh.key
     key = (axes, scope.strict, scope.local, scope.phase, watched, ambient, has_returned)
     table = _tables.get(key)
     return _tables.setdefault(key, {}) if table is None else table

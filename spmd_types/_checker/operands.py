@@ -24,7 +24,8 @@ ZERO: Final = TensorType.of({}, content=Content.ZERO)
 
 def read(value: Any) -> TensorType | None:
     """The type that an operand's values have now."""
-    return settled(value, memory.type_of(value))
+    typ = memory.type_of(value)
+    return settled(value, typ) if typ is not None and typ.is_zero else typ
 
 
 def settled(value: Any, typ: TensorType | None) -> TensorType | None:

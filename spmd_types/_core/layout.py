@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -52,6 +53,7 @@ def from_ranks(ranks: Iterable[int]) -> Factors | None:
     return coalesce(factors)
 
 
+@functools.lru_cache(maxsize=4096)
 def within(inner: Factors, outer: Factors) -> bool:
     """Whether every offset of `inner` is an offset of `outer`."""
     if size(inner) > size(outer):

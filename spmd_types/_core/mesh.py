@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -25,6 +26,11 @@ class Mesh:
     """The axes that stay local during global checking."""
     names: Mapping[str, MeshAxis] = field(default_factory=dict, compare=False)
     device_mesh: Any = field(default=None, compare=False)
+
+    @functools.cached_property
+    def key(self) -> tuple[object, ...]:
+        """Equal for equal meshes, and quicker to hash."""
+        return tuple(map(id, self.axes)), tuple(map(id, self.local_axes))
 
     def __str__(self) -> str:
         return "{" + ", ".join(f"{axis_label(axis)}: {axis.size()}" for axis in self.axes) + "}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, Final, TypeAlias
@@ -17,6 +18,8 @@ Spec: TypeAlias = tuple[tuple[MeshAxis, ...], ...]
 class Content(enum.Enum):
     """How far a tensor's values are bound by the types that it reports."""
 
+    __hash__ = object.__hash__  # Enum's own is written in Python.
+
     DATA = enum.auto()
     ZERO = enum.auto()
     """All zeros, which fit any type."""
@@ -27,13 +30,17 @@ class Content(enum.Enum):
 class TensorType:
     """A tensor's type on every axis. Equal types are identical, so they hash by address."""
 
-    __slots__ = ("_dual", "axes", "content", "literal", "loose", "mixed", "open", "sharded", "spec")
+    __slots__ = (
+        *("_dual", "axes", "content", "is_zero", "literal"),
+        *("loose", "mixed", "open", "sharded", "spec"),
+    )
     axes: Mapping[MeshAxis, AxisType]
     """What the public getters report, outermost axis first."""
     spec: Spec | None
     sharded: Mapping[MeshAxis, int]
     """The dim that each axis of the spec shards."""
     content: Content
+    is_zero: bool
     open: bool
     """Whether the type on an axis that `axes` lacks is unknown, as opposed to undeclared."""
     literal: frozenset[MeshAxis]
@@ -74,6 +81,7 @@ class TensorType:
                     {axis: dim for dim, entry in enumerate(spec or ()) for axis in entry}
                 ),
                 "content": content,
+                "is_zero": content is Content.ZERO,
                 "open": open,
                 "literal": literal,
                 "mixed": mixed,
@@ -86,21 +94,16 @@ class TensorType:
         return _interned[key]
 
     def replace(self, **changes: Any) -> TensorType:
-        return TensorType.of(**{name: getattr(self, name) for name in _FIELDS} | changes)
+        is_hashable = changes.keys() <= _HASHABLE_FIELDS
+        return (_remembered_replace if is_hashable else _replace)(self, **changes)
 
     def with_axes(self, changes: Mapping[MeshAxis, AxisType]) -> TensorType:
         """This type, with exactly the given types on some axes."""
-        return self.replace(
-            axes={**self.axes, **changes},
-            literal=self.literal - changes.keys(),
-            mixed=self.mixed - changes.keys(),
-            loose=self.loose - changes.keys(),
-        )
+        return _with_axes(self, *changes.items())
 
     def without_axes(self, axes: Iterable[MeshAxis]) -> TensorType:
         """This type, unknown on `axes`."""
-        gone = set(axes)
-        return self.replace(axes={a: t for a, t in self.axes.items() if a not in gone}, open=True)
+        return _without_axes(self, frozenset(axes))
 
     def firm(self) -> TensorType:
         """The reported types as a promise: what a parameter or a declared tensor has."""
@@ -121,10 +124,6 @@ class TensorType:
             object.__setattr__(self, "_dual", UNKNOWN if self.content is Content.OPAQUE else dual)
         assert self._dual is not None
         return self._dual
-
-    @property
-    def is_zero(self) -> bool:
-        return self.content is Content.ZERO
 
     def known(self, axis: MeshAxis) -> AxisType | None:
         """The type on `axis` that the values are known to have."""
@@ -157,7 +156,32 @@ class TensorType:
 
 
 _FIELDS: Final = ("axes", "spec", "content", "open", "literal", "mixed", "loose")
+_HASHABLE_FIELDS: Final = frozenset({"spec", "content", "open"})
 _interned: dict[object, TensorType] = {}
+_remembered: Final = functools.lru_cache(maxsize=1 << 14)
+
+
+def _replace(typ: TensorType, /, **changes: Any) -> TensorType:
+    return TensorType.of(**{name: getattr(typ, name) for name in _FIELDS} | changes)
+
+
+_remembered_replace: Final = _remembered(_replace)
+
+
+@_remembered
+def _with_axes(typ: TensorType, *pairs: tuple[MeshAxis, AxisType]) -> TensorType:
+    changes = dict(pairs)
+    return typ.replace(
+        axes={**typ.axes, **changes},
+        literal=typ.literal - changes.keys(),
+        mixed=typ.mixed - changes.keys(),
+        loose=typ.loose - changes.keys(),
+    )
+
+
+@_remembered
+def _without_axes(typ: TensorType, gone: frozenset[MeshAxis]) -> TensorType:
+    return typ.replace(axes={a: t for a, t in typ.axes.items() if a not in gone}, open=True)
 
 
 def _restore(fields: dict[str, Any]) -> TensorType:

@@ -62,7 +62,7 @@ from .._runtime.memory import (
     type_of,
     written_unseen,
 )
-from .._runtime.mesh.axes import axis_of_group
+from .._runtime.mesh.axes import axes_of_mesh, axis_of_group
 from .._runtime.naming import describe
 from .._runtime.scope import Phase, Scope, current_scope, enter, fail, unverified
 from .._runtime.tags import Origin, Transient, clear_tags, is_dtensor, origin_of, own_type
@@ -82,6 +82,7 @@ __all__ = [  # noqa: RUF022
     "unchecked", "run_unchecked", "live_mode", "refuse", "unverified", "api_boundary",
     # The types of tensors.
     "own_type", "type_of", "read", "relied_on", "is_dtensor", "axis_of_group", "Origin",
+    "axes_of_mesh",
     "stamp", "record_write", "clear_tags", "carry_types", "assume", "assume_sharded",
     # Parameters and gradients.
     "allow_own_loss",

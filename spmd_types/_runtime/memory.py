@@ -6,6 +6,7 @@ Each tensor remembers the epoch at which it got its own type, and reads only lat
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -152,10 +153,13 @@ def is_leaf(tensor: torch.Tensor) -> bool:
 
 def is_parameter(tensor: Any) -> bool:
     """Whether `tensor` is something that an optimizer would update."""
-    if isinstance(tensor, torch.nn.Parameter):
+    if not isinstance(tensor, torch.Tensor):
+        return False
+    # This is `isinstance`, without the Python that its metaclass runs.
+    if issubclass(type(tensor), torch.nn.Parameter) or getattr(tensor, "_is_param", False):
         return True
     with DisableTorchFunction():
-        return isinstance(tensor, torch.Tensor) and tensor.requires_grad and is_leaf(tensor)
+        return tensor.requires_grad and is_leaf(tensor)
 
 
 def graph_of(tensor: torch.Tensor) -> int:
@@ -180,7 +184,8 @@ def begin_history(tensor: torch.Tensor) -> None:
 
 def stamp(tensor: Any, typ: TensorType, origin: Origin | None = None) -> None:
     """Give `tensor` its own type, which supersedes every write so far."""
-    hide_tags(tensor)
+    if type(tensor) is not torch.Tensor:
+        hide_tags(tensor)
     setattr(tensor, TYPE, typ)
     if origin is not None:
         setattr(tensor, ORIGIN, origin)
@@ -197,6 +202,7 @@ def retype(
         note_retyped(tensor)
 
 
+@functools.lru_cache(maxsize=4096)
 def allows_more(before: TensorType | None, after: TensorType) -> bool:
     """Whether a write that keeps a tensor `after` could contradict an alias that is `before`."""
     if before is None or before is after:
@@ -312,12 +318,12 @@ def _has_aliases(tensor: torch.Tensor) -> bool:
     return storage_use_count(storage._cdata) > 2
 
 
-def note_version(tensor: torch.Tensor) -> None:
+def note_version(tensor: torch.Tensor, *, create: bool = True) -> None:
     """Vouch for every write to `tensor` so far."""
-    memory = memory_of(tensor, create=True)
-    with DisableTorchFunction():
-        if memory is not None and not tensor.is_inference():
-            memory.version = max(memory.version, tensor._version)
+    if (memory := memory_of(tensor, create=create)) is not None:
+        with DisableTorchFunction():
+            if not tensor.is_inference():
+                memory.version = max(memory.version, tensor._version)
 
 
 def written_unseen(tensor: torch.Tensor) -> bool:
@@ -443,5 +449,7 @@ def join(types: list[TensorType | None]) -> tuple[TensorType, list[Any]]:
 
 def type_of(value: Any) -> TensorType | None:
     """The type that `value` has now. An axis on which only some parts are P reads as P."""
-    parts = parts_of(value) if tracked else None
-    return own_type(value) if parts is None else join([part.type for part in parts])[0]
+    if tracked and (parts := parts_of(value)) is not None:
+        return join([part.type for part in parts])[0]
+    typ = getattr(value, TYPE, None)
+    return typ if type(typ) is TensorType else None

@@ -36,6 +36,8 @@ _STASH_KEY = "spmd_types.scope"
 class Phase(enum.Enum):
     """The kind of code that is running."""
 
+    __hash__ = object.__hash__  # Enum's own is written in Python.
+
     PROGRAM = enum.auto()
     FORWARD = enum.auto()
     """A Function's `forward`: followed so that saved tensors have types, but never refused."""
@@ -279,7 +281,8 @@ class enter:
         self._scope, self._depth = scope, sys.maxsize
 
     def __enter__(self) -> None:
-        self._outer, self._inherited = thread.scope, current_scope()
+        self._outer = outer = thread.scope
+        self._inherited = outer or current_scope()
         thread.scope = self._scope
         if not torch.compiler.is_compiling():
             self._depth = len(thread.entered)

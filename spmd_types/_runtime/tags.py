@@ -149,6 +149,8 @@ def clear_tags(tensor: torch.Tensor) -> None:
 
 
 def is_dtensor(value: object) -> bool:
+    if type(value) is torch.Tensor:
+        return False
     module = sys.modules.get("torch.distributed.tensor._api")
     return isinstance(value, getattr(module, "DTensor", ()))
 

@@ -24,4 +24,10 @@ def leaves(value: Any) -> Iterator[Any]:
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+    found = []
+    for item in value if isinstance(value, (list, tuple)) else leaves(value):
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple, dict, slice)):
+            found += tensors_in(item)
+    return found

@@ -13,7 +13,7 @@ from ..._core.diagnostics.locations import Location
 from ..._core.diagnostics.verdict import Doubt, ParameterVerdict, Standing, WantOfTypes, hidden_by
 from ..._core.mesh_axis import MeshAxis, axis_label, spans_world
 from ..._core.tensor_type import Content, TensorType
-from ..._runtime.mesh.axes import axis_of_group
+from ..._runtime.mesh.axes import axes_of_mesh
 from ..._runtime.scope import Phase, Scope
 from ..._runtime.tags import is_dtensor
 from ..._torch.frames import own_code_location
@@ -49,8 +49,7 @@ def placed_axes(tensor: Any) -> Axes:
     """Those on which DTensor keeps a tensor and its gradient right."""
     if not is_dtensor(tensor) or tensor.device_mesh.get_coordinate() is None:
         return NO_AXES
-    mesh = tensor.device_mesh
-    return frozenset(axis_of_group(mesh.get_group(dim)) for dim in range(mesh.ndim))
+    return frozenset(axes_of_mesh(tensor.device_mesh))
 
 
 def account(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from ..axis_types import I, P, R, V
@@ -25,6 +26,7 @@ class RawCall(NamedTuple):
     """Whether the program has been seen to divide such sums by the number of ranks."""
 
 
+@functools.lru_cache(maxsize=4096)
 def raw_result(typ: TensorType, call: RawCall, mesh: Mesh | None, *, strict: bool) -> TensorType:
     """The type of the output, for an input of type `typ`. Raises a `Conflict` about operand 0."""
     if typ.content is Content.OPAQUE or (typ.is_zero and call.kind is Kind.BROADCAST):

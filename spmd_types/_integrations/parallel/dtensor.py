@@ -22,7 +22,7 @@ def local_type(dtensor: Any, grad_placements: Sequence[Any] | None = None) -> Te
     mesh, axes, is_open = dtensor.device_mesh, {}, False
     spec: list[tuple[Any, ...]] = [()] * dtensor.ndim
     for dim, placement in enumerate(dtensor.placements):
-        axis = sdk.axis_of_group(mesh.get_group(dim))
+        axis = sdk.axes_of_mesh(mesh)[dim]
         if axis.size() == 1:
             continue
         try:
@@ -40,14 +40,18 @@ def local_type(dtensor: Any, grad_placements: Sequence[Any] | None = None) -> Te
 
 
 def _other_axes(axes: Iterable[MeshAxis], dtensor: Any) -> list[MeshAxis]:
-    mesh = dtensor.device_mesh
-    own = [sdk.axis_of_group(mesh.get_group(dim)) for dim in range(mesh.ndim)]
+    own = sdk.axes_of_mesh(dtensor.device_mesh)
     return [axis for axis in axes if all(map(axis.isorthogonal, own))]
 
 
 def beyond_mesh(typ: TensorType, dtensor: Any) -> TensorType:
     """The part of `typ` on which the DTensor's placements say nothing."""
-    return typ.without_axes(typ.axes.keys() - _other_axes(typ.axes, dtensor))
+    return _beside(typ, sdk.axes_of_mesh(dtensor.device_mesh))
+
+
+@functools.lru_cache(maxsize=4096)
+def _beside(typ: TensorType, axes: tuple[MeshAxis, ...]) -> TensorType:
+    return typ.without_axes(axis for axis in typ.axes if not all(map(axis.isorthogonal, axes)))
 
 
 def _handed_out(scope: Scope, dtensor: Any, grad_placements: Sequence[Any] | None) -> TensorType:

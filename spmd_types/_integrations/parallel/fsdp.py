@@ -55,7 +55,16 @@ def _pause_quietly(original: Original) -> Any:
 def _axes_of(mesh_info: Any) -> list[MeshAxis]:
     """The replicating axis, if there is one, and then the sharding one."""
     dims = (mesh_info.replicate_mesh_dim, mesh_info.shard_mesh_dim)
-    return [sdk.axis_of_group(mesh_info.mesh.get_group(dim)) for dim in dims if dim is not None]
+    return [sdk.axes_of_mesh(mesh_info.mesh)[dim] for dim in dims if dim is not None]
+
+
+def _reduced_axis(mesh_info: Any) -> MeshAxis:
+    return _flattened(*_axes_of(mesh_info))
+
+
+@functools.cache
+def _flattened(*axes: MeshAxis) -> MeshAxis:
+    return flatten_axes(axes)
 
 
 def _is_typed_by_torch(fsdp_param: Any) -> bool:
@@ -93,7 +102,7 @@ def _start_forward(original: Original, state: Any, module: Any, args: Any, kwarg
         sdk.carry_types((args, kwargs), moved)
         groups = (group for each in state._state_ctx.all_states for group in _groups_of(each))
         if state._state_ctx.iter_forward_root is state and (group := next(groups, None)):
-            axes = sdk.claim_axes(scope, flatten_axes(_axes_of(group.mesh_info)), (args, kwargs))
+            axes = sdk.claim_axes(scope, _reduced_axis(group.mesh_info), (args, kwargs))
             for buffer in module.buffers():
                 sdk.assume(buffer, axes, R, "taken as replicated under FSDP", loose=True)
     return moved
@@ -133,7 +142,7 @@ def _type_parameters(group: Any, inputs: Any) -> None:
         return
     with sdk.unchecked(scope):
         for fsdp_param in group.fsdp_params:
-            whole, axis = fsdp_param.unsharded_param, flatten_axes(_axes_of(fsdp_param.mesh_info))
+            whole, axis = fsdp_param.unsharded_param, _reduced_axis(fsdp_param.mesh_info)
             if not (_is_typed_by_torch(fsdp_param) or sdk.is_dtensor(whole) or sdk.own_type(whole)):
                 _restore_declaration(fsdp_param, whole)
                 require_replicated(scope, whole, axis, "fully_shard")
@@ -192,7 +201,7 @@ def _require_unsummed(scope: Scope, fsdp_param: Any) -> None:
     """Given annotations, torch 2.14 also sums a gradient on the other axes that it is R on."""
     whole, typ = fsdp_param._unsharded_param, _shares[fsdp_param]
     if _is_typed_by_torch(fsdp_param) and not typ.is_zero:
-        averaged = flatten_axes(_axes_of(fsdp_param.mesh_info))
+        averaged = _reduced_axis(fsdp_param.mesh_info)
         for axis, kind in (sdk.own_type(whole) or UNKNOWN).axes.items():
             if kind is R and typ.known(axis) in (R, I) and axis.isorthogonal(averaged):
                 sdk.refuse(scope, summed_twice(typ.axes[axis], axis), "fully_shard", [whole.grad])

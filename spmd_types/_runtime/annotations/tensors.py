@@ -27,16 +27,15 @@ from ..specs import (
     PartitionSpec,
     PerMeshAxisSpmdTypesArg,
     SpmdType,
-    merge_parts,
     normalize_local_type,
     public_spec,
     require_type,
-    resolve_declaration,
     resolve_types,
 )
 from ..tags import Origin, OriginKind, is_dtensor, origin_of
 from ..trace_log import Tracing, log_types
 from ..tracebacks import api_boundary
+from .declarations import declared_type
 
 _T = TypeVar("_T")
 _Declaration: TypeAlias = HasItems | SpmdType | PartitionSpec | AxisType | None
@@ -110,14 +109,11 @@ def assert_type(
     if isinstance(tensor, (list, tuple)):
         items = [assert_type(item, *types, partition_spec=partition_spec) for item in tensor]
         return cast(_T, getattr(tensor, "_make", type(tensor))(items))
-    require_tensor(tensor, "assert_type")
-    if is_dtensor(tensor):
-        raise TypeError("assert_type takes plain tensors; a DTensor's placements are its type")
-    if all(part is None or isinstance(part, PartitionSpec) for part in types):
-        raise TypeError("assert_type needs a type; pass {} to give only a PartitionSpec")
-    if partition_spec is not None and not isinstance(partition_spec, PartitionSpec):
-        raise TypeError(f"partition_spec must be a PartitionSpec, got {partition_spec!r}")
-    declare(tensor, resolve_declaration(*merge_parts((*types, partition_spec)), ndim_of(tensor)))
+    if type(tensor) is not torch.Tensor:
+        require_tensor(tensor, "assert_type")
+        if is_dtensor(tensor):
+            raise TypeError("assert_type takes plain tensors; a DTensor's placements are its type")
+    declare(tensor, declared_type(types, partition_spec, ndim_of(tensor)))
     return tensor
 
 
@@ -180,8 +176,8 @@ def relabel(
     if isinstance(tensor, torch.Tensor):
         if memory.is_parameter(tensor):
             memory.keep_pinned(tensor)
-        elif memory.memory_of(tensor) is not None:
-            memory.note_version(tensor)
+        else:
+            memory.note_version(tensor, create=False)
         scope = current_scope()
         if scope.session is not None:
             scope.session.declared(scope, tensor, before)

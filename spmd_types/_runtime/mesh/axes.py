@@ -23,6 +23,8 @@ from ..scope import current_scope
 DeviceMeshAxis: TypeAlias = MeshAxis | ProcessGroup | str
 
 _axes_of_groups: weakref.WeakKeyDictionary[Any, MeshAxis] = weakref.WeakKeyDictionary()
+# By address, since a DeviceMesh compares by listing its ranks.
+_axes_of_meshes: dict[int, tuple[MeshAxis, ...]] = {}
 
 
 class Backend:
@@ -45,6 +47,16 @@ def axis_of_group(group: Any) -> MeshAxis:
         return axis
     except TypeError:  # It cannot be remembered weakly.
         return _convert_group(group)
+
+
+def axes_of_mesh(mesh: Any) -> tuple[MeshAxis, ...]:
+    """One for each dim of a `DeviceMesh`, which is slow to give its groups."""
+    axes = _axes_of_meshes.get(id(mesh))
+    if axes is None:
+        axes = tuple(axis_of_group(mesh.get_group(dim)) for dim in range(mesh.ndim))
+        _axes_of_meshes[id(mesh)] = axes
+        weakref.finalize(mesh, _axes_of_meshes.pop, id(mesh), None)
+    return axes
 
 
 def _convert_group(group: Any) -> MeshAxis:
