@@ -60,13 +60,21 @@ def in_place_of_checker(block):
         yield
 
 
+@contextlib.contextmanager
+def paused():
+    """The mode, the patches and the bookkeeping for FSDP and backward, with no op typed."""
+    with spmd.typecheck(local=False), spmd.no_typecheck():
+        yield
+
+
 def step(rounds=60):
     blocks = {
         "unchecked": contextlib.nullcontext,
         "empty mode": EmptyMode,
+        "paused": paused,
         "checked": lambda: spmd.typecheck(local=False),
     }
-    train, seconds = stepper("global", 3 * (rounds + WARM_UP)), {name: [] for name in blocks}
+    train, seconds = stepper("global", 4 * (rounds + WARM_UP)), {name: [] for name in blocks}
     for _ in range(rounds + WARM_UP):
         for name, block in blocks.items():
             with in_place_of_checker(block):

@@ -3,61 +3,126 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final
 
-from .._launch.fork_server import Request, Surroundings
-from .._launch.launcher import RankProcess
 from .._script.files import journal
 from .._script.records import RankResult, ShowProgress
 from .._script.watch import Watch
-from .records import DryRunSpec, Replay, ReplayRequest
+from .process import ReplayProcess
+from .records import OUTLOOK, DryRunSpec, Replay, ReplayRequest
 
 MOST_DEFAULT_RANKS: Final = 5
 _MOST_EXTRA_REPLAYS: Final = 32
+_MOST_AHEAD: Final = 3
+_MOST_FALSE_STARTS: Final = 2
+SECONDS_BEFORE_OVERLAP = 1.0
 
 
 def replay_ranks(
     spec: DryRunSpec, show: ShowProgress, also: Callable[[Replay], Iterable[int]] = lambda first: ()
 ) -> list[Replay]:
     """Sorted by rank. It gives up at the first whose script fails. `also` may ask for more."""
-    replays: dict[int, Replay] = {}
-    known: dict[Any, Any] = {}
-    overlays: dict[int, str] = {}
-    watch = Watch(spec.timeout, show)
-    spare = _MOST_EXTRA_REPLAYS
+    with (
+        tempfile.TemporaryDirectory(prefix="spmd-types-") as scratch,
+        contextlib.closing(_Turns(spec, show, scratch)) as turns,
+    ):
+        first = turns.replay(min(spec.ranks or [0]))
+        turns.wanted = sorted(spec.ranks or {*peers(first, spec.world_size), *also(first)})
+        for rank in turns.wanted:
+            if rank not in turns.replays and not any(x.failure for x in turns.replays.values()):
+                turns.replay(rank)
+    return [turns.replays[rank] for rank in sorted(turns.replays)]
 
-    def replay(rank: int) -> Replay:
-        nonlocal spare
+
+class _Turns:
+    """Each rank sees the values and the files that those before it have left.
+
+    If replays are slow, later ones start ahead of their turn. One is kept only if it has missed
+    nothing that way, so the outcome is the same.
+    """
+
+    def __init__(self, spec: DryRunSpec, show: ShowProgress, scratch: str) -> None:
+        self.replays: dict[int, Replay] = {}
+        self.wanted: Sequence[int] = sorted(spec.ranks or ())
+        self._spec, self._scratch, self._watch = spec, scratch, Watch(spec.timeout, show)
+        self._known: dict[Any, Any] = {}
+        self._ranks_in: dict[Any, Sequence[int]] = {}
+        """For each call in `_known`."""
+        self._overlays: dict[int, str] = {}
+        self._spare, self._false_starts = _MOST_EXTRA_REPLAYS, 0
+        self._ahead: dict[int, ReplayProcess] = {}
+        self._is_slow = False
+
+    def replay(self, rank: int) -> Replay:
         waiting = [rank]
         while True:
-            now = waiting[-1]
-            earlier = [overlays[each] for each in replays if each != now and each in overlays]
-            if spec.holds_back_writes:
-                overlays[now] = os.path.realpath(tempfile.mkdtemp(dir=scratch, prefix=""))
-            request = ReplayRequest(spec, now, overlays.get(now), earlier, known)
-            made = replays[now] = _replay(request, watch)
-            known.update(made.learnt)
+            made = self.replays[waiting[-1]] = self._take_turn(waiting[-1])
+            self._known.update(made.learnt)
+            self._ranks_in.update({call: made.call_logs[call[0]].ranks for call in made.learnt})
             # It may have failed for want of what another rank sends. If so, that one goes first.
             needed = [each for each in made.missed[-1:] if made.failure and each != made.rank]
-            if needed and spare > 0 and (made.learnt or needed[0] not in replays):
-                spare -= 1
-                del replays[made.rank]
+            if needed and self._spare > 0 and (made.learnt or needed[0] not in self.replays):
+                self._spare -= 1
+                del self.replays[made.rank]
                 waiting = [*(each for each in waiting if each != needed[0]), needed[0]]
             elif made.failure or len(waiting) == 1:
                 return made
             else:
                 waiting.pop()
 
-    with tempfile.TemporaryDirectory(prefix="spmd-types-") as scratch:
-        first = replay(min(spec.ranks or [0]))
-        for rank in sorted(spec.ranks or {*peers(first, spec.world_size), *also(first)}):
-            if rank not in replays and not any(each.failure for each in replays.values()):
-                replay(rank)
-    return [replays[rank] for rank in sorted(replays)]
+    def close(self) -> None:
+        while self._ahead:
+            self._ahead.popitem()[1].close()
+
+    def _take_turn(self, rank: int) -> Replay:
+        if rank in self._ahead and self._has_missed_something(self._ahead[rank].request):
+            self._false_starts += 1
+            self.close()
+        process = self._ahead.pop(rank, None) or ReplayProcess(self._request(rank, {}))
+        if process.request.overlay is not None:
+            self._overlays[rank] = process.request.overlay
+
+        def look_ahead(so_far: RankResult) -> None:
+            self._is_slow |= time.monotonic() - process.started_at >= SECONDS_BEFORE_OVERLAP
+            depends, groups, learnt = so_far.observed[OUTLOOK]
+            seen = Replay(rank=rank, depends_on_rank=depends, groups=groups)
+            wanted = self.wanted or sorted(peers(seen, self._spec.world_size))
+            self._start_ahead([each for each in wanted if each != rank], learnt)
+
+        self._start_ahead([each for each in self.wanted if each != rank], {})
+        return process.finish(self._watch, self._ahead.values(), look_ahead)
+
+    def _start_ahead(self, ranks: Sequence[int], learnt: Mapping[Any, Any]) -> None:
+        """Not with real values, which take memory, or with real files, which cannot be undone."""
+        spec, cores = self._spec, os.cpu_count() or 1
+        may_overlap = self._is_slow and spec.holds_back_writes and not spec.real and cores > 1
+        if may_overlap and self._false_starts < _MOST_FALSE_STARTS:
+            waiting = [each for each in ranks if each not in self.replays | self._ahead]
+            for rank in waiting[: min(cores, _MOST_AHEAD) - len(self._ahead)]:
+                self._ahead[rank] = ReplayProcess(self._request(rank, learnt), is_ahead=True)
+                self._ahead[rank].start()
+
+    def _request(self, rank: int, learnt: Mapping[Any, Any]) -> ReplayRequest:
+        overlay = None
+        if self._spec.holds_back_writes:
+            overlay = os.path.realpath(tempfile.mkdtemp(dir=self._scratch, prefix=""))
+        earlier = self._overlays_before(rank)
+        return ReplayRequest(self._spec, rank, overlay, earlier, {**self._known, **learnt})
+
+    def _overlays_before(self, rank: int) -> list[str]:
+        return [self._overlays[x] for x in self.replays if x != rank and x in self._overlays]
+
+    def _has_missed_something(self, request: ReplayRequest) -> bool:
+        calls = (call for call, ranks in self._ranks_in.items() if request.rank in ranks)
+        if any(request.known.get(call) != self._known[call] for call in calls):
+            return True
+        unseen = {*self._overlays_before(request.rank)} ^ {*request.earlier_overlays}
+        changes = (change for folder in unseen for change in journal.read(folder))
+        return any(change.action is not journal.Action.MEET for change in changes)
 
 
 def peers(first: Replay, world_size: int) -> list[int]:
@@ -71,22 +136,3 @@ def peers(first: Replay, world_size: int) -> list[int]:
     partners = (log.ranks for log in first.call_logs.values() if log.is_transfer)
     chosen += [rank for pair in partners for rank in pair]
     return [rank for rank in dict.fromkeys(chosen) if rank != first.rank][: MOST_DEFAULT_RANKS - 1]
-
-
-def _replay(request: ReplayRequest, watch: Watch) -> Replay:
-    watch.show(request.rank, "starting")
-    here = dataclasses.replace(Surroundings.here(), directory=request.spec.directory)
-    rank = RankProcess(request.rank, Request(f"{__package__}.rank", "serve", here, ()))
-    try:
-        rank.await_start()
-        with contextlib.suppress(OSError):  # It has died, which the watch reports.
-            rank.channel.send(request)
-        result = watch.results_of([rank])[request.rank]
-    except KeyboardInterrupt:
-        result = RankResult(failure="  while it was starting", was_interrupted=True)
-    finally:
-        rank.kill()
-        rank.close()
-    made = result if isinstance(result, Replay) else Replay(**vars(result), rank=request.rank)
-    held_back = journal.changed_paths(request.overlay) if request.overlay else ()
-    return dataclasses.replace(made, held_back=held_back)

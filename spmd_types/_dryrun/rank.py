@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import os
 import random
@@ -18,13 +19,14 @@ from .._script import executed_lines
 from .._script.cards import CARDS
 from .._script.files.holding import hold_back_writes
 from .._script.files.own import let_through
+from .._script.records import RankResult
 from .._script.run import run_script
 from .._script.watch import LineToParent
 from . import dataless, loops
 from .collectives import Network
 from .handover import Handover
 from .kernels import NoDevices
-from .records import Replay, ReplayRequest
+from .records import OUTLOOK, Outlook, Replay, ReplayRequest
 from .stubs import checkpoints, devices, process_groups
 
 _UNUSUAL_SEED: Final = 1 << 30
@@ -60,7 +62,12 @@ def replay(request: ReplayRequest, line: LineToParent) -> Replay:
     gpus = process_groups.ranks_per_node(spec.world_size)
     devices.install(NoDevices(network.communicate, spec.real), CARDS[spec.gpu], gpus)
     lines = executed_lines.watch_lines(None if spec.is_module else spec.target)
-    result = run_script(spec, line.send, line.tell)
+
+    def tell(so_far: RankResult) -> None:
+        outlook = Outlook(reads_rank.is_set(), network.groups, network.learnt)
+        line.tell(dataclasses.replace(so_far, observed={**so_far.observed, OUTLOOK: outlook}))
+
+    result = run_script(spec, line.send, tell)
     sys.settrace(None)
     return Replay(
         **vars(result),

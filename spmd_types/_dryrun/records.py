@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from .._core.diagnostics.locations import Location
 from .._script.records import RankResult, ScriptSpec
@@ -28,6 +28,17 @@ class ReplayRequest:
     earlier_overlays: Sequence[str]
     known: Mapping[Any, Any]
     """What earlier replays have learnt of the results of collectives."""
+
+
+OUTLOOK: Final = "outlook"
+
+
+class Outlook(NamedTuple):
+    """Among the observations of an interim: enough to choose the next ranks, and to start them."""
+
+    depends_on_rank: bool
+    groups: Sequence[Sequence[int]]
+    learnt: Mapping[Any, Any]
 
 
 class LoggedCall(NamedTuple):

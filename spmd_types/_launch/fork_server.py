@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import os
 import select
@@ -89,6 +90,15 @@ def redirect_output(stdout: int, stderr: int) -> None:
         os.close(source)
 
 
+def _import_for_good(name: str) -> None:
+    """Imports make little garbage, and each collection would walk all that they have made."""
+    gc.disable()
+    try:
+        importlib.import_module(name)
+    finally:
+        gc.enable()
+
+
 def serve(descriptor: int, parent: int) -> None:
     """Serve until `parent` ends. Returns only in a rank, once that has done its work."""
     _Server(SocketChannel(descriptor), parent).serve_until_forked()()
@@ -137,7 +147,7 @@ class _Server:
         # Elsewhere, system libraries that torch loads do not survive a fork.
         for name in (*request.preload, request.module) if sys.platform == "linux" else ():
             with contextlib.suppress(Exception):  # A rank that needs it will report the failure.
-                importlib.import_module(name)
+                _import_for_good(name)
         server, status_socket = os.getpid(), socket.socket(fileno=files.pop(0))
         pid = os.fork()
         if pid == 0:

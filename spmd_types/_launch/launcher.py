@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import IO
 
 from .fork_server import NUMBER, Request, SocketChannel, Surroundings
 from .torchrun import LOOPBACK, rank_variables
@@ -88,7 +89,7 @@ os.register_at_fork(after_in_child=fork_server.forget)
 class RankProcess:
     """`channel` leads to its entry function. `status_socket` is readable once it has ended."""
 
-    def __init__(self, number: int, request: Request) -> None:
+    def __init__(self, number: int, request: Request, output: IO[bytes] | None = None) -> None:
         self.number = number
         self.pid: int | None = None
         self._status: int | None = None
@@ -97,8 +98,8 @@ class RankProcess:
         channel, far_channel = socket.socketpair()
         self.channel = SocketChannel(channel.detach())
         with far_status, far_channel:
-            files = [far_status.fileno(), far_channel.fileno(), self._stacks.fileno(), 1, 2]
-            fork_server.send(request, files)
+            files = [far_status.fileno(), far_channel.fileno(), self._stacks.fileno()]
+            fork_server.send(request, files + ([output.fileno()] * 2 if output else [1, 2]))
 
     def _read_number(self, seconds: float) -> int | None:
         if not wait([self.status_socket], seconds):

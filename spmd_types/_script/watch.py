@@ -12,7 +12,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import Any, Final
 
@@ -56,9 +57,24 @@ class Watch:
         self.show = show
         self._timeout, self._deadline = timeout, math.inf
         self._latest: dict[int, RankResult] = {}
+        self._kept: weakref.WeakKeyDictionary[RankProcess, list[Any]] = weakref.WeakKeyDictionary()
+        """The messages of ranks that run ahead of their turn. None is the end of them."""
+        self._ahead: Callable[[], Iterable[RankProcess]] = tuple
+        self._on_interim: Callable[[RankResult], None] = lambda so_far: None
 
-    def results_of(self, ranks: Sequence[RankProcess], grace: float = 0.0) -> dict[int, RankResult]:
-        """After one rank has failed, the others have `grace` seconds to end."""
+    def results_of(
+        self,
+        ranks: Sequence[RankProcess],
+        grace: float = 0.0,
+        *,
+        ahead: Callable[[], Iterable[RankProcess]] = tuple,
+        on_interim: Callable[[RankResult], None] = lambda so_far: None,
+    ) -> dict[int, RankResult]:
+        """After one rank has failed, the others have `grace` seconds to end.
+
+        What the ranks in `ahead()` send is kept for a later call, so that they need not wait.
+        """
+        self._ahead, self._on_interim = ahead, on_interim
         self._deadline = min(self._deadline, time.monotonic() + (self._timeout or math.inf))
         self._latest = {}
         results: dict[int, RankResult] = {}
@@ -102,9 +118,16 @@ class Watch:
             sources: dict[Any, RankProcess] = {
                 end: rank for rank in running for end in (rank.channel, rank.status_socket)
             }
-            ready = wait([*sources, interruption], min(deadline, heard_at + silence) - now)
+            early: dict[Any, RankProcess] = {
+                x.channel: x for x in self._ahead() if None not in self._kept.get(x, ())[-1:]
+            }
+            ready: list[Any] = [rank.channel for rank in running if self._kept.get(rank)]
+            seconds = min(deadline, heard_at + silence) - now
+            ready = ready or wait([*sources, *early, interruption], seconds)
             if ready == [interruption]:
                 return
+            for rank in (early[end] for end in ready if end in early):
+                self._kept.setdefault(rank, []).append(_next_message(rank))
             for rank in {sources[end] for end in ready if end in sources}:
                 heard_at, silence = time.monotonic(), SILENCE_SECONDS
                 if (result := self._receive(rank)) is not None:
@@ -114,19 +137,25 @@ class Watch:
 
     def _receive(self, rank: RankProcess) -> RankResult | None:
         """None if the rank goes on."""
-        latest, message = self._latest.get(rank.number, RankResult()), None
-        with contextlib.suppress(EOFError, OSError):
-            message = rank.channel.recv() if wait([rank.channel.fileno()], 0) else None
+        latest, kept = self._latest.get(rank.number, RankResult()), self._kept.get(rank)
+        message = kept.pop(0) if kept else _next_message(rank)
         if isinstance(message, RankResult):
             return message
         if isinstance(message, Interim):
             self._latest[rank.number] = with_earlier_observations(message.result, latest)
+            self._on_interim(message.result)
         elif isinstance(message, str):
             self.show(rank.number, message)
         else:
             death = died(rank.number, rank.exit_status(), _own_stack(rank.dump()))
             return dataclasses.replace(latest, failure=str(death), has_died=True)
         return None
+
+
+def _next_message(rank: RankProcess) -> Any:
+    with contextlib.suppress(EOFError, OSError):
+        return rank.channel.recv() if wait([rank.channel.fileno()], 0) else None
+    return None
 
 
 def _own_stack(dump: str) -> str:

@@ -250,3 +250,11 @@ def test_annotations_survive_a_move_of_the_module(way, monkeypatch):
     for name, tensor in model.state_dict(keep_vars=True).items():
         assert spmd.get_local_type(tensor)[TP] is (V if "running" in name else R), name
     assert spmd.get_partition_spec(model[0].running_mean) == Spec(TP)
+
+
+def test_one_declaration_follows_the_names_of_each_mesh():
+    inner, outer = MeshAxis.of(2, 1), MeshAxis.of(2, 2)
+    for names in ({"a": inner, "b": outer}, {"a": outer, "b": inner}) * 2:
+        with spmd.set_current_mesh(names):
+            x = spmd.assert_type(torch.ones(2), {"a": spmd.V}, spmd.R)
+        assert spmd.get_local_type(x) == {names["a"]: spmd.V, names["b"]: spmd.R}

@@ -1,0 +1,51 @@
+"""`check` on examples/llama_405b.py, whole, against `python -c "import torch"`.
+
+    python benchmarks/startup.py [ROUNDS]
+
+The commands take turns. Ranks overlap, so wall time depends on how many cores are idle.
+"""
+
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "llama_405b.py"
+CHECK = ["-m", "spmd_types", "check", "--world-size", "16384"]
+COMMANDS = {
+    "import torch": ["-c", "import torch"],
+    "and Dynamo, as any optimizer does": ["-c", "import torch._dynamo"],
+    "check, rank 0": [*CHECK, "--ranks", "0", EXAMPLE],
+    "check": [*CHECK, EXAMPLE],
+}
+
+
+def cpu_of_children():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def timed(arguments):
+    wall, cpu = time.perf_counter(), cpu_of_children()
+    subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+    return time.perf_counter() - wall, cpu_of_children() - cpu
+
+
+def main(rounds=3):
+    runs = [[timed(each) for each in COMMANDS.values()] for _ in range(rounds)]
+    medians = [
+        [statistics.median(kind) for kind in zip(*each, strict=True)]
+        for each in zip(*runs, strict=True)
+    ]
+    print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
+    for name, (wall, cpu) in zip(COMMANDS, medians, strict=True):
+        base_wall, base_cpu = medians[0]
+        print(f"{name}: wall {wall:.1f} s, {wall / base_wall:.1f}x", end="; ")
+        print(f"CPU {cpu:.1f} s, {cpu / base_cpu:.1f}x")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
