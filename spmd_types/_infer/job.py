@@ -18,7 +18,7 @@ from .solving.axes import MOST_REPLAYS, Axes
 from .solving.conclusion import Inferred, infer
 from .trace import Arrival, Trace
 
-_TRACE: Final = "trace"
+_TRACE: Final = "inference"
 # Types only warn of this, and inference says what comes of it.
 _SUPERSEDED: Final = (Code.NOTHING_CHECKED.id, Code.GRADIENT_CUT.id)
 
@@ -27,6 +27,12 @@ def _tracer(despite_types: bool) -> Any:
     from .recording.observer import Tracer  # Only a rank loads torch.
 
     return Tracer(int(os.environ["RANK"]), despite_types=despite_types)
+
+
+def recorder() -> Any:
+    from .recording.probes import ProbingRecorder
+
+    return ProbingRecorder()
 
 
 def tracing(*, despite_types: bool) -> Mapping[str, Callable[[], Any]]:
@@ -46,10 +52,20 @@ def _is_open(found: Found, replays: Sequence[Replay]) -> bool:
 
 
 class Inference:
-    def __init__(self, world_size: int) -> None:
-        self._world_size = world_size
+    def __init__(self, world_size: int, *, despite_types: bool) -> None:
+        self._world_size, self._despite_types = world_size, despite_types
         self._axes: Axes | None = None
-        self.was_used = False
+        self._inferred: Inferred | None = None
+
+    @property
+    def was_used(self) -> bool:
+        return self._inferred is not None
+
+    def samples(self, recorded: Mapping[int, Any]) -> Mapping[int, Any]:
+        """What each rank's `recorder` took, made fit to be compared; or nothing."""
+        from .solving.samples import solved  # It loads torch.
+
+        return solved(recorded, self._inferred.equalities) if self._inferred else {}
 
     def ranks_to_replay(self, first: Replay) -> list[int]:
         trace: Trace | None = first.observed.get(_TRACE)
@@ -65,7 +81,7 @@ class Inference:
             return found
         traces: dict[int, Trace] = {each.rank: each.observed[_TRACE] for each in replays}
         has_types = any(each.declares_types for each in traces.values())
-        if has_types and not found.summary.parameters.unknown:
+        if has_types and not (found.summary.parameters.unknown or self._despite_types):
             return found
         wanted = self.ranks_to_replay(replays[0])
         obstacle = next(filter(None, (each.obstacle for each in traces.values())), None)
@@ -87,7 +103,7 @@ class Inference:
             gc.unfreeze()
         if not inferred.parameters:
             return found
-        self.was_used = True
+        self._inferred = inferred
         if has_types:
             return _for_the_unknown(found, inferred)
         return _instead(found, inferred, self._world_size)

@@ -156,6 +156,13 @@ class NumberRead(NamedTuple):
     site: Site
 
 
+class Probe(NamedTuple):
+    """A profile's recorder would have taken these tensors' values."""
+
+    number: int
+    spans: Sequence[Span]
+
+
 class Use(enum.Enum):
     FACTOR = enum.auto()
     """Of the next op."""
@@ -186,6 +193,7 @@ Event: TypeAlias = (
     | Divisor
     | NumberRead
     | Dependence
+    | Probe
 )
 
 

@@ -34,7 +34,7 @@ from .wrappers import NAMING, Naming, has_own_parameters, unit_parameters
 
 PROFILED: Final = "typed by the profile"
 
-_Kind = TypeVar("_Kind", bound="ProfileObserver")
+_Kind = TypeVar("_Kind", bound=Observer)
 
 
 class Place(NamedTuple):

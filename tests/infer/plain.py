@@ -44,30 +44,49 @@ def _exchanged(x, group, joined, cut):
     return torch.cat(list(received), joined)
 
 
-class Move(torch.autograd.Function):
+class Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x, there, back):
-        ctx.back = back
-        return there(x)
+    def forward(ctx, x, group, dim):
+        ctx.how = group, dim
+        return _gathered(x, group, dim)
 
     @staticmethod
     def backward(ctx, grad):
-        return ctx.back(grad), None, None
+        return _scattered(grad, *ctx.how), None, None
+
+
+class Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, group, dim):
+        ctx.how = group, dim
+        return _scattered(x, group, dim)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return _gathered(grad, *ctx.how), None, None
+
+
+class Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, group, joined, cut):
+        ctx.how = group, cut, joined
+        return _exchanged(x, group, joined, cut)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return _exchanged(grad, *ctx.how), None, None, None
 
 
 def all_gather(x, group, src, dst, **options):
-    how = _group(group), src.dim
-    return Move.apply(x, lambda x: _gathered(x, *how), lambda x: _scattered(x, *how))
+    return Gather.apply(x, _group(group), src.dim)
 
 
 def reduce_scatter(x, group, src, dst):
-    how = _group(group), dst.dim
-    return Move.apply(x, lambda x: _scattered(x, *how), lambda x: _gathered(x, *how))
+    return Scatter.apply(x, _group(group), dst.dim)
 
 
 def all_to_all(x, group, src, dst):
-    there, back = (_group(group), src.dim, dst.dim), (_group(group), dst.dim, src.dim)
-    return Move.apply(x, lambda x: _exchanged(x, *there), lambda x: _exchanged(x, *back))
+    return Exchange.apply(x, _group(group), src.dim, dst.dim)
 
 
 def all_reduce(x, group, dst):

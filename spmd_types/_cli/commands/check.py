@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -37,7 +37,7 @@ from ..scripts import (
     unless_interrupted,
 )
 from ..usage import UsageError, suggestion
-from .profile import applying
+from .profile import Recording, applying
 
 DEFAULT_STEPS: Final = 2
 MOST_RANKS: Final = 2**20
@@ -111,8 +111,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--real", action="store_true", help="compute values, on the CPU")
     add("--steps", type=int, metavar="N", help="stop after N optimizer steps (default: 2)")
     add("--ranks", metavar="LIST", help="the ranks to replay, such as 0,8-11, or `all`")
-    add("--profile", metavar="FILE", help="apply the types that `run --record` found")
+    add("--profile", metavar="FILE", help="apply the types that `--record` found")
     add("--no-infer", action="store_true", help="go by declared types alone")
+    add(
+        "--record",
+        metavar="FILE",
+        help="if it passes, add the inferred types to this profile",
+    )
     add("--name", action="append", help="run only this configuration; may be repeated")
     add_trial_arguments(parser)
     Report.add_arguments(parser, estimates=True)
@@ -122,10 +127,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     specs = _specs(options, settings(options))
-    report = Report(options)
+    report, recording = Report(options), _recording(options, specs)
     runs: list[Checked] = []
     for name, spec in specs.items():
-        runs.append(_check(name, spec, report, infers=not options.no_infer))
+        runs.append(_check(name, spec, report, recording, infers=not options.no_infer))
         if any(replay.was_interrupted for replay in runs[-1].replays):
             break
     replays = [replay for run in runs for replay in run.replays]
@@ -147,7 +152,32 @@ def main(options: argparse.Namespace) -> int:
         verdict=_parameters_of(runs),
         publish=report.write,
     )
+    counts = _parameters_of(runs).counts()
+    has_equal_shards = any(each.code == Code.EQUAL_START.id for each in diagnostics)
+    is_proven = counts["verified"] == counts["trained"] and not has_equal_shards
+    recording.save(has_passed=not status and is_proven)
     return unless_interrupted(status, replays)
+
+
+def _recording(options: argparse.Namespace, specs: Mapping[str | None, DryRunSpec]) -> Recording:
+    if options.record is None:
+        return Recording(None)
+    from ..._infer.job import recorder
+
+    spec, *others = specs.values()
+    if others:
+        raise UsageError("--record takes one configuration: choose it with --name")
+    if options.no_infer or not _can_infer(spec):
+        raise UsageError(
+            "--record writes what is inferred, and nothing is with --no-infer, --strict, "
+            "a profile or a single rank"
+        )
+    return Recording(options.record, recorder=recorder)
+
+
+def _can_infer(spec: DryRunSpec) -> bool:
+    has_profile = bool(spec.observers)
+    return spec.world_size > 1 and not (spec.strict or has_profile)
 
 
 def _specs(options: argparse.Namespace, config: Config) -> dict[str | None, DryRunSpec]:
@@ -230,16 +260,21 @@ def _parse_ranks(text: str, world_size: int) -> tuple[int, ...]:
     return tuple(sorted(ranks))
 
 
-def _check(name: str | None, spec: DryRunSpec, report: Report, *, infers: bool) -> Checked:
+def _check(
+    name: str | None, spec: DryRunSpec, report: Report, recording: Recording, *, infers: bool
+) -> Checked:
     from ..._dryrun.job import replay_ranks  # Too slow to import for `--help`.
     from ..._infer.job import Inference, needs_tracing, tracing
 
-    title, inference = f"{name}: " if name else "", Inference(spec.world_size)
-    has_profile = bool(spec.observers)
-    infers = infers and spec.world_size > 1 and not (spec.strict or has_profile)
-    for despite_types in (False, True):
+    title, records = f"{name}: " if name else "", bool(recording.observers)
+    inference, infers = (
+        Inference(spec.world_size, despite_types=records),
+        infers and _can_infer(spec),
+    )
+    for despite_types in (True,) if records else (False, True):
         traced = tracing(despite_types=despite_types) if infers else {}
-        spec = dataclasses.replace(spec, observers={**spec.observers, **report.observers, **traced})
+        observers = {**spec.observers, **report.observers, **traced, **recording.observers}
+        spec = dataclasses.replace(spec, observers=observers)
         with status_line(title) as show:
             replays = replay_ranks(spec, show, inference.ranks_to_replay)
         verdict = judge(spec, replays)
@@ -253,6 +288,9 @@ def _check(name: str | None, spec: DryRunSpec, report: Report, *, infers: bool) 
     is_uniform = len(replays) == 1 and replays[0].finished and not replays[0].depends_on_rank
     report.add(spec, {replay.rank: replay for replay in replays}, name, is_uniform)
     found = _up_to_a_graph(inference.added_to(verdict.found, replays), replays)
+    if records and inference.was_used:
+        traces = inference.samples(recording.traces_in({each.rank: each for each in replays}))
+        found = Found([*found.diagnostics, *recording.conclude_from(traces)], found.summary)
     return Checked(
         name, spec, replays, dataclasses.replace(verdict, found=found), inference.was_used
     )

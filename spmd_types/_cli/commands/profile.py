@@ -62,7 +62,9 @@ def applying(file: str | None) -> Mapping[str, Callable[[], Any]]:
 class Recording:
     """`--record FILE`. It loads nothing and does nothing, unless there is a file."""
 
-    def __init__(self, file: str | None, tolerance: float) -> None:
+    def __init__(
+        self, file: str | None, tolerance: float = 0.0, recorder: Callable[[], Any] | None = None
+    ) -> None:
         self.observers: dict[str, Callable[[], Any]] = {}
         self._file, self._tolerance = file, tolerance
         self._inferred: Any = None
@@ -71,14 +73,20 @@ class Recording:
 
             with as_usage_errors():
                 self._recorded = files.load_to_extend(file)
-            self.observers[_TRACE] = functools.partial(ProfileRecorder, exact=not tolerance)
+            by_values = functools.partial(ProfileRecorder, exact=not tolerance)
+            self.observers[_TRACE] = recorder or by_values
 
     def conclude(self, spec: ScriptSpec, results: Results) -> list[Diagnostic]:
         if self._file is None or not all_finished(results, spec.world_size):
             return []
+        return self.conclude_from(self.traces_in(results))
+
+    def traces_in(self, results: Results) -> dict[int, Any]:
+        return {rank: each.observed[_TRACE] for rank, each in results.items()}
+
+    def conclude_from(self, traces: Mapping[int, Any]) -> list[Diagnostic]:
         from ..._profiles.record.conclude import infer
 
-        traces = {rank: each.observed[_TRACE] for rank, each in results.items()}
         inferred = self._inferred = infer(traces, self._tolerance)
         return [*inferred.diagnostics, *conflicts(join([self._recorded, inferred.profile]))]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final
 
@@ -49,11 +50,22 @@ class Tracer(Observer):
         self._functions = Functions(self._writer, self._weights, self._mode)
         self._installed, self._traced = contextlib.ExitStack(), contextlib.ExitStack()
         self._groups: dict[Group, dist.ProcessGroup] = {}
+        self._probes = itertools.count()
         self._moves: list[int | None] = []
         self._steps_running, self._despite_types = 0, despite_types
 
     def result(self) -> Trace:
         return self._writer.trace
+
+    def probe(self, tensors: Sequence[Tensor]) -> int | None:
+        writer = self._writer
+        with writer.aside():
+            if writer.is_on:
+                writer.add(
+                    trace.Probe(number := next(self._probes), list(map(writer.span, tensors)))
+                )
+                return number
+        return None
 
     def on_enter(self) -> None:
         patches = Patches()

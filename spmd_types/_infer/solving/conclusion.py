@@ -14,7 +14,7 @@ from .axes import Axes, Axis
 from .backward import Backward
 from .flaws import Flaw, doubt
 from .forward import Forward
-from .provenance import equalities
+from .provenance import Equality, equalities
 from .side_by_side import SideBySide, equal_shards
 from .verdicts import StageVerdicts
 from .walk import walk_together, with_late_receives
@@ -23,6 +23,8 @@ from .walk import walk_together, with_late_receives
 class Inferred(NamedTuple):
     diagnostics: Sequence[Diagnostic]
     parameters: Sequence[ParameterVerdict]
+    equalities: Mapping[int, Equality]
+    """For each stage's rank."""
 
 
 def infer(traces: Mapping[int, Trace], axes: Axes) -> Inferred:
@@ -66,7 +68,8 @@ def infer(traces: Mapping[int, Trace], axes: Axes) -> Inferred:
         unclear = doubt(reason, shuffled_at, remedy="check it with a smaller data set")
         flawed = {name: flaw or unclear for name, flaw in flawed.items()}
     parameters = [_verdict(name, flaw, axes) for name, flaw in flawed.items()]
-    return Inferred([*diagnostics, *by_code.values()], parameters)
+    equal = {each.rank: each.equality for each in backwards}
+    return Inferred([*diagnostics, *by_code.values()], parameters, equal)
 
 
 def _named(stages: Sequence[StageVerdicts]) -> Iterator[tuple[str, Flaw | None]]:

@@ -36,6 +36,7 @@ class Numbering(Walker):
         Collective: "_collective",
         trace.WeightRead: "_weight",
         trace.Arrival: "_arrive",
+        trace.Probe: "_sample",
         **dict.fromkeys((trace.FunctionStart, trace.FunctionEnd), "_probe"),
         **dict.fromkeys((trace.BackwardStart, trace.BackwardEnd), "_probe"),
         **dict.fromkeys((trace.Seed, trace.State, trace.NumberRead), "_probe"),
@@ -51,6 +52,7 @@ class Numbering(Walker):
         self.numbers: dict[tuple[int, Span], int] = {}
         """By position in the trace, of the tensors that an analysis asks about."""
         self.weights: dict[int, int] = {}
+        self.probes: dict[int, int] = {}
         self.gathers_a_mixture = False
         """Whether the parts of a flat buffer, some perhaps equal, became one that is not."""
 
@@ -79,6 +81,9 @@ class Numbering(Walker):
     def _probe(self, event: trace.Event) -> None:
         for span in trace.spans_in(event):
             self.numbers[self.position, span] = self._number(span)
+
+    def _sample(self, probe: trace.Probe) -> None:
+        self.probes[probe.number] = hash(tuple(map(self._number, probe.spans)))
 
     def _arrive(self, arrival: trace.Arrival) -> None:
         self._trained.add(arrival.weight)
@@ -150,8 +155,15 @@ class Numbering(Walker):
 class Equality:
     """What one rank holds in common with its neighbours."""
 
-    def __init__(self, own: Mapping[Axis, Numbering], others: Mapping[Axis, Sequence[Numbering]]):
+    def __init__(
+        self,
+        own: Mapping[Axis, Numbering],
+        others: Mapping[Axis, Sequence[Numbering]],
+        within_stage: Sequence[Axis],
+    ) -> None:
         self._own = own
+        self.neighbours = {axis: others[axis][0].rank for axis in within_stage}
+        self._probes = {axis: others[axis][0].probes for axis in within_stage}
         self._theirs = {x: {n for each in others[x] for n in each.numbers.values()} for x in own}
         self._weights = {x: {n for each in others[x] for n in each.weights.values()} for x in own}
         self.blurred = frozenset(axis for axis, each in own.items() if each.gathers_a_mixture)
@@ -162,6 +174,12 @@ class Equality:
             for axis, own in self._own.items()
             if any(own.numbers[position, span] not in self._theirs[axis] for span in spans)
         )
+
+    def number_of(self, probe: int) -> int:
+        return hash(tuple(each.probes[probe] for each in self._own.values()))
+
+    def agree(self, axis: Axis, probe: int, neighbours_probe: int) -> bool:
+        return self._own[axis].probes[probe] == self._probes[axis][neighbours_probe]
 
     def copied_on(self, weight: int) -> frozenset[Axis]:
         return frozenset(
@@ -191,4 +209,4 @@ def equalities(
             others[each.rank][axis] = (
                 [x for x in ours if x is not each] if is_stages else [theirs[at]]
             )
-    return {base: Equality(own[base], others[base]) for base in axes.bases}
+    return {base: Equality(own[base], others[base], axes.within_stage) for base in axes.bases}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Sequence
 from typing import Any, Final
 
 import torch
@@ -48,15 +49,18 @@ class Sampler(ProfileObserver):
         if not key.is_gradient and key.section != "sums" and isinstance(tensors[0], Tensor):
             self._note_dims(key, moment, tensors[0])
         tensors = tuple(x._local_tensor if is_dtensor(x) else x for x in tensors)
-        if not all(isinstance(x, Tensor) and can_fingerprint(x) for x in tensors):
-            return
+        is_readable = all(isinstance(x, Tensor) and can_fingerprint(x) for x in tensors)
+        if is_readable and (sample := self._sample(tensors)):
+            series[moment] = sample
+
+    def _sample(self, tensors: Sequence[Tensor]) -> Sample | None:
         with DisableTorchFunction(), undispatched(), torch.no_grad():
             x = tensors[0] if len(tensors) == 1 else torch.cat([t.flatten() for t in tensors])
             if x.element_size() == 1 and x.is_floating_point():
                 x = x.float()  # Few ops take 8-bit floats.
             is_constant = bool((x == x.flatten()[:1]).all()) if x.numel() else True
             is_zero = not bool((x.isfinite() & (x != 0)).any())
-            series[moment] = Sample(read([fingerprint(x, self._exact)])[0], is_constant, is_zero)
+            return Sample(read([fingerprint(x, self._exact)])[0], is_constant, is_zero)
 
     def _note_dims(self, key: SampleKey, moment: Moment, tensor: Tensor) -> None:
         if self._passes < PASSES_WITH_DIMS and not in_backward():

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
@@ -57,6 +58,7 @@ class _RankEvidence:
 
     def __init__(self, trace: Trace, ranks: Comparison) -> None:
         self.facts, self._dims = trace.facts, trace.dims
+        self.place, self.size = ranks.places[id(trace)], ranks.axis.size()
         placed = {key for key, axis in trace.placed if ranks.axis <= axis}
         equal = (key for key in trace.dims if key not in placed and ranks.seen(key) is Seen.EQUAL)
         self.equal = self._of(equal)
@@ -88,7 +90,7 @@ class ShardEvidence:
 
     @functools.cached_property
     def _lines(self) -> list[list[_RankEvidence]]:
-        lines = self._ranks.lines.values()
+        lines = (line for line in self._ranks.lines.values() if len(line) > 1)
         return [[_RankEvidence(trace, self._ranks) for trace in line] for line in lines]
 
     @functools.cached_property
@@ -124,7 +126,7 @@ def _find(line: Sequence[_RankEvidence], dims: Sequence[list[int]]) -> Finding:
             continue
         cuts = [rank.facts.cuts.get(dim, set()) for rank, dim in ranks]
         # Only the root of a scatter sees how its pieces were cut.
-        if any(dim in rank.direct for rank, dim in ranks) or _follow_each_other(cuts):
+        if any(dim in rank.direct for rank, dim in ranks) or _follow_each_other(line, cuts):
             found.setdefault(Evidence.DIRECT, []).append(at)
         elif all(dim in rank.summed for rank, dim in ranks):
             found.setdefault(Evidence.SUMMED, []).append(at)
@@ -135,16 +137,17 @@ def _find(line: Sequence[_RankEvidence], dims: Sequence[list[int]]) -> Finding:
     return Finding(candidates[0], evidence) if len(candidates) == 1 else _NOTHING
 
 
-def _follow_each_other(cuts: Sequence[set[Cut]]) -> bool:
+def _follow_each_other(line: Sequence[_RankEvidence], cuts: Sequence[set[Cut]]) -> bool:
     """Whether each rank took the slice after that of the rank before it, and no other did."""
     common = set.intersection(*cuts)
     ends = cuts[0] - common
-    for own in cuts[1:]:
-        ends = {cut for cut in own - common if any(_is_next(end, cut, len(cuts)) for end in ends)}
+    for (before, rank), own in zip(itertools.pairwise(line), cuts[1:], strict=True):
+        gap = rank.place - before.place
+        ends = {x for x in own - common if any(_is_later(end, x, gap, rank.size) for end in ends)}
     return bool(ends)
 
 
-def _is_next(cut: Cut, following: Cut, ranks: int) -> bool:
-    """As in `x.chunk(ranks)[rank]`, or in `x[rank::ranks]`."""
-    distance = {1: cut.length, ranks: 1}.get(cut.step)
-    return following.step == cut.step and following.start - cut.start == distance
+def _is_later(cut: Cut, later: Cut, gap: int, ranks: int) -> bool:
+    """By `gap` ranks, as in `x.chunk(ranks)[rank]` or in `x[rank::ranks]`."""
+    distance = {1: cut.length * gap, ranks: gap}.get(cut.step)
+    return later.step == cut.step and later.start - cut.start == distance

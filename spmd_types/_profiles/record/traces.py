@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..._compare.fingerprints import Reading, distance
 from ..._core.diagnostics.locations import Location
 from ..._core.mesh_axis import MeshAxis
-from ..groups import RunningStage
+from ..groups import RunningStage, coordinate
 from .dim_facts import DimFacts
 
 Moment: TypeAlias = tuple[int, ...]
@@ -96,7 +96,8 @@ class Comparison:
     def __init__(self, traces: Mapping[int, Trace], axis: MeshAxis, tolerance: float) -> None:
         self.axis, self.traces, self._tolerance = axis, list(traces.values()), tolerance
         self.lines: dict[int, list[Trace]] = {}
-        """Each group of the axis, in the order of its ranks."""
+        """Each group of the axis, in the order of its ranks. `check` replays only some."""
+        self.places = {id(trace): coordinate(rank, axis) for rank, trace in traces.items()}
         for rank, trace in sorted(traces.items()):
             offset = sum(rank // stride % size * stride for size, stride in axis._factors)
             self.lines.setdefault(rank - offset, []).append(trace)
