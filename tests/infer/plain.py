@@ -25,16 +25,17 @@ def _group(group):
 
 
 def _gathered(x, group, dim):
-    whole = x.new_empty(group.size(), *x.shape)
-    dist.all_gather(list(whole), x.contiguous(), group=group)
-    return whole.movedim(0, dim).flatten(dim, dim + 1)
+    x = x.movedim(dim, 0).contiguous()
+    whole = x.new_empty(group.size() * len(x), *x.shape[1:])
+    dist.all_gather_into_tensor(whole, x, group=group)
+    return whole.movedim(0, dim)
 
 
 def _scattered(x, group, dim):
-    parts = [each.contiguous() for each in x.chunk(group.size(), dim)]
-    own = torch.empty_like(parts[0])
-    dist.reduce_scatter(own, parts, group=group)
-    return own
+    x = x.movedim(dim, 0).contiguous()
+    own = x.new_empty(len(x) // group.size(), *x.shape[1:])
+    dist.reduce_scatter_tensor(own, x, group=group)
+    return own.movedim(0, dim)
 
 
 def _exchanged(x, group, joined, cut):

@@ -1,7 +1,10 @@
 """`check` on whole scripts that have no types."""
 
+import json
 import re
 from pathlib import Path
+
+import pytest
 
 from tests.helpers import ROOT
 from tests.infer import plain
@@ -25,17 +28,52 @@ def test_it_can_be_turned_off_and_says_when_ranks_are_lacking(cli):
         assert says in ran.diagnostics[0]["notes"][0]
 
 
-def test_the_largest_example_with_its_annotations_stripped(cli):
-    files = {
-        "plain.py": Path(plain.__file__).read_text(),
-        "train.py": plain.stripped((ROOT / "examples" / "llama_405b.py").read_text()),
-    }
-    arguments = ("--world-size", 64, "train.py", "--layers", 2, "--fault", 1)
-    ran = cli("check", "--format", "json", *arguments, files=files)
+def stripped(example):
+    source = (ROOT / "examples" / example).read_text()
+    return {"plain.py": Path(plain.__file__).read_text(), "train.py": plain.stripped(source)}
+
+
+def test_the_largest_example_with_its_annotations_stripped(cli, tmp_path):
+    arguments = ("--record", "p.json", "--world-size", 64, "train.py", "--layers", 2, "--fault", 1)
+    ran = cli("check", "--format", "json", *arguments, files=stripped("llama_405b.py"))
     assert ran.codes == ["SPMD611"]
     assert ran.diagnostics[0]["message"].endswith("for `layers.1.mlp_norm.weight`")
     assert "on `tp`" in ran.diagnostics[0]["notes"][0]
     assert ran.summary["parameters"] == {"trained": 21, "verified": 20, "wrong": 1, "unknown": 0}
+    assert "did not pass" in ran.err and not (tmp_path / "p.json").exists()
+
+
+def test_the_stripped_types_are_recorded_and_can_be_pinned(cli, tmp_path):
+    options = ("--format", "json", "--world-size", 64)
+    script = ("train.py", "--layers", 1)
+    files = stripped("llama_405b.py")
+    cli("check", *options, "--record", "p.json", *script, files=files).assert_clean()
+    profile = json.loads((tmp_path / "p.json").read_text())
+    on_tp = {
+        "R": "norm.weight attention_norm.weight mlp_norm.weight",
+        "S(0)": "head wq wk wv gate up",
+        "S(1)": "embedding wo down",
+    }
+    found = profile["parameters"]["__main__.Llama"]
+    assert {name.removeprefix("layers.*."): types for name, types in found.items()} == {
+        name: {"dp": "R", "tp": kind} for kind, names in on_tp.items() for name in names.split()
+    }
+    shown = cli("profile", "show", "p.json").out
+    for wanted in (
+        'spmd.assert_type(tokens, {"dp": S(0), "tp": R})',
+        "src=S(1), dst=R)\nclass Gather",
+        "src=P, dst=S(1))\nclass Scatter",
+        "src=S(2), dst=S(1))\nclass Exchange",
+    ):
+        assert wanted in shown
+    refused = cli("check", *options, "--profile", "p.json", "--ranks", 0, *script, "--fault", 0)
+    assert refused.codes == ["SPMD201"] and "mlp_norm" in refused.diagnostics[0]["message"]
+
+
+@pytest.mark.parametrize("option", ["--no-infer", "--strict", "--world-size=1"])
+def test_recording_needs_inference(cli, option):
+    ran = cli("check", "--record", "p.json", "--world-size", 2, option, EXAMPLE)
+    assert ran.status == 2 and "--record writes what is inferred" in ran.err
 
 
 SHUFFLED = """

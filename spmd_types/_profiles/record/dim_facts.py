@@ -27,3 +27,5 @@ class DimFacts:
     """An op summed over these dims, and then a collective summed its result over the axis."""
     whole: set[int] = field(default_factory=set)
     """Those that some op could not have taken in pieces."""
+    stretched: set[tuple[int, int]] = field(default_factory=set)
+    """A dim of one element, and the longer one that it met, as a lone key head meets queries."""

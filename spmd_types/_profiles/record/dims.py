@@ -27,6 +27,7 @@ from ..groups import axis_or_none
 from .dim_facts import Cut, DimFacts
 
 _JOINS: Final = frozenset({"cat", "concat", "concatenate"})
+_COPIES: Final = frozenset({"contiguous", "clone", "to", "float"})
 _MOST_SUMS: Final = 8
 
 
@@ -37,7 +38,7 @@ class _Gathered(NamedTuple):
     """False for a buffer that has the pieces in dim 0, and may yet be rearranged."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Known:
     dims: tuple[int, ...]
     sums: frozenset[tuple[int, ...]] = frozenset()
@@ -47,6 +48,10 @@ class _Known:
     pieces_cut_dim: int | None = None
     """It is made of such pieces."""
     gathered: _Gathered | None = None
+    piece: _Known | None = None
+    """The first of the pieces that it is made of."""
+    moved_from: _Known | None = None
+    """Its elements are that tensor's, or some of them, rearranged."""
 
 
 def sharded_by_type(tensor: Tensor) -> Mapping[MeshAxis, int]:
@@ -80,6 +85,7 @@ class DimTracker:
             {(axis, same[dim]) for axis, dim in facts.sharded},
             {(axis, frozenset(same[dim] for dim in dims)) for axis, dims in facts.summed},
             {same[dim] for dim in facts.whole},
+            {(same[dim], same[other]) for dim, other in facts.stretched},
         )
 
     def observe(self, tensor: Tensor) -> tuple[int, ...]:
@@ -132,6 +138,19 @@ class DimTracker:
         if call.op.view:
             self._note_cuts(tensors[0], call.outputs, made)
         self._follow_pieces(call, given, made)
+        first, *others = (each.moved_from or each for each in given)
+        only_moves = call.op.view or call.op.name in (*_JOINS, *_COPIES, "stack")
+        for known in made:
+            if not only_moves or any(each is not first for each in others):
+                known.moved_from = None
+            elif known is not first:
+                known.moved_from = first
+
+    def holds_only(self, parts: Sequence[Tensor], whole: Tensor) -> bool:
+        """Whether `parts` together are `whole`, copied or rearranged."""
+        first, *others = (x.moved_from or x for x in map(self._known, (whole, *parts)))
+        is_all = sum(each.numel() for each in parts) == whole.numel()
+        return is_all and all(each is first for each in others)
 
     def _line_up(
         self, call: BoundCall, dims: DimMap, given: list[_Known], made: list[_Known], counts: bool
@@ -139,17 +158,28 @@ class DimTracker:
         pairs = zip(call.operands, dims.inputs, strict=True)
         inputs = [(value, labels) for (_, value), labels in pairs if isinstance(value, Tensor)]
         named: dict[Hashable, int] = {}
+        lone: dict[Hashable, set[int]] = {}
         for (tensor, labels), known in zip(inputs, given, strict=True):
             for label, dim, size in zip(labels or (), known.dims, tensor.shape, strict=False):
                 if label is None or isinstance(label, Whole):
                     self._facts.whole.update([dim] * counts)
-                elif not isinstance(label, Stretch) and size != 1:
+                elif size == 1:
+                    lone.setdefault(label, set()).add(self._root(dim))
+                    if isinstance(label, Stretch):
+                        lone.setdefault(label.label, set()).add(self._root(dim))
+                elif not isinstance(label, Stretch):
                     self._tie(named.setdefault(label, dim), dim)
+        for label, found in lone.items():
+            if isinstance(label, Stretch) and label.label in named:
+                self._facts.stretched.update((dim, named[label.label]) for dim in found)
+        # Dims of one element may meet by broadcasting, so only a single one is passed on.
+        passed = {label: min(found) for label, found in lone.items() if len(found) == 1}
         for at, (labels, known) in enumerate(zip(dims.outputs, made, strict=False)):
             if at not in dims.byproducts and len(labels) == len(known.dims):
                 for label, dim in zip(labels, known.dims, strict=True):
                     parts = label.labels if isinstance(label, Merged) else (label,)
-                    self._tie(next((named[part] for part in parts if part in named), dim), dim)
+                    own = named if any(part in named for part in parts) else passed
+                    self._tie(next((own[part] for part in parts if part in own), dim), dim)
         if summed := tuple(named[label] for label in dims.summed if label in named):
             sums = frozenset({summed})
         else:
@@ -167,6 +197,8 @@ class DimTracker:
 
     def _follow_pieces(self, call: BoundCall, given: list[_Known], made: list[_Known]) -> None:
         first = given[0]
+        if call.op.name in (*_JOINS, "stack") and len({each.cut_dim for each in given}) == 1:
+            made[0].piece = first
         if call.op.name in _JOINS:
             cut_dims = {each.cut_dim for each in given}
             made[0].pieces_cut_dim = cut_dims.pop() if len(cut_dims) == 1 else None
@@ -180,9 +212,9 @@ class DimTracker:
             if found and not found.is_piece and len(made) == found.axis.size():
                 for known in made:
                     known.gathered = found._replace(is_piece=True)
-        elif len(given) == 1 and call.op.name in ("contiguous", "clone", "to"):
+        elif len(given) == 1 and call.op.name in _COPIES:
             made[0].cut_dim, made[0].pieces_cut_dim = first.cut_dim, first.pieces_cut_dim
-            made[0].gathered = first.gathered
+            made[0].gathered, made[0].piece = first.gathered, first.piece
         elif not call.op.view:
             for known in given:
                 self._use_as_it_is(known)
@@ -249,6 +281,13 @@ class DimTracker:
                 self._join(axis, made[0], given[0], dim)
             elif len({each.cut_dim for each in given}) == 1:
                 self._join(axis, made[0], given[0], given[0].cut_dim)
+        elif kind is Kind.ALL_TO_ALL and given:
+            piece = given[0] if len(given) > 1 else given[0].piece
+            # Pieces of dim 0 are usually routed rows, which are no slice of anything.
+            if piece is not None and piece.cut_dim:
+                self._facts.sharded.add((axis, piece.dims[piece.cut_dim]))
+                for known in made:
+                    known.gathered = _Gathered(axis, piece, is_piece=len(outputs) > 1)
 
 
 def _inner(tensor: Any) -> Any:

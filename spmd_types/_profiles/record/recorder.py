@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..._checker.autograd.function_call import FunctionCall
 from ..._checker.autograd.function_rules import Rule
 from ..._checker.events import Collective
+from ..._checker.operands import undispatched
 from ..._core.axis_types import I
 from ..._core.diagnostics.locations import user_location
 from ..._core.distributed_calls import REDUCING
@@ -47,6 +48,8 @@ class _RecordedCall(NamedTuple):
     inputs: Sequence[SampleKey | None] = ()
     """One for each argument that takes a gradient."""
     outputs: Sequence[SampleKey | None] = ()
+    arguments: Sequence[tuple[SampleKey, Tensor]] = ()
+    """Only while its forward runs."""
 
 
 class _InsideFunction(threading.local):
@@ -190,6 +193,10 @@ class ProfileRecorder(Sampler):
             if adds and collective.inputs:
                 key = summed_key(call.callee, sent)
                 self._take(key, self._moment(key), *collective.inputs)
+                for key, argument in call.arguments:
+                    with DisableTorchFunction(), undispatched():
+                        if self._dims.holds_only(collective.inputs, argument):
+                            self._trace.summed.add((key, axis))
         elif (function := current_scope().call) is not None:
             # The results of PyTorch's differentiable collectives are R.
             if not function.cls.__module__.startswith("torch.distributed.nn"):
@@ -215,12 +222,14 @@ class ProfileRecorder(Sampler):
         moment = self._moment(callee)
         if moment is None:
             return rule(function)
-        inputs = []
+        inputs, tensors = [], []
         for at, (name, value) in enumerate(arguments):
             key = SampleKey("functions", callee, name, at) if isinstance(value, Tensor) else None
             self._take(key, moment, value)
             inputs.append(key if key and value.requires_grad else None)
-        result = self._run(IN_FORWARD, _RecordedCall(callee, moment), rule, function)
+            tensors += [(key, value)] if key and self._follows_dims else []
+        running = _RecordedCall(callee, moment, arguments=tensors)
+        result = self._run(IN_FORWARD, running, rule, function)
         results = result if isinstance(result, tuple) else (result,)
         outputs = [
             SampleKey("functions", callee, RESULT, at if result is results else None)

@@ -29,9 +29,11 @@ class Evidence(enum.IntEnum):
     NONE = 0
     BATCH = 1
     """The model treats the first dim of its input as a batch, and could treat no other so."""
-    SUMMED = 2
+    STRETCHED = 2
+    """The dim has one element, and stands beside a longer dim that is sharded."""
+    SUMMED = 3
     """An op sums over the dim, and a collective completes that sum."""
-    DIRECT = 3
+    DIRECT = 4
     """A type says so, or the slice that made the tensor, or a collective that joins it."""
 
 
@@ -75,6 +77,8 @@ class _RankEvidence:
         }
         sums = (dims - self.equal for axis, dims in self.facts.summed if ranks.axis <= axis)
         self.summed = {min(dims) for dims in sums if len(dims) == 1} - (self.facts.whole - weights)
+        sharded = self.direct | self.summed
+        self.stretched = {dim for dim, other in self.facts.stretched if other in sharded} & weights
 
     def _of(self, keys: Iterable[SampleKey]) -> set[int]:
         return {self.facts.same[d] for key in keys for ds in self._dims[key].values() for d in ds}
@@ -130,6 +134,8 @@ def _find(line: Sequence[_RankEvidence], dims: Sequence[list[int]]) -> Finding:
             found.setdefault(Evidence.DIRECT, []).append(at)
         elif all(dim in rank.summed for rank, dim in ranks):
             found.setdefault(Evidence.SUMMED, []).append(at)
+        elif all(dim in rank.stretched for rank, dim in ranks):
+            found.setdefault(Evidence.STRETCHED, []).append(at)
         elif all(dim in rank.batches for rank, dim in ranks):
             found.setdefault(Evidence.BATCH, []).append(at)
     evidence = max(found, default=Evidence.NONE)

@@ -91,7 +91,8 @@ class _Signature:
 
     def _is_summed(self, key: SampleKey) -> bool:
         sums = [summed_key(self._callee, s) for s in self._sent if s.phase == IN_FORWARD and s.adds]
-        return any(
+        moved = (axis for x in self._ranks.traces for each, axis in x.summed if each == key)
+        return any(map(self._ranks.is_crossed_by, moved)) or any(
             _numbers(trace, key) & _numbers(trace, each)
             for trace in self._ranks.traces
             for each in sums

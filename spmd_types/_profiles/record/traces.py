@@ -77,6 +77,8 @@ class Trace:
     facts: DimFacts = field(default_factory=DimFacts)
     placed: set[tuple[SampleKey, MeshAxis]] = field(default_factory=set)
     """The tensors that are shards by their placements or their types, whatever their values."""
+    summed: set[tuple[SampleKey, MeshAxis]] = field(default_factory=set)
+    """The Functions' arguments that a forward sums, having at most rearranged them."""
     stages: dict[SampleKey, RunningStage] = field(default_factory=dict)
 
 
