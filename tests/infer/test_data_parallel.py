@@ -186,3 +186,66 @@ def test_a_gather_that_autograd_does_not_see():
 
     doubts(step, True, says="autograd does not see", unknown=ALL)
     finds(611, step, False, says="no gradient", at="all_gather", wrong=ALL)
+
+
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_an_update_by_hand_whose_gradients_are_not_cleared(momentum):
+    def step(mesh, clears):
+        model = mlp()
+        speeds = [torch.zeros_like(each) for each in model.parameters()]
+        for x in batches():
+            loss_of(model(x)).backward()
+            average(model.parameters())
+            with torch.no_grad():
+                for each, speed in zip(model.parameters(), speeds, strict=True):
+                    each -= 0.1 * (speed.mul_(momentum).add_(each.grad) if momentum else each.grad)
+            if clears:
+                model.zero_grad()
+
+    passes(step, True)
+    finds(611, step, False, wrong=ALL, says="gradient of the last update")
+
+
+def test_an_accumulator_of_another_dtype_that_is_not_cleared():
+    def step(mesh, clears):
+        model = mlp()
+        totals = [torch.zeros_like(each, dtype=torch.float64) for each in model.parameters()]
+
+        def accumulate():
+            for each, total in zip(model.parameters(), totals, strict=True):
+                (total.zero_() if clears else total).add_(each.grad)
+                each.grad = total.float()
+            average(model.parameters())
+
+        train(model, accumulate)
+
+    passes(step, True)
+    finds(611, step, False, wrong=ALL, says="gradient of the last update")
+
+
+def test_an_activation_that_is_reduced_behind_the_back_of_autograd():
+    def step(mesh, copy):
+        model = mlp()
+
+        def loss(x):
+            hidden = model[0](x)
+            dist.all_reduce(copy(hidden.data))
+            return loss_of(model[1:](hidden))
+
+        train(model, lambda: average(model.parameters()), loss=loss)
+
+    passes(step, torch.clone)
+    doubts(step, lambda x: x, says="autograd does not see", unknown="0.weight 0.bias")
+
+
+def test_a_loss_that_is_averaged_in_place_for_the_log():
+    def step(mesh):
+        model = ddp(mlp())
+
+        def loss(x):
+            dist.all_reduce((own := loss_of(model(x))).detach(), dist.ReduceOp.AVG)
+            return own
+
+        train(model, loss=loss)
+
+    passes(step)

@@ -117,3 +117,18 @@ def test_a_tied_weight_in_a_pipeline(stages):
     mesh = {"pp": stages, "dp": 2}
     assert len(passes(step, True, mesh=mesh).parameters) == 2 * stages
     finds(611, step, False, mesh=mesh, says="tied to a weight of another pipeline stage")
+
+
+def test_a_write_to_a_view_does_not_hide_what_a_function_did():
+    def step(mesh):
+        torch.manual_seed(dist.get_rank())
+        model = nn.Linear(6, 6)
+
+        def loss(x):
+            partial = model(x).clone()
+            partial[:, 1:] = 0
+            return loss_of(Leave.apply(partial, mesh.get_group("dp")) * x)
+
+        train(model, loss=loss)
+
+    finds(611, step, says="use the result differently", wrong="weight bias")

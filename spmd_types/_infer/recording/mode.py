@@ -49,6 +49,8 @@ class TracingMode(KernelMode):
         super().__init__()
         self._writer, self._weights, self._numbers = writer, weights, numbers
         self._functions_running = 0
+        self._overwritten: dict[int, int] = {}
+        """By storage, where in the trace a collective wrote to it that was given no gradient."""
         self.in_step = False
 
     @contextlib.contextmanager
@@ -94,6 +96,8 @@ class TracingMode(KernelMode):
         is_forward = torch.is_grad_enabled() or (self._functions_running and not in_backward())
         if traits.reads_values and is_forward:
             self._weights.note_reads(tensors)
+            if self._overwritten:
+                self._note_hidden_writes(tensors)
         if spelling_of(func) and (call := parse_call(func, args, kwargs)):
             self._record_collective(call, results)
             return
@@ -115,7 +119,10 @@ class TracingMode(KernelMode):
         writer = self._writer
         for each in () if traits.writes else tensors_in(result):
             writer.notes(each, is_new=True)
+        whole = named.get("src", named.get("self"))
         for source, target in COPIES[traits.name](named, result):
+            if isinstance(whole, Tensor):
+                writer.viewed(whole, source)
             old, new = writer.notes(source), writer.notes(target)
             new.is_blank, new.writes = False, new.writes + 1
             if not writer.has_trained:
@@ -180,6 +187,19 @@ class TracingMode(KernelMode):
             if call.kind is not Kind.BARRIER:
                 self._writer.add(self._collective(call))
 
+    def _note_hidden_writes(self, tensors: Sequence[Tensor]) -> None:
+        """As after `all_reduce(x.data)`."""
+        events = self._writer.trace.events
+        for each in (x for x in tensors if x.grad_fn is not None):
+            at = self._overwritten.pop(self._writer.notes(each).number, None)
+            if at is not None and isinstance(call := events[at], Collective):
+                events[at] = call._replace(cut=self._weights_behind([each]))
+
+    def _weights_behind(self, flowing: Sequence[Tensor]) -> frozenset[int]:
+        nodes = (each.grad_fn for each in flowing if each.grad_fn is not None)
+        leaves = [*flowing, *(leaf for node in nodes for leaf in leaves_behind(node))]
+        return frozenset(x for x in map(self._weights.known, leaves) if x is not None)
+
     def _collective(self, call: ParsedCall) -> Collective:
         writer, rank = self._writer, self._writer.trace.rank
         group = _ranks_of(call.group)
@@ -193,9 +213,11 @@ class TracingMode(KernelMode):
             if is_real and not self._functions_running:
                 writer.trace.stage_peers.add(peer)
         elif torch.is_grad_enabled() and (flowing := [x for x in call.inputs if x.requires_grad]):
-            nodes = (each.grad_fn for each in flowing if each.grad_fn is not None)
-            leaves = [*flowing, *(leaf for node in nodes for leaf in leaves_behind(node))]
-            cut = frozenset(x for x in map(self._weights.known, leaves) if x is not None)
+            cut = self._weights_behind(flowing)
+        elif call.in_place and not (self._functions_running or in_backward()):
+            # A scalar is a loss, reduced for the log. A weight may be broadcast or gathered.
+            for each in (x for x in call.outputs if x.numel() > 1 and call.kind is Kind.ALL_REDUCE):
+                self._overwritten[writer.notes(each).number] = len(writer.trace.events)
         name, given = call.reduction or ("", None)
         is_number = isinstance(given, (int, float))
         factor = 1 / len(group) if name == "avg" else float(given) if is_number and given else 1.0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +26,13 @@ class Update(NamedTuple):
     held: Sequence[trace.Held]
     """Those that have no gradient that was followed."""
     site: Site
+
+
+class _Use(NamedTuple):
+    """A weight's last update."""
+
+    passes: int
+    is_by_hand: bool
 
 
 @dataclass
@@ -67,6 +73,10 @@ class Backward(Walker):
         self._of_factor: frozenset[Axis] = frozenset()
         self._by_hand_after: int | None = None
         self._site: Site = None
+        self._passes = 0
+        self._used: dict[int, _Use] = {}
+        self.losses_vary: set[frozenset[Axis]] = set()
+        """For each kind of loss, where it differs between ranks."""
         self.of_every_weight: Flaw | None = None
         self.updates: list[Update] = []
         self.arrived: set[int] = set()
@@ -97,13 +107,13 @@ class Backward(Walker):
             self._of_factor = frozenset()
             return
         self._of_factor = frozenset()
-        flow = self._read(op.reads)
+        flow = self._sum(op) if op.effect is Effect.ADD and self._used else self._read(op.reads)
         if flow is None:
             for span in op.writes:
                 self._write(span, None)
             return
         if flow.shares and self._is_update_by_hand(op):
-            self._use(flow.shares, None, op.site, op.reads[1:])
+            self._use(flow.shares, None, op.site)
             return
         if self._bodies:
             self._bodies[-1].factor = None
@@ -119,6 +129,26 @@ class Backward(Walker):
             flow = None if self._in_step or op.writes[0].is_scalar else flow._replace(shares={})
         for span in op.writes:
             self._write(span, flow)
+
+    def _sum(self, op: Op) -> Flow | None:
+        """A gradient that an update has used may be added to as momentum, and for nothing else."""
+        terms = self._memory.read(op.reads)
+        fresh = {w for x in terms for w, share in x.shares.items() if not self._is_used(w, share)}
+        stale, kept = set(), []
+        for term in terms:
+            if old := {w for w in fresh & term.shares.keys() if self._is_used(w, term.shares[w])}:
+                stale |= {w for w in old if not (op.site and self._used[w].is_by_hand)}
+                term = term._replace(shares={w: x for w, x in term.shares.items() if w not in old})
+            kept += [term] if term.shares or not old else []
+        if not kept:
+            return None
+        flow = joined(kept, self._site, checks_scale=self.checks_scale)
+        flaw = flaws.stale(self._site)
+        marked = {w: flow.shares[w]._replace(flaw=flow.shares[w].flaw or flaw) for w in stale}
+        return flow._replace(shares={**flow.shares, **marked}) if stale else flow
+
+    def _is_used(self, weight: int, share: Share) -> bool:
+        return weight in self._used and share.made_in <= self._used[weight].passes
 
     def _is_update_by_hand(self, op: Op) -> bool:
         is_candidate = op.effect is Effect.ADD and op.site is not None and not self._in_step
@@ -216,8 +246,9 @@ class Backward(Walker):
                 self.of_every_weight = self.of_every_weight or flaws.conditional(read.site, axes)
 
     def _seed(self, seed: trace.Seed) -> None:
-        self._site = seed.site
+        self._site, self._passes = seed.site, self._passes + 1
         if not self._memory.segments(seed.gradient):
+            self.losses_vary.add(self.equality.varying(self.position, seed.root))
             self._memory.write(seed.gradient, Flow())
 
     def _enter(self, start: trace.BackwardStart) -> None:
@@ -246,6 +277,7 @@ class Backward(Walker):
             varying(body.position, *body.start.given),
             varying(self.position, result),
         )
+        gives_scalar = all(each.is_scalar for each in call.end.outputs)
         for axis in self._axes.all:
             forward, backward = (
                 Move.of(x for x in calls if axis in self._axes.spanned_by(x.group, self.rank))
@@ -254,9 +286,8 @@ class Backward(Walker):
             is_local = forward is backward is Move.NONE
             where = site if is_local else site or call.start.site
             facts = axis in inputs, axis in outputs, axis in gradients, axis in results, only_moves
-            crossing = Crossing(
-                call.start.name, where, axis, forward, backward, *facts, power * (axis in recounted)
-            )
+            own = power * (axis in recounted), gives_scalar
+            crossing = Crossing(call.start.name, where, axis, forward, backward, *facts, *own)
             flow = crossed(flow, crossing)
         factor = math.prod(x.factor for x in after) / math.prod(x.factor for x in before)
         if call.factor and body.factor and (before or after):
@@ -278,7 +309,7 @@ class Backward(Walker):
         inside = flow.if_too_small if pending & flow.inside and not weight.is_matrix else None
         share = Share(
             flow.scale, pending, frozenset(), flow.inside, flow.flaw, inside, flow.if_too_large
-        )
+        )._replace(made_in=self._passes)
         result = flow._replace(passed=(), shares={arrival.weight: share})
         for call in flow.passed:  # In a hook on the weight.
             result = self._reduction(call)(result)
@@ -305,30 +336,17 @@ class Backward(Walker):
         if self._in_step:  # The optimizer around this one accounts for it.
             self._in_step[-1].update(shares)
         else:
-            self._use(shares, bare, step.site, spans)
+            self._use(shares, bare, step.site)
 
     def _use(
-        self,
-        shares: Mapping[int, Share],
-        held: Sequence[trace.Held] | None,
-        site: Site,
-        spans: Sequence[Span],
+        self, shares: Mapping[int, Share], held: Sequence[trace.Held] | None, site: Site
     ) -> None:
-        passes, is_by_hand = bisect.bisect(self.forward.seeds, self.position), held is None
-        fresh = {
-            weight: each
-            if each.used_after in (0, passes)
-            else each._replace(flaw=flaws.stale(site))
-            for weight, each in shares.items()
-        }
+        passes, is_by_hand = self._passes, held is None
         if not is_by_hand or self._by_hand_after != passes:
             self.updates.append(Update(self.position, {}, held or (), site))
-        self.updates[-1].shares.update(fresh)
+        for weight, share in shares.items():
+            if self._is_used(weight, share) and self._used[weight].passes < passes:
+                share = share._replace(flaw=flaws.stale(site))
+            self.updates[-1].shares[weight] = share
+            self._used[weight] = _Use(passes, is_by_hand)
         self._by_hand_after = passes if is_by_hand else None
-
-        def used(flow: Flow) -> Flow:
-            marked = {w: x._replace(used_after=passes) for w, x in flow.shares.items()}
-            return flow._replace(shares=marked)
-
-        for span in spans:
-            self._map(span, span, used)

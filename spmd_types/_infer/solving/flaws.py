@@ -22,6 +22,7 @@ class Flaw(NamedTuple):
     axes: frozenset[Axis] = frozenset()
     """`{axes}` in the text stands for their names."""
     subject: str = "the optimizer would receive a wrong gradient for {names}"
+    is_of_scale: bool = False
 
 
 def doubt(reason: str, site: Site, axes: Collection[Axis] = (), remedy: str = MEASURE) -> Flaw:
@@ -149,7 +150,7 @@ def counted_again(site: Site, axes: Collection[Axis]) -> Flaw:
         "reduce once, after the last backward; or average each time instead of summing",
         site,
         axes,
-    )
+    )._replace(is_of_scale=True)
 
 
 def stale(site: Site) -> Flaw:
@@ -180,7 +181,7 @@ def other_scale(site: Site, ratio: float, axes: Collection[Axis]) -> Flaw:
         f"or divide its gradient by {ratio:.4g} before the step",
         site,
         axes,
-    )
+    )._replace(is_of_scale=True)
 
 
 def parted(site: Site, axes: Collection[Axis]) -> Flaw:

@@ -31,8 +31,8 @@ class Share(NamedTuple):
     blame: Flaw | None = None
     """What to blame, should it still be pending at the update."""
     if_too_large: Flaw | None = None
-    used_after: int = 0
-    """How many backward passes there had been when an update used it, if one has."""
+    made_in: int = 0
+    """The last backward pass that added to it."""
 
 
 class Flow(NamedTuple):
@@ -75,9 +75,7 @@ def joined(flows: Sequence[Flow], site: Site, *, checks_scale: bool) -> Flow:
 
 def _added(old: Share, new: Share, site: Site, checks_scale: bool) -> Share:
     flaw = old.flaw or new.flaw
-    if old.used_after != new.used_after:
-        flaw = flaw or flaws.stale(site)
-    elif checks_scale and not is_same_scale(old.scale, new.scale) and not flaw:
+    if checks_scale and not is_same_scale(old.scale, new.scale) and not flaw:
         small, large = sorted((old, new), key=lambda each: each.scale)
         again = large.summed - small.summed
         unclear = flaws.doubt("its parts have different multiples of a group's size", site)
@@ -89,6 +87,7 @@ def _added(old: Share, new: Share, site: Site, checks_scale: bool) -> Share:
         old.inside,
         flaw,
         old.blame or new.blame,
+        made_in=max(old.made_in, new.made_in),
     )
 
 
@@ -129,6 +128,7 @@ class Crossing(NamedTuple):
     result_varies: bool
     only_moves: bool
     recounts: int
+    gives_scalar: bool
 
 
 def crossed(flow: Flow, crossing: Crossing) -> Flow:
@@ -156,7 +156,8 @@ def crossed(flow: Flow, crossing: Crossing) -> Flow:
         is_whole = not (crossing.output_varies or crossing.gradient_varies)
         if not is_whole and (crossing.input_varies or forward is Move.GATHER):
             return _flawed(flow, flaws.keeps_own_share(name, site, axis))
-        blame = flaws.never_summed(None, site, axis)
+        # A term of the loss that is summed so may be meant to count once.
+        blame = None if crossing.gives_scalar else flaws.never_summed(None, site, axis)
         scale, inside = flow.scale / axis.size, flow.inside | {axis}
         return flow._replace(scale=scale, inside=inside, if_too_small=blame)
     is_dual = (

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.verdict import listed
-from ..trace import Divisor, Effect, Op, Seed, Site, State, Trace
+from ..trace import Arrival, Divisor, Effect, Op, Seed, Site, State, Trace
 from .axes import Axes, Axis
 from .backward import Backward
 
@@ -28,6 +28,11 @@ class SideBySide:
         self._replicas = self._apart.intersection(*copied)
         seeds = [(at, x) for at in forward.seeds if isinstance(x := self._events[at], Seed)]
         self._varying = frozenset(x for at, s in seeds for x in self._equality.varying(at, s.root))
+        # A loss may have been averaged in place, for the log.
+        arrivals = ((at, x) for at, x in enumerate(self._events) if type(x) is Arrival)
+        self._varying = self._varying.union(
+            *(self._equality.varying(at, x.gradient) for at, x in arrivals)
+        )
         self._site = seeds[0][1].site if seeds else None
 
     def findings(self, traces: Mapping[int, Trace]) -> Iterator[Diagnostic]:

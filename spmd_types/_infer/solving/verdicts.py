@@ -70,6 +70,9 @@ class StageVerdicts:
         if flaw and flaw.code and flaw.axes & self._blurred():
             reason = "flat buffers hide which of its neighbours' weights are copies on {axes}"
             flaw = flaws.doubt(reason, flaw.site, flaw.axes)
+        if flaw and flaw.is_of_scale and len(self._backward.losses_vary) > 1:
+            reason = "its scale rests on how often a loss counts that several ranks hold"
+            flaw = flaws.doubt(reason, flaw.site)
         for name in self._weights[weight].names:
             known = self.flaws.get(name)
             if known is None or (flaw and flaw.code and not known.code):

@@ -48,7 +48,7 @@ def _gathered_in(named: _Arguments, result: Any) -> Pairs:
 
 
 def _copied(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    return source.expand(target.shape), target
+    return source if source.shape == target.shape else source.expand(target.shape), target
 
 
 COPIES: Final[Mapping[str, Callable[[_Arguments, Any], Pairs]]] = {
