@@ -15,7 +15,7 @@ from .._core.mesh import move_to_mesh
 from .._core.tensor_type import EMPTY, UNKNOWN, Content, TensorType
 from .._runtime import memory
 from .._runtime.scope import Scope
-from .._runtime.tags import TYPE, Origin, is_dtensor
+from .._runtime.tags import TRACE_NOTES, TYPE, Origin, is_dtensor
 from .._torch.arguments import tensors_in
 from .._torch.private import DisableTorchFunction, count_dispatch_modes, is_legacy_batched
 
@@ -96,6 +96,8 @@ def fresh_alias(tensor: Tensor, typ: TensorType, origin: Origin | None = None) -
         else:
             with torch.enable_grad():
                 alias = tensor.view_as(tensor) if tensor.layout is torch.strided else tensor.clone()
+    if TRACE_NOTES in tensor.__dict__:
+        alias.__dict__[TRACE_NOTES] = tensor.__dict__[TRACE_NOTES]
     memory.stamp(alias, typ, origin)
     return alias
 

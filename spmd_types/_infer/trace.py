@@ -204,6 +204,7 @@ class Weight:
     shape: tuple[int, ...]
     site: Site
     is_random: bool
+    """Or loaded: its first values are no constant."""
     is_tied: bool
     """Whether it was copied from another parameter, or broadcast."""
     sharded_over: Sequence[Group] = ()

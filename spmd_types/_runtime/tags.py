@@ -21,6 +21,8 @@ _PREFIX: Final = "_spmd_"
 TYPE: Final = "_spmd_type"
 ORIGIN: Final = "_spmd_origin"
 EPOCH: Final = "_spmd_epoch"
+TRACE_NOTES: Final = "_spmd_trace_notes"
+"""What inference knows of a storage, or of a view that it counts as a copy."""
 
 # What `torch.load` accepts by default, with or without this package. We read it as no tag.
 _NO_TAG: Final = (torch.Size, ((),))

@@ -32,6 +32,10 @@ def outcome_of(case):
         )
     if named(result, "WRONG"):
         outcome = "false alarm" if case.is_right else "found wrong"
+        if case.is_right and not case.is_well_typed:
+            outcome = "right by chance, and refused as its types are"
+    elif not case.is_right and any(each.code == "SPMD618" for each in result.diagnostics):
+        outcome = "wrong, and warned of equal shards"
     elif named(result, "VERIFIED") and not named(result, "UNKNOWN"):
         outcome = "found right" if case.is_right else "missed"
     else:

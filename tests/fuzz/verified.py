@@ -36,6 +36,7 @@ class Case(NamedTuple):
     seed: int
     program: Program
     is_right: bool
+    is_well_typed: bool = True
 
 
 def case_for(seed):
@@ -54,7 +55,8 @@ def case_for(seed):
         is_right = truth_of(written.program, written.claims)
     except (RuntimeError, KeyError, IndexError, TypeError, ValueError, AttributeError):
         return None  # After a mistake, the writer may lack a type that it needs.
-    return None if is_right is None else Case(seed, written.program, is_right)
+    is_well_typed = not any(each.severity == "error" for each in written.findings.diagnostics)
+    return None if is_right is None else Case(seed, written.program, is_right, is_well_typed)
 
 
 def execute(mesh, case, groups, declares):

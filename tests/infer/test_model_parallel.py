@@ -6,7 +6,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.infer.inferring import finds, inferred, named, passes
+from spmd_types import register_local_autograd_function
+from tests.infer.inferring import doubts, finds, inferred, named, passes
 from tests.verify.steps import Block, Enter, Leave, average, batches, blocks, loss_of, train
 
 GRID = {"dp": 2, "tp": 2}
@@ -130,5 +131,41 @@ def test_a_write_to_a_view_does_not_hide_what_a_function_did():
             return loss_of(Leave.apply(partial, mesh.get_group("dp")) * x)
 
         train(model, loss=loss)
+
+    finds(611, step, says="use the result differently", wrong="weight bias")
+
+
+@pytest.mark.parametrize("start", [[1.0], [1.0, 2, 3, 4, 5, 6]])
+def test_a_scalar_or_a_loaded_vector_beside_a_shard_is_not_taken_for_one(start):
+    def step(mesh):
+        group = mesh.get_group("dp")
+        torch.manual_seed(dist.get_rank())
+        model = nn.Linear(6, 6, bias=False)
+        model.gain = nn.Parameter(torch.tensor(start))
+
+        def loss(x):
+            return loss_of(Leave.apply(x @ (model.weight * model.gain), group))
+
+        train(model, loss=loss, data=batches(part=(0, 1)))
+
+    doubts(step, says="used as a shard might be", unknown="gain")
+
+
+def test_a_gradient_passes_from_an_undeclared_function_to_a_declared_one():
+    @register_local_autograd_function
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2
+
+    def step(mesh):
+        torch.manual_seed(dist.get_rank())
+        model = nn.Linear(6, 6)
+        group = mesh.get_group("dp")
+        train(model, loss=lambda x: loss_of(Leave.apply(Double.apply(model(x)), group) * x))
 
     finds(611, step, says="use the result differently", wrong="weight bias")

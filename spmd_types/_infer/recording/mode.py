@@ -22,13 +22,12 @@ from ..._torch.frames import own_code_location
 from ..._torch.private import (
     FAKE_MODE,
     DisableDispatch,
-    DisableTorchFunction,
     Generator,
     get_dispatch_mode,
     in_backward,
 )
 from ..._verify.recording.gradients import items_of
-from ..._verify.recording.kernels import COPIES, Traits, traits_of
+from ..._verify.recording.kernels import COPIES, Traits, keep_versions, traits_of
 from ..._verify.recording.routes import leaves_behind
 from ..trace import Collective, Divisor, Effect, Op, Use
 from .numbers import Numbers
@@ -80,18 +79,21 @@ class TracingMode(KernelMode):
             return self.look_inside(body, args, kwargs)
         result = func(*args, **kwargs)
         try:
-            with DisableTorchFunction(), DisableDispatch():
+            with DisableDispatch():
                 self._record(func, args, kwargs, result)
         except Exception as error:
             writer.fail(error)
         return result
 
     def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        traits, tensors = traits_of(func), tensors_in((args, kwargs))
-        if traits.only_aliases and tensors:
-            self._writer.viewed(tensors[0], result)
-        results = tensors_in(result)
-        if traits.only_aliases or any(each.is_meta for each in (*tensors[:1], *results)):
+        traits = traits_of(func)
+        if traits.only_aliases:
+            if args and isinstance(args[0], Tensor):
+                self._writer.viewed(args[0], result)
+            return
+        keep_versions(traits, args, kwargs)
+        tensors, results = tensors_in((*args, *kwargs.values())), tensors_in(result)
+        if any(each.is_meta for each in (*tensors[:1], *results)):
             return
         is_forward = torch.is_grad_enabled() or (self._functions_running and not in_backward())
         if traits.reads_values and is_forward:

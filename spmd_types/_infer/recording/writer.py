@@ -14,14 +14,13 @@ import torch
 from torch import Tensor
 
 from ..._dryrun.dataless import is_dataless
-from ..._runtime.tags import Transient
+from ..._runtime.tags import TRACE_NOTES, Transient
 from ..._torch.arguments import tensors_in
 from ..._torch.private import DisableDispatch, DisableFuncTorch, DisableTorchFunction
 from ..._verify.recording.writer import has_values, local_part
 from ..trace import Effect, Op, Site, Span, Trace
 
 MOST_EVENTS: Final = 3_000_000
-_NOTES: Final = "_spmd_trace_notes"
 _BYTES_HASHED_AT_EACH_END: Final = 1 << 20
 
 
@@ -32,6 +31,7 @@ class Notes(Transient):
     made_at: Site = None
     written_at: Site = None
     is_random: bool = False
+    """Or loaded: its values are no constant."""
     is_tied: bool = False
     is_state: bool = False
     is_blank: bool = False
@@ -66,24 +66,27 @@ class TraceWriter:
     def notes(self, tensor: Tensor, *, is_new: bool = False) -> Notes:
         """A storage that no op made, as one from NumPy or a file, is known by its bytes."""
         storage = tensor.untyped_storage()
-        notes: Notes | None = tensor.__dict__.get(_NOTES) or storage.__dict__.get(_NOTES)
+        notes: Notes | None = tensor.__dict__.get(TRACE_NOTES) or storage.__dict__.get(TRACE_NOTES)
         if not isinstance(notes, Notes):
-            notes = storage.__dict__[_NOTES] = Notes(next(self._numbers))
+            notes = storage.__dict__[TRACE_NOTES] = Notes(next(self._numbers))
             if not is_new:
                 whole = Span(notes.number, 0, max(storage.nbytes(), 1), 0, 1, True)
-                self.add(Op(_digest(tensor), Effect.OTHER, (), (whole,)))
+                data = _bytes_of(tensor)
+                notes.is_random = data[: -tensor.itemsize] != data[tensor.itemsize :]
+                digest = hash((storage.nbytes(), zlib.crc32(data))) if data else 0
+                self.add(Op(digest, Effect.OTHER, (), (whole,)))
         return notes
 
     def set_apart(self, tensor: Tensor) -> Tensor:
         """A view that counts as a copy. Another branch of backward may hold the same gradient."""
         view = tensor.view_as(tensor)
-        view.__dict__[_NOTES] = Notes(next(self._numbers))
+        view.__dict__[TRACE_NOTES] = Notes(next(self._numbers))
         self.add(Op(0, Effect.COPY, (self.span(tensor),), (self.span(view),)))
         return view
 
     def viewed(self, base: Tensor, views: Any) -> None:
-        for each in tensors_in(views) if _NOTES in base.__dict__ else ():
-            each.__dict__[_NOTES] = base.__dict__[_NOTES]
+        for each in tensors_in(views) if TRACE_NOTES in base.__dict__ else ():
+            each.__dict__[TRACE_NOTES] = base.__dict__[TRACE_NOTES]
 
     def span(self, tensor: Tensor, *, is_new: bool = False) -> Span:
         tensor = local_part(tensor)
@@ -98,10 +101,10 @@ class TraceWriter:
         return Span(number, start * size, (start + reach) * size, layout, size, reach == numel)
 
 
-def _digest(tensor: Tensor) -> int:
+def _bytes_of(tensor: Tensor) -> bytes:
+    """Those at the ends of its storage."""
     if is_dataless(tensor) or not has_values(tensor):
-        return 0
-    storage = tensor.untyped_storage()
+        return b""
+    storage, most = tensor.untyped_storage(), _BYTES_HASHED_AT_EACH_END
     data = memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
-    ends = data[:_BYTES_HASHED_AT_EACH_END], data[-_BYTES_HASHED_AT_EACH_END:]
-    return hash((len(data), *map(zlib.crc32, ends)))
+    return bytes(data[:most]) + bytes(data[most:][-most:])

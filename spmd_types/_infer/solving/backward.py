@@ -114,6 +114,7 @@ class Backward(Walker):
             return
         if flow.shares and self._is_update_by_hand(op):
             self._use(flow.shares, None, op.site)
+            self._weights.write(op.writes[0], self._weights.read(op.reads[:1])[0])
             return
         if self._bodies:
             self._bodies[-1].factor = None
@@ -302,7 +303,8 @@ class Backward(Walker):
         flow = self._read([arrival.gradient]) or unfollowed
         copied = self.equality.copied_on(arrival.weight)
         weight = self.trace.weights[arrival.weight]
-        varying = self.equality.varying(self.position, arrival.gradient) | {self._axes.stages}
+        varying = self.equality.varying_gradient(self.position, arrival.gradient)
+        varying |= {self._axes.stages} if self._axes.stages else set()
         pending = frozenset(
             axis for axis in copied & varying if axis != self._axes.stages or weight.is_tied
         )

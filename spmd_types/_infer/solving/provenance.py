@@ -53,6 +53,10 @@ class Numbering(Walker):
         """By position in the trace, of the tensors that an analysis asks about."""
         self.weights: dict[int, int] = {}
         self.probes: dict[int, int] = {}
+        self._arrivals: Counter[str] = Counter()
+        self.arrival_at: dict[int, tuple[str, int]] = {}
+        self.gradients: dict[tuple[str, int], int] = {}
+        """By the weight's name, and by how many it has had."""
         self.gathers_a_mixture = False
         """Whether the parts of a flat buffer, some perhaps equal, became one that is not."""
 
@@ -87,6 +91,10 @@ class Numbering(Walker):
 
     def _arrive(self, arrival: trace.Arrival) -> None:
         self._trained.add(arrival.weight)
+        name = self.trace.weights[arrival.weight].names[0]
+        self._arrivals[name] += 1
+        self.gradients[name, self._arrivals[name]] = self._number(arrival.gradient)
+        self.arrival_at[self.position] = name, self._arrivals[name]
         self._probe(arrival)
 
     def _op(self, op: Op) -> None:
@@ -163,7 +171,7 @@ class Equality:
     ) -> None:
         self._own = own
         self.neighbours = {axis: others[axis][0].rank for axis in within_stage}
-        self._probes = {axis: others[axis][0].probes for axis in within_stage}
+        self._beside = {axis: others[axis][0] for axis in within_stage}
         self._theirs = {x: {n for each in others[x] for n in each.numbers.values()} for x in own}
         self._weights = {x: {n for each in others[x] for n in each.weights.values()} for x in own}
         self.blurred = frozenset(axis for axis, each in own.items() if each.gathers_a_mixture)
@@ -175,11 +183,20 @@ class Equality:
             if any(own.numbers[position, span] not in self._theirs[axis] for span in spans)
         )
 
+    def varying_gradient(self, position: int, span: Span) -> frozenset[Axis]:
+        """A neighbour may have the same tensor, and yet give the weight another."""
+        found = set(self.varying(position, span))
+        for axis, other in self._beside.items():
+            key = self._own[axis].arrival_at[position]
+            ours = self._own[axis].gradients[key]
+            found.update([axis] * (other.gradients.get(key, ours) != ours))
+        return frozenset(found)
+
     def number_of(self, probe: int) -> int:
         return hash(tuple(each.probes[probe] for each in self._own.values()))
 
     def agree(self, axis: Axis, probe: int, neighbours_probe: int) -> bool:
-        return self._own[axis].probes[probe] == self._probes[axis][neighbours_probe]
+        return self._own[axis].probes[probe] == self._beside[axis].probes[neighbours_probe]
 
     def copied_on(self, weight: int) -> frozenset[Axis]:
         return frozenset(

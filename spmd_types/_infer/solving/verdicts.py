@@ -42,9 +42,13 @@ class StageVerdicts:
                     found.add((axis, weight))
         for weight, share in shares.items():
             beside = self._forward.beside.get(weight)
-            matrices = beside.matrices if beside and beside.in_one_op else ()
+            is_scalar = math.prod(self._weights[weight].shape) == 1
+            matrices = beside.matrices if beside and beside.in_one_op and not is_scalar else ()
+            # Beside shards that differ, only a constant is equal by chance.
+            unequal = () if self._weights[weight].is_random else matrices
             for axis in self._undecided(weight, share):
-                if any((axis, x) in found or self._varies(x, axis) for x in matrices):
+                is_beside_shard = any(self._varies(each, axis) for each in unequal)
+                if is_beside_shard or any((axis, each) in found for each in matrices):
                     found.add((axis, weight))
         return iter(found)
 

@@ -107,3 +107,9 @@ def traits_of(func: Any) -> Traits:
         torch.Tag.pointwise in func.tags
         or (name.startswith(("_foreach_", "_fused_")) and name.endswith("_")),
     )
+
+
+def keep_versions(traits: Traits, args: Sequence[Any], kwargs: _Arguments) -> None:
+    """Under a dispatch mode a foreach op bumps none, and a view's gradient then goes wrong."""
+    if traits.writes and traits.name.startswith("_foreach_"):
+        torch.autograd.graph.increment_version(traits.written(traits.named(args, kwargs)))

@@ -22,7 +22,7 @@ from ..tape import CopyEntry, GapEntry, OpEntry, Operand, Source
 from .collectives import entry_for, separate_calls
 from .functions import is_meant_cut
 from .gradients import GradientWatch
-from .kernels import COPIES, Traits, traits_of
+from .kernels import COPIES, Traits, keep_versions, traits_of
 from .origins import Origins
 from .routes import Routes
 from .widening import Widening
@@ -99,9 +99,7 @@ class TapingMode(KernelMode):
         if self._widening:
             args, kwargs = self._widening.operands(traits, args, kwargs)
         result = func(*args, **kwargs)
-        if traits.writes and traits.name.startswith("_foreach_"):
-            # Under any dispatch mode PyTorch leaves this out, and a view's gradient goes wrong.
-            torch.autograd.graph.increment_version(traits.written(traits.named(args, kwargs)))
+        keep_versions(traits, args, kwargs)
         if finish is not None:
             with writer.aside():
                 finish(result)
