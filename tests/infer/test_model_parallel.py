@@ -169,3 +169,19 @@ def test_a_gradient_passes_from_an_undeclared_function_to_a_declared_one():
         train(model, loss=lambda x: loss_of(Leave.apply(Double.apply(model(x)), group) * x))
 
     finds(611, step, says="use the result differently", wrong="weight bias")
+
+
+def test_a_weight_that_gets_the_same_gradient_as_an_activation():
+    def step(mesh):
+        torch.manual_seed(0)
+        model, group = nn.Linear(6, 6), mesh.get_group("dp")
+        torch.manual_seed(1 + dist.get_rank())
+        model.own = nn.Parameter(torch.randn(8, 6))
+
+        def loss(x):
+            hidden = Enter.apply(model(x), group) + model.own
+            return loss_of(Leave.apply(hidden.tanh(), group))
+
+        train(model, loss=loss, data=batches(part=(0, 1)))
+
+    passes(step)

@@ -50,6 +50,7 @@ _FOUND_BY_TYPES: Final = (
     Layer.GLOBAL_RULES,
     Layer.FUNCTIONS,
 )
+_TWO_READINGS: Final = (Code.EQUAL_START.id, Code.UNRELATED_WEIGHTS.id)
 _ONLY_WHEN_STRICT: Final = (Code.MISSING_TYPE, Code.UNDECLARED_FUNCTION, Code.UNDECLARED_HOOK)
 
 
@@ -153,8 +154,8 @@ def main(options: argparse.Namespace) -> int:
         publish=report.write,
     )
     counts = _parameters_of(runs).counts()
-    has_equal_shards = any(each.code == Code.EQUAL_START.id for each in diagnostics)
-    is_proven = counts["verified"] == counts["trained"] and not has_equal_shards
+    has_two_readings = any(each.code in _TWO_READINGS for each in diagnostics)
+    is_proven = counts["verified"] == counts["trained"] and not has_two_readings
     recording.save(has_passed=not status and is_proven)
     return unless_interrupted(status, replays)
 

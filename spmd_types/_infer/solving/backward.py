@@ -254,6 +254,9 @@ class Backward(Walker):
 
     def _enter(self, start: trace.BackwardStart) -> None:
         self._bodies.append(_Body(start, self.position))
+        # After `x + weight`, both get one tensor, of which the weight has taken a copy by now.
+        for span in start.given:
+            self._map(span, span, lambda flow: flow._replace(shares={}) if flow.shares else flow)
 
     def _leave(self, end: trace.BackwardEnd) -> None:
         body, call = self._bodies.pop(), self.forward.calls[end.call]
