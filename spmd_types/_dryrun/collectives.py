@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 
 from .._compare.call_signatures import signature_of
+from .._core.diagnostics.findings import UnverifiedKind
 from .._core.diagnostics.locations import Site
 from .._core.distributed_calls import POINT_TO_POINT, REPLICATING, Api, Kind, spellings_in
 from .._core.mesh_axis import axis_name
@@ -106,7 +107,7 @@ class Network:
 
     def _await(self, call: Any, sender: int) -> None:
         if sender != self._rank and call not in self._known:
-            unverified("what another rank would send here is not known")
+            unverified("what another rank would send here is not known", UnverifiedKind.STAND_IN)
             self.missed.append(sender)
 
     def communicate(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -133,7 +134,7 @@ class Network:
             sender = ranks[parsed.peer]
             key = self._between(key, sender, self._rank)
         elif kind is Kind.RECV:
-            unverified("a recv from any rank is not matched")
+            unverified("a recv from any rank is not matched", UnverifiedKind.STAND_IN)
             self.missed.append(self._rank)
             return
         elif parsed.root is not None and kind is Kind.BROADCAST:

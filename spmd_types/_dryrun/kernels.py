@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._core.diagnostics.findings import UnverifiedKind
 from .._runtime.scope import unverified
 from .._script.stubs.kernels.extensions import needs_gpu, refuse
 from .._torch.dispatch import KernelMode
@@ -278,7 +279,7 @@ def _without_mask(index: Tensor | None) -> Sequence[Tensor | None]:
         return [index]
     if not is_dataless(index):
         return index.nonzero().unbind(1)
-    unverified("a mask without values is taken to select everything")
+    unverified("a mask without values is taken to select everything", UnverifiedKind.STAND_IN)
     count = index.numel()
     return [dataless_tensor((count,), (1,), torch.int64, 8 * count) for _ in range(index.ndim)]
 

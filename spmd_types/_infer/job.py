@@ -113,8 +113,8 @@ def _instead(found: Found, inferred: Inferred, world_size: int) -> Found:
     """What types said of a script that has none rests on what its wrappers were taken to give."""
     others = [each for each in found.diagnostics if each.code not in _SUPERSEDED]
     verdict = Verdict(tuple(inferred.parameters), world_size)
-    guesses = tuple(x for x in found.summary.unverified if x.kind is UnverifiedKind.PLACEHOLDER)
-    summary = dataclasses.replace(found.summary, parameters=verdict, unverified=guesses)
+    gaps = tuple(x for x in found.summary.unverified if x.kind is not UnverifiedKind.OTHER)
+    summary = dataclasses.replace(found.summary, parameters=verdict, unverified=gaps)
     return Found([*others, *inferred.diagnostics], summary)
 
 

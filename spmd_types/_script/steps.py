@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from .._checker.events import Observer
 from .._checker.session import session_of
 from .._core.diagnostics.diagnostic import Diagnostic
+from .._core.diagnostics.findings import UnverifiedKind
 from .._runtime.scope import Session, current_scope, unverified
 from .._torch.patching import for_good
 from .records import RankResult
@@ -86,7 +87,10 @@ class Steps(Observer):
             if not late or count >= _PATIENCE * self._limit:
                 for each in late:
                     made = f"{self._counts[each]} of {self._limit} steps"
-                    unverified(f"an optimizer, {type(each).__name__}, made only {made}")
+                    unverified(
+                        f"an optimizer, {type(each).__name__}, made only {made}",
+                        UnverifiedKind.STAND_IN,
+                    )
                 self._stop()
         self._at("optimizer")
 

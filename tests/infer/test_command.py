@@ -94,3 +94,11 @@ for index in DistributedSampler(range(1_200_000)):
 def test_a_shuffle_that_is_not_computed_is_not_taken_for_one_batch(cli):
     ran = cli("check", "--format", "json", "--world-size", 2, "a.py", files={"a.py": SHUFFLED})
     assert ran.codes == ["SPMD706"] and "shuffle" in ran.diagnostics[0]["notes"][0]
+
+
+def test_the_step_at_which_the_script_is_stopped_is_judged(cli):
+    source = EXAMPLE.read_text()
+    assert source.count("optimizer.zero_grad()") == 1
+    files = {"a.py": source.replace("optimizer.zero_grad()", "pass")}
+    ran = cli("check", "--format", "json", "--world-size", 2, "a.py", files=files)
+    assert ran.codes == ["SPMD611"] and "last update" in ran.diagnostics[0]["notes"][0]

@@ -185,3 +185,19 @@ def test_a_weight_that_gets_the_same_gradient_as_an_activation():
         train(model, loss=loss, data=batches(part=(0, 1)))
 
     passes(step)
+
+
+def test_a_sum_that_is_dropped_between_two_blocks_is_blamed_once():
+    def step(mesh):
+        group = mesh.get_group("dp")
+        torch.manual_seed(dist.get_rank())
+        model = nn.Sequential(*(nn.Linear(6, 6, bias=False) for _ in range(3)))
+
+        def loss(x):
+            for layer in model:
+                x = Leave.apply(layer(Enter.apply(x, group, False)), group)
+            return loss_of(x)
+
+        train(model, loss=loss, data=batches(part=(0, 1)))
+
+    finds(611, step, says="in `Enter.backward`", wrong="0.weight 1.weight")

@@ -24,6 +24,8 @@ class UnverifiedKind(enum.Enum):
     OTHER = enum.auto()
     PLACEHOLDER = enum.auto()
     """A made-up value stood for that of a tensor with no data."""
+    STAND_IN = enum.auto()
+    """A command did less than the real job would."""
     GRAPH = enum.auto()
     """Training went on in a CUDA graph that could not be followed."""
 

@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystem
 from torch.distributed.checkpoint.planner import LoadPlan
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..._core.diagnostics.findings import UnverifiedKind
 from ..._runtime.scope import unverified
 from ..._torch.patching import for_good
 from ..._torch.private import DisableTorchFunction
@@ -82,7 +83,10 @@ def _checkpoint_alone() -> None:
     save_now, load_now = dcp.state_dict_saver.save, dcp.state_dict_loader.load
 
     def meet(original: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-        unverified("torch.distributed.checkpoint neither saves nor loads weights here")
+        unverified(
+            "torch.distributed.checkpoint neither saves nor loads weights here",
+            UnverifiedKind.STAND_IN,
+        )
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         is_alone = given.get("no_dist") or not given.get("use_collectives", True)
         if dist.is_initialized() and not is_alone:  # Every rank must come to the real one too.

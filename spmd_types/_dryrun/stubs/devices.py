@@ -11,6 +11,7 @@ from torch.nn.functional import batch_norm, scaled_dot_product_attention
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import DataLoader
 
+from ..._core.diagnostics.findings import UnverifiedKind
 from ..._runtime.scope import unverified
 from ..._script.cards import Card
 from ..._script.stubs import cuda, devices, fsdp1
@@ -130,5 +131,5 @@ def _normalise_alone() -> None:
     def normalise(original: Any, norm: Any, input: Tensor) -> Any:
         if not norm.training:
             return original(norm, input)
-        unverified("SyncBatchNorm does not exchange its statistics here")
+        unverified("SyncBatchNorm does not exchange its statistics here", UnverifiedKind.STAND_IN)
         return batch_norm(input, None, None, norm.weight, norm.bias, training=True, eps=norm.eps)

@@ -50,6 +50,7 @@ class Tracer(Observer):
         self._functions = Functions(self._writer, self._weights, self._mode)
         self._installed, self._traced = contextlib.ExitStack(), contextlib.ExitStack()
         self._groups: dict[Group, dist.ProcessGroup] = {}
+        self._stepped: Optimizer | None = None
         self._probes = itertools.count()
         self._moves: list[int | None] = []
         self._steps_running, self._despite_types = 0, despite_types
@@ -108,6 +109,8 @@ class Tracer(Observer):
         self._installed.enter_context(self._traced)
 
     def on_exit(self, error: BaseException | None) -> None:
+        if self._stepped is not None:  # The script was stopped before our hook could run.
+            self._end(self._stepped, (), {})
         self._installed.close()
         if self._writer.is_on:
             names = {ranks: _name_of(ranks, group) for ranks, group in self._groups.items()}
@@ -159,12 +162,15 @@ class Tracer(Observer):
                     full = f"{path}.{name}".lstrip(".")
                     self._writer.add(trace.State(full, span, is_parameter, notes.written_at))
 
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._stepped = optimizer if self._steps_running == 1 else None
+
     def _start(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._steps_running += 1
         self._note_step(optimizer, is_end=False)
 
     def _end(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._steps_running -= 1
+        self._steps_running, self._stepped = self._steps_running - 1, None
         self._note_step(optimizer, is_end=True)
 
     def _note_step(self, optimizer: Optimizer, *, is_end: bool) -> None:

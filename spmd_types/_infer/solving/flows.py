@@ -155,6 +155,10 @@ def crossed(flow: Flow, crossing: Crossing) -> Flow:
     if forward in (Move.SUM, Move.GATHER) and backward is Move.NONE:
         is_whole = not (crossing.output_varies or crossing.gradient_varies)
         if not is_whole and (crossing.input_varies or forward is Move.GATHER):
+            # The gradient may differ only because a sum was left out on its way here.
+            cause = flow.if_too_small if axis in flow.inside else None
+            if cause is not None and axis in cause.axes:
+                return _flawed(flow, cause)
             return _flawed(flow, flaws.keeps_own_share(name, site, axis))
         # A term of the loss that is summed so may be meant to count once.
         blame = None if crossing.gives_scalar else flaws.never_summed(None, site, axis)

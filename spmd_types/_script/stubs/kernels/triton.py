@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...._checker.loader import after_import
+from ...._core.diagnostics.findings import UnverifiedKind
 from ...._core.tensor_type import UNKNOWN
 from ...._runtime import memory
 from ...._runtime.scope import current_scope, unverified
@@ -62,7 +63,10 @@ def _announce(kernel: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
             if is_checking and not memory.is_parameter(tensor):
                 memory.record_write(tensor, UNKNOWN)
     if is_checking:
-        unverified(f"what the Triton kernel `{kernel.__name__}` writes has no known type")
+        unverified(
+            f"what the Triton kernel `{kernel.__name__}` writes has no known type",
+            UnverifiedKind.STAND_IN,
+        )
     return written
 
 
