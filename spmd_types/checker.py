@@ -102,6 +102,7 @@ def typecheck(
         # Loaded on demand: the audit needs the launcher's dependencies.
         found = []
         if audit:
+            importlib.import_module("spmd_types._launch.systems").require_fork("the audit")
             found.append(importlib.import_module("spmd_types._audit").observer_for(audit))
         if profile is not None:
             found.append(importlib.import_module("spmd_types._profiles").applier_for(profile))

@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from ._launch.systems import require_fork as _require_fork
 from ._runtime.mesh.fake import fake_mesh
 
 if _typing.TYPE_CHECKING:
@@ -37,6 +38,8 @@ _HOME_OF = {
 def __getattr__(name: str) -> _typing.Any:
     if name not in _HOME_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _HOME_OF[name] != "_launch.failures":
+        _require_fork(f"`testing.{name}`")
     return getattr(_importlib.import_module(f"{__package__}.{_HOME_OF[name]}"), name)
 
 

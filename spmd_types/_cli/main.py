@@ -16,6 +16,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Final
 
+from .._launch.systems import NEEDS_FORK, can_fork
 from .._output.escaping import printable
 from .._output.formats import tool_version
 from .usage import EXIT_FAILED, EXIT_INTERRUPTED, UsageError
@@ -55,8 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     options = build_parser().parse_args(argv)
     try:
-        if options.command in _RUN_SCRIPTS and not hasattr(os, "fork"):
-            raise UsageError("it needs Linux or macOS; on Windows, run it in WSL")
+        if options.command in _RUN_SCRIPTS and not can_fork():
+            raise UsageError(f"it {NEEDS_FORK}")
         status: int = options.main(options)
         sys.stdout.flush()
     except UsageError as error:

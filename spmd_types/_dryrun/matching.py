@@ -68,7 +68,7 @@ def _mismatch(
     """What is wrong with the ranks' `number`th calls, which are not all alike."""
     ranks_at: dict[str, list[int]] = {}
     for replay, call in made:
-        ending = f"no more calls in {replay.steps} steps" if replay.stopped else "no more calls"
+        ending = "no more calls" + f" up to step {replay.steps}" * replay.stopped
         if call or replay.finished:
             what = f"{call.text} at {call.location}" if call else ending
             ranks_at.setdefault(what, []).append(replay.rank)

@@ -5,6 +5,7 @@ same memory, with no mode, no autograd and no change to a version counter.
 """
 
 import contextlib
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -108,17 +109,28 @@ def new_graph(device):
 
 
 @contextlib.contextmanager
-def capture(device):
-    graph = new_graph(device)
-    if not isinstance(graph, CpuGraph):
-        with torch.cuda.graph(graph):
-            yield graph
-        return
+def _capture_on_cpu(graph, pool=None, **options):
     graph.capture_begin()
     try:
-        yield graph
+        yield
     finally:
         graph.capture_end()
+
+
+@contextlib.contextmanager
+def capture(device):
+    graph = new_graph(device)
+    with (_capture_on_cpu if isinstance(graph, CpuGraph) else torch.cuda.graph)(graph):
+        yield graph
+
+
+def make_graphed(module, sample):
+    if sample.is_cuda:
+        return torch.cuda.make_graphed_callables(module, (sample,))
+    without_effect = dict.fromkeys(("Stream", "stream", "synchronize"), mock.MagicMock())
+    on_cpu = {"graph": _capture_on_cpu, "CUDAGraph": lambda: new_graph("cpu")}
+    with mock.patch.multiple(torch.cuda, **without_effect, **on_cpu):
+        return torch.cuda.make_graphed_callables(module, (sample,), pool=(0, 0))
 
 
 @contextlib.contextmanager

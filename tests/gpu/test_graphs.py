@@ -10,7 +10,7 @@ from torch import nn
 import spmd_types as spmd
 from spmd_types import P, R, V
 from spmd_types.testing import fake_mesh
-from tests.gpu.graphs import capture, side_stream
+from tests.gpu.graphs import capture, make_graphed, side_stream
 
 
 class Trainer:
@@ -174,6 +174,18 @@ def test_coming_back_to_a_graph_raises_no_false_alarm(trainer, steps):
             trainer.optimizer.step()
             trainer.clear()
     assert outcome(found) == ([], "unknown")
+
+
+def test_a_graphed_module_is_unknown_and_not_refused(trainer):
+    with spmd.typecheck(on_error="collect") as found:
+        trainer.model = make_graphed(trainer.model, trainer.x)
+        for _ in range(2):
+            trainer.optimizer.zero_grad()
+            trainer.backward()
+            trainer.reduce()
+            trainer.optimizer.step()
+    assert outcome(found) == ([], "unknown")
+    assert "make_graphed_callables" in str(found.summary.parameters.warning())
 
 
 def test_checking_may_end_during_a_capture(trainer):

@@ -124,6 +124,28 @@ def test_the_audit_and_the_report_do_not_abort_a_capture(capturable, tmp_path):
     assert capturable.run(body) == [([], counts(4), each) for each in plain]
 
 
+def replay_ddp(mesh, device):
+    with graphs.side_stream(device):
+        model = nn.parallel.DistributedDataParallel(mlp(device))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        x = spmd.assert_type(torch.randn(4, 8, device=device), {"dp": V})
+        for _ in range(11):  # DDP times its first ten steps, which cannot be captured.
+            model(x).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+    with graphs.capture(device) as graph:
+        model(x).sum().backward()
+    for _ in range(2):
+        graph.replay()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+
+
+def test_ddps_reduction_is_captured_with_its_backward(capturable):
+    assert capturable.run(checked, replay_ddp) == [([], counts(4), None)] * 2
+
+
 def test_verify_judges_nothing_past_a_capture(capturable):
     found = capturable.verify(train_in_one_graph)
     assert not found.errors and found.parameters.counts() == counts(unknown=4)

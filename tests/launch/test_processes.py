@@ -91,3 +91,14 @@ def test_a_notebook_cell_runs_and_shows_its_source(monkeypatch):
     with pytest.raises(ZeroDivisionError) as caught:
         run(namespace["halve"], 0, mesh={"tp": 2})
     assert "# in the cell" in caught.value.__cause__.worker_traceback
+
+
+def test_what_cannot_work_on_windows_says_so(monkeypatch):
+    monkeypatch.delattr(os, "fork")
+    with pytest.raises(RuntimeError, match=r"`testing\.run` needs Linux or macOS"):
+        from spmd_types.testing import run  # noqa: F401
+    with (
+        pytest.raises(RuntimeError, match="the audit needs Linux"),
+        spmd_types.typecheck(audit=True),
+    ):
+        pass

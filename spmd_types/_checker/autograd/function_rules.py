@@ -319,6 +319,18 @@ def as_identity(call: FunctionCall) -> Any:
     return call.result
 
 
+@rule_for(
+    "torch.cuda.graphs.make_graphed_callables.<locals>.make_graphed_autograd_function"
+    ".<locals>.Graphed"
+)
+def _as_graph(call: FunctionCall) -> Any:
+    """Its backward was captured on gradients that had no types."""
+    session_of(call.scope).lose_sight(call.scope, doubts.GRAPHED_CALLABLE)
+    call.run_forward()
+    give_up(call)
+    return call.result
+
+
 def _undeclared(call: FunctionCall) -> Any:
     scope, name = call.scope, call.cls.__name__
     call.run_forward()

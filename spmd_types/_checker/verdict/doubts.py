@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Final
 
-from ..._core.diagnostics.verdict import Doubt, WantOfTypes
+from ..._core.diagnostics.verdict import TURN_GRAPHS_OFF, Doubt, WantOfTypes
 from ..._core.mesh_axis import Host
 
 _VERIFY: Final = "`spmd-types verify --nproc N SCRIPT` measures gradients, and needs no types"
@@ -95,6 +95,7 @@ UNSEEN_GRAPH: Final = Doubt(
     "a CUDA graph is replayed that was captured while checking was off",
     "capture it inside typecheck(), or turn CUDA graphs off",
 )
+GRAPHED_CALLABLE: Final = Doubt("types do not follow `make_graphed_callables`", TURN_GRAPHS_OFF)
 GRAPH_GIVEN_OTHER_TYPES: Final = Doubt(
     "a CUDA graph is replayed on tensors whose types are not those that it was captured with",
     "capture it on tensors like those of a real step, or turn CUDA graphs off",

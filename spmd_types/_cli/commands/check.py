@@ -11,7 +11,7 @@ from typing import Final
 
 from ..._core.diagnostics.codes import CODES, Code, Layer
 from ..._core.diagnostics.diagnostic import Diagnostic
-from ..._core.diagnostics.findings import Unverified, UnverifiedKind
+from ..._core.diagnostics.findings import Unverified, UnverifiedKind, op_counts
 from ..._core.diagnostics.locations import Location
 from ..._core.diagnostics.verdict import TURN_GRAPHS_OFF, Doubt
 from ..._core.diagnostics.verdict import Verdict as Parameters
@@ -80,7 +80,7 @@ class DryRunSummary:
     def __str__(self) -> str:
         steps = f"{'stopped after ' if self.stopped else ''}{counted(self.steps, 'step')}"
         matched = f", {counted(self.collectives_matched, 'collective')} matched"
-        ops = f"{self.ops_checked} ops checked, {self.ops_unverified} unverified"
+        ops = op_counts(self.ops_checked, self.ops_unverified)
         return (
             f"{self.name + ': ' if self.name else ''}{format_ranks(self.ranks)} of "
             f"{self.world_size}, {steps}: {'types inferred' if self.inferred else ops}"

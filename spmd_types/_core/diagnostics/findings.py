@@ -70,7 +70,7 @@ class Summary:
     """Under `steps=` or `every=`, the numbers of those that were checked, from 1."""
 
     def __str__(self) -> str:
-        head = f"{self.ops_checked} ops checked, {self.ops_unverified} unverified"
+        head = op_counts(self.ops_checked, self.ops_unverified)
         if self.checked_steps:
             head += f", in {_named_steps(self.checked_steps)}"
         return "\n".join([head, *(f"  {region}" for region in self.unverified)])
@@ -84,6 +84,10 @@ def _named_steps(steps: Sequence[int]) -> str:
         parts[_MOST_STEPS_NAMED - 2 : -1] = ["..."]
     named = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
     return f"step{'s' * (len(steps) > 1)} {named}"
+
+
+def op_counts(checked: int, unverified: int) -> str:
+    return f"{checked} op{'s' * (checked != 1)} checked, {unverified} unverified"
 
 
 class Findings:
