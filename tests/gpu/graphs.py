@@ -72,6 +72,11 @@ class _Stream(TorchDispatchMode):
 
 
 class _Driver(torch._C._CUDAGraph):
+    _has_graph_exec = True
+
+    def __new__(cls, keep_graph):
+        return (torch._C._CUDAGraph if torch.backends.cuda.is_built() else object).__new__(cls)
+
     def capture_begin(self, **options):
         self._stream = _Stream()
         self._stream.__enter__()
@@ -83,6 +88,10 @@ class _Driver(torch._C._CUDAGraph):
         with on_the_device():
             for storage, content in self._stream.contents.values():
                 storage.copy_(content)
+
+    # Torch 2.14 ends a capture in three calls.
+    capture_end_pre = capture_end
+    instantiate = capture_end_post = lambda self: None
 
     def replay(self):
         with on_the_device():
@@ -98,14 +107,11 @@ class _Driver(torch._C._CUDAGraph):
 class CpuGraph(torch.cuda.CUDAGraph, _Driver):
     """PyTorch's class, which the checker patches, over a driver for the CPU."""
 
-    _tracker = None
-
 
 def new_graph(device):
     if torch.device(device).type == "cuda":
         return torch.cuda.CUDAGraph()
-    is_built_with_cuda = torch.backends.cuda.is_built()
-    return (torch._C._CUDAGraph if is_built_with_cuda else object).__new__(CpuGraph)
+    return CpuGraph.__new__(CpuGraph)  # PyTorch's own `__init__` needs CUDA.
 
 
 @contextlib.contextmanager

@@ -64,6 +64,8 @@ def endings(tmp_path_factory):
 
 @pytest.mark.parametrize("name", gpu_cases.CASES)
 def test_as_on_gpus(name, endings):
+    if name == "masked_attention_on_dtensors" and torch.__version__ < "2.12":
+        pytest.skip("this DTensor refuses a backward that leaves out the mask's gradient")
     assert not any(each[name] for each in endings), "\n".join(each[name] for each in endings)
 
 

@@ -14,7 +14,7 @@ from ..._launch.torchrun import rank_variables
 from ..._script.spawning import be_the_spawned_rank, refuse_rpc
 from ..._script.stubs import nccl
 from ..._script.stubs.answers import tell_program
-from ..._torch.frames import called_by_program
+from ..._torch.frames import called_by_program, called_from
 from ..._torch.patching import for_good
 from ..._torch.private import HashStore
 
@@ -70,6 +70,11 @@ def _fake_groups(own_rank: int, size: int) -> None:
     @for_good.wrap(distributed_c10d, "monitored_barrier", also=[dist])
     def monitored_barrier(original: Any, group: Any = None, *_: Any, **__: Any) -> None:
         dist.barrier(group)
+
+    @for_good.wrap(dist, "get_backend")
+    def get_backend(original: Any, group: Any = None) -> Any:
+        """From torch 2.14, stages refuse to send their shapes on a fake group. These do arrive."""
+        return asked if called_from("torch.distributed.pipelining") else original(group)
 
     nccl.install(lambda group: asked, dist.new_group)
     # A real one would listen on a port, and wait for the other ranks.
