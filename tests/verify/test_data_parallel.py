@@ -390,3 +390,22 @@ def test_a_loss_that_all_ranks_hold_counts_once_beside_one_in_shares():
         train(model, add_penalty)
 
     passes(step)
+
+
+def test_a_stale_gradient_of_a_weight_whose_data_was_replaced():
+    def step(mesh, clears):
+        model = mlp()
+        for x, used in zip(batches(2), (model, model[0]), strict=True):
+            loss_of(used(x)).backward()
+            trained = [each for each in model.parameters() if each.grad is not None]
+            average(trained)
+            for each in trained:
+                if used is model:
+                    each.data = each.data - 0.1 * each.grad
+                else:
+                    with torch.no_grad():
+                        each -= 0.1 * each.grad
+            (model if clears else model[0]).zero_grad()
+
+    passes(step, True)
+    finds(611, step, False, wrong="2.weight 2.bias")

@@ -134,6 +134,9 @@ def main(options: argparse.Namespace) -> int:
         wants_types = options.strict or options.global_
         return wants_types or examination.is_news(each, run.examined, conclusion)
 
+    verdict = conclusion.verdict
+    if not is_whole:  # The steps before the ranks fell out say little of the rest.
+        verdict = verdict.despite(x for each in run.results.values() for x in each.diagnostics)
     status = real_ranks.finish_ranks(
         run.spec,
         run.results,
@@ -141,7 +144,7 @@ def main(options: argparse.Namespace) -> int:
         report,
         also_found=found,
         extend_summary=functools.partial(_summary, run, conclusion),
-        verdict=conclusion.verdict,
+        verdict=verdict,
         keep=is_news,
     )
     recording.save(has_passed=not status and examination.is_proven(conclusion))

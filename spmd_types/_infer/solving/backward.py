@@ -212,6 +212,11 @@ class Backward(Walker):
             )
 
         def change(flow: Flow) -> Flow:
+            if len({self.equality.copied_on(weight) & axes for weight in flow.shares}) > 1:
+                reason = "this reduces a flat buffer whose copies and shards cannot be told apart"
+                doubt = flaws.doubt(reason, call.site)
+                shares = {w: x._replace(flaw=x.flaw or doubt) for w, x in flow.shares.items()}
+                flow = flow._replace(shares=shares) if call.kind in REDUCING else flow
             if flow.shares:
                 return flow._replace(shares={w: reduced(x) for w, x in flow.shares.items()})
             return flow._replace(passed=(*flow.passed, call)) if axes else flow

@@ -174,6 +174,7 @@ class Equality:
         self._beside = {axis: others[axis][0] for axis in within_stage}
         self._theirs = {x: {n for each in others[x] for n in each.numbers.values()} for x in own}
         self._weights = {x: {n for each in others[x] for n in each.weights.values()} for x in own}
+        self._copied: dict[int, frozenset[Axis]] = {}
         self.blurred = frozenset(axis for axis, each in own.items() if each.gathers_a_mixture)
 
     def varying(self, position: int, *spans: Span) -> frozenset[Axis]:
@@ -199,9 +200,10 @@ class Equality:
         return self._own[axis].probes[probe] == self._beside[axis].probes[neighbours_probe]
 
     def copied_on(self, weight: int) -> frozenset[Axis]:
-        return frozenset(
-            x for x, own in self._own.items() if own.weights[weight] in self._weights[x]
-        )
+        if weight not in self._copied:
+            equal = (x for x, own in self._own.items() if own.weights[weight] in self._weights[x])
+            self._copied[weight] = frozenset(equal)
+        return self._copied[weight]
 
 
 def equalities(

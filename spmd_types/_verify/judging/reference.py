@@ -316,10 +316,9 @@ def _other_gradients(
             *_about_factor(job, factor),
         ]
         message = f"the gradient of {listed(names)} is {factor:.4g} times what it is on one rank"
-        advice = (
-            f"divide the loss or the gradients by {factor:.4g} more, unless the learning rate "
-            "allows for it"
-        )
+        verb, by = ("divide", factor) if abs(factor) > 1 else ("multiply", 1 / factor)
+        advice = f"{verb} the loss or the gradients by {by:.4g}"
+        advice += ", unless the learning rate allows for it"
         if parallel.conclusion.multiple and "clipping" in parallel.conclusion.multiple:
             advice = (
                 "check the norm by which it is clipped, in which a copy must count once;\n"
@@ -359,7 +358,10 @@ def _about_factor(job: TapedJob, factor: float) -> Iterator[str]:
         if math.isclose(factor, size, rel_tol=1e-2):
             yield f"{size} is the size of a group: look for a sum where a mean belongs"
         elif math.isclose(factor * size, 1, rel_tol=1e-2):
-            yield f"{size} is the size of a group: look for a division that is made twice"
+            yield (
+                f"{size} is the size of a group: look for a mean over ranks of losses that are sums, "
+                "or a division that is made twice"
+            )
 
 
 def _where_forward_parts(job: TapedJob, alone: TapedJob) -> list[str]:

@@ -71,8 +71,8 @@ class Weights:
         if tensor.layout is not torch.strided:
             return []
         read = self._in_storage.get(self._writer.notes(tensor).number)
-        if not read:
-            return []
+        if not read:  # `weight.data = ...` has moved it, and no forward has read it since.
+            return [tensor] if isinstance(tensor, nn.Parameter) and self.known(tensor) else []
         region = self._writer.region(tensor)
         numbers = {number for number, other in read.items() if other.overlaps(region)}
         return [leaf for leaf, weight in self if weight.number in numbers]
