@@ -33,8 +33,6 @@ STACKS = {
     ],
 }
 SIZE_OPTIONS = {"verify": "--nproc", "check": "--world-size"}
-# A script with no types may leave `check` with nothing to say.
-ABOUT_COVERAGE = {"SPMD701", "SPMD706"}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 
 
@@ -60,7 +58,7 @@ def run(row, ranks):
         )
 
 
-def judge(row, wanted, done):
+def judge(wanted, done):
     """Whether the result is the one wanted, and what it was."""
     if done.returncode not in (0, 1) or not done.stdout:
         return False, f"exit {done.returncode}"
@@ -72,8 +70,6 @@ def judge(row, wanted, done):
         code, word = wanted.split()
         texts = ([x["message"], *x["notes"], x["help"] or ""] for x in found if x["code"] == code)
         return any(word in " ".join(text) for text in texts), seen
-    if row.startswith("check"):
-        return codes <= ABOUT_COVERAGE and counts["trained"] > 0, seen
     return not codes and counts["verified"] == counts["trained"] > 0, seen
 
 
@@ -85,7 +81,7 @@ def main():
         if not all(word in row for word in sys.argv[2:]):
             continue
         start, done = time.monotonic(), run(row, ranks)
-        is_right, seen = judge(row, wanted, done)
+        is_right, seen = judge(wanted, done)
         seconds = time.monotonic() - start
         print(f"{'ok' if is_right else 'WRONG':6}{row}  -> {seen} ({seconds:.0f} s)", flush=True)
         if not is_right:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import gc
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
@@ -93,14 +92,11 @@ class Inference:
             obstacle = f"--ranks leaves out some of {', '.join(map(str, sorted(wanted)))}"
         if obstacle or self._axes is None:
             return _with_note(found, f"no types were inferred: {obstacle}")
-        gc.freeze()  # Each collection would walk the traces again.
         try:
             inferred = infer({rank: traces[rank] for rank in wanted}, self._axes)
         except (LookupError, AssertionError, ValueError) as error:
             # A backward that raised and was caught leaves a trace that does not add up.
             return _with_note(found, f"no types were inferred: {error!r} in the trace")
-        finally:
-            gc.unfreeze()
         if not inferred.parameters:
             return found
         self._inferred = inferred

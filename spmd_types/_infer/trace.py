@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -238,3 +240,14 @@ def spans_in(event: Event) -> Iterator[Span]:
         for each in value if type(value) in (list, tuple) else (value,):
             if isinstance(each, Span):
                 yield each
+
+
+@contextlib.contextmanager
+def fewer_collections() -> Iterator[None]:
+    """While traces are written or read. Each full collection walks their millions of tuples."""
+    before = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

@@ -17,6 +17,7 @@ from ..._core.diagnostics.verdict import TURN_GRAPHS_OFF, Doubt
 from ..._core.diagnostics.verdict import Verdict as Parameters
 from ..._dryrun.matching import Verdict, judge
 from ..._dryrun.records import DryRunSpec, Replay
+from ..._infer.trace import fewer_collections
 from ..._launch.failures import format_ranks
 from ..._output.formats import counted
 from ..._script.merge import Found, failures, merge
@@ -131,7 +132,8 @@ def main(options: argparse.Namespace) -> int:
     report, recording = Report(options), _recording(options, specs)
     runs: list[Checked] = []
     for name, spec in specs.items():
-        runs.append(_check(name, spec, report, recording, infers=not options.no_infer))
+        with fewer_collections():
+            runs.append(_check(name, spec, report, recording, infers=not options.no_infer))
         if any(replay.was_interrupted for replay in runs[-1].replays):
             break
     replays = [replay for run in runs for replay in run.replays]

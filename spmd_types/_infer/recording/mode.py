@@ -40,6 +40,7 @@ _SHUFFLES: Final = frozenset({"randperm", "multinomial"})
 _MASKS: Final = frozenset({"bernoulli", "native_dropout"})
 _UNSCALE: Final = "_amp_foreach_non_finite_check_and_unscale_"
 _RUNNING_STATISTICS: Final = ("running_mean", "running_var")
+_NUMBERS: Final = (int, float, bool)
 _NOT_VALUES: Final = (Tensor, torch.device, Generator, torch.ScriptObject)
 
 
@@ -61,8 +62,8 @@ class TracingMode(KernelMode):
             self._functions_running -= 1
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_followed = self._writer.is_on and get_dispatch_mode(FAKE_MODE) is None
-        if is_followed and types and torch.is_grad_enabled():
+        is_followed = types and self._writer.is_on and get_dispatch_mode(FAKE_MODE) is None
+        if is_followed and torch.is_grad_enabled():
             # Autograd knows a DTensor, and not the tensor inside it.
             with self._writer.aside():
                 flowing = [x for x in tensors_in((args, kwargs)) if x.requires_grad]
@@ -77,7 +78,11 @@ class TracingMode(KernelMode):
             return func(*args, **kwargs)
         if body := composite_body(func, args):
             return self.look_inside(body, args, kwargs)
-        result = func(*args, **kwargs)
+        result, traits = func(*args, **kwargs), traits_of(func)
+        if traits.only_aliases:
+            if args and isinstance(args[0], Tensor):
+                writer.viewed(args[0], result)
+            return result
         try:
             with DisableDispatch():
                 self._record(func, args, kwargs, result)
@@ -87,10 +92,6 @@ class TracingMode(KernelMode):
 
     def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         traits = traits_of(func)
-        if traits.only_aliases:
-            if args and isinstance(args[0], Tensor):
-                self._writer.viewed(args[0], result)
-            return
         keep_versions(traits, args, kwargs)
         tensors, results = tensors_in((*args, *kwargs.values())), tensors_in(result)
         if any(each.is_meta for each in (*tensors[:1], *results)):
@@ -100,7 +101,7 @@ class TracingMode(KernelMode):
             self._weights.note_reads(tensors)
             if self._overwritten:
                 self._note_hidden_writes(tensors)
-        if spelling_of(func) and (call := parse_call(func, args, kwargs)):
+        if not traits.is_aten and spelling_of(func) and (call := parse_call(func, args, kwargs)):
             self._record_collective(call, results)
             return
         named = traits.named(args, kwargs)
@@ -256,10 +257,12 @@ def _operands(traits: Traits, named: Mapping[str, Any]) -> tuple[list[Tensor], l
         ignored = _RUNNING_STATISTICS
     for name, value in named.items():
         for each in value if isinstance(value, (list, tuple)) else (value,):
-            if isinstance(each, Tensor) and name not in ignored:
+            if type(each) in _NUMBERS:
+                keys.append(each)
+            elif isinstance(each, Tensor) and name not in ignored:
                 reads.append(each)
             elif not isinstance(each, _NOT_VALUES):
-                keys.append(each if isinstance(each, (int, float)) else _code(each))
+                keys.append(_code(each))
     return reads, keys
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import itertools
+import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -89,16 +91,22 @@ class TraceWriter:
             each.__dict__[TRACE_NOTES] = base.__dict__[TRACE_NOTES]
 
     def span(self, tensor: Tensor, *, is_new: bool = False) -> Span:
-        tensor = local_part(tensor)
+        if type(tensor) is not Tensor:
+            tensor = local_part(tensor)
         if tensor.layout is not torch.strided:
             raise TypeError("it is sparse")
-        shape, strides, size = tensor.shape, tensor.stride(), tensor.itemsize
-        start, numel = int(tensor.storage_offset()), tensor.numel()
-        reach = numel
-        if numel and not tensor.is_contiguous():
-            reach = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-        number, layout = self.notes(tensor, is_new=is_new).number, hash((shape, strides))
-        return Span(number, start * size, (start + reach) * size, layout, size, reach == numel)
+        place = _place(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.itemsize)
+        return Span(self.notes(tensor, is_new=is_new).number, *place)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _place(
+    shape: tuple[int, ...], strides: tuple[int, ...], start: int, size: int
+) -> tuple[int, int, int, int, bool]:
+    """A `Span` but for its storage."""
+    numel = math.prod(shape)
+    reach = numel and 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    return start * size, (start + reach) * size, hash((shape, strides)), size, reach == numel
 
 
 def _bytes_of(tensor: Tensor) -> bytes:

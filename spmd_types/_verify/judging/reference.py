@@ -359,8 +359,8 @@ def _about_factor(job: TapedJob, factor: float) -> Iterator[str]:
             yield f"{size} is the size of a group: look for a sum where a mean belongs"
         elif math.isclose(factor * size, 1, rel_tol=1e-2):
             yield (
-                f"{size} is the size of a group: look for a mean over ranks of losses that are sums, "
-                "or a division that is made twice"
+                f"{size} is the size of a group: look for a mean over ranks of losses "
+                "that are sums, or a division that is made twice"
             )
 
 
