@@ -13,7 +13,7 @@ from .._core.diagnostics.diagnostic import Diagnostic
 from .._core.diagnostics.errors import Conflict
 from .._core.diagnostics.findings import Findings, UnverifiedKind
 from .._core.diagnostics.locations import Location, Site
-from .._core.diagnostics.verdict import Doubt, ParameterVerdict, Standing
+from .._core.diagnostics.verdict import Doubt, ParameterVerdict, Standing, WantOfTypes
 from .._core.mesh_axis import MeshAxis
 from .._core.rules.moves import Move, apply_move
 from .._core.rules.sharding import require_specs
@@ -126,9 +126,11 @@ class CheckingSession(Session):
         """A CUDA graph may have written to any gradient or parameter, so none is verified."""
         self.notify(scope, "on_lost_sight", doubt)  # It may end a script that has done its steps.
         self.unverified(doubt.reason, kind=UnverifiedKind.GRAPH)
+        # What the first steps have shown stands, if it is their absence that hides the graph.
+        doubt = WantOfTypes(*doubt) if self.has_returned else doubt
         doubt = self.ledger.blind_spot or doubt._replace(location=own_code_location())
         self.ledger.blind_spot = doubt
-        for key, each in list(self.findings._updated.items()):
+        for key, each in () if self.has_returned else list(self.findings._updated.items()):
             self.findings._add_update(key, ParameterVerdict(each.name, Standing.UNKNOWN, doubt))
 
     def note_pause(self, scope: Scope) -> None:

@@ -173,7 +173,8 @@ def test_coming_back_to_a_graph_raises_no_false_alarm(trainer, steps):
             trainer.reduce()
             trainer.optimizer.step()
             trainer.clear()
-    assert outcome(found) == ([], "unknown")
+    assert outcome(found) == ([], "verified")
+    assert any("a CUDA graph is replayed" in each.reason for each in found.summary.unverified)
 
 
 def test_a_graphed_module_is_unknown_and_not_refused(trainer):
@@ -196,3 +197,17 @@ def test_checking_may_end_during_a_capture(trainer):
             checking.close()
     assert not torch._C._len_torch_dispatch_stack()
     assert not hasattr(torch.cuda.CUDAGraph.replay, "__wrapped__")
+
+
+def test_checking_does_not_leave_during_a_capture(trainer):
+    with spmd.typecheck(on_error="collect", steps=2) as found:
+        trainer.warm_up()
+        with capture(trainer.device):
+            trainer.backward()
+            trainer.reduce()
+            trainer.optimizer.step()
+            assert spmd.is_type_checking()
+        trainer.optimizer.zero_grad()
+        trainer.warm_up()
+        assert not spmd.is_type_checking()
+    assert outcome(found) == ([], "verified")

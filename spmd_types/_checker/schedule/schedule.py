@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from ..._runtime.scope import Scope, thread
 from ..._torch.private import in_backward, next_node_number
+from ..._torch.streams import is_capturing
 from ..autograd.gradients import unreduced
 from ..memory.owners import has_debts
 from ..mode import lift_mode, restore_mode
@@ -173,7 +174,7 @@ class Schedule:
         if not self._is_due():
             if self.is_away and not self._must_listen:
                 self._listen()
-        elif is_between_calls():
+        elif is_between_calls() and not is_capturing():
             if self.is_away:
                 self._come_back()
             elif is_after_pass or not any(has_debts(block.scope) for block in self._blocks):
@@ -198,7 +199,7 @@ class Schedule:
         self._listen()
 
     def _finish_leaving(self) -> None:
-        if self._is_lingering:
+        if self._is_lingering and not is_capturing():
             self._is_lingering = False
             for block in self._blocks:
                 block.tell("after_leaving")
