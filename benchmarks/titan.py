@@ -94,8 +94,7 @@ def take_turns(is_checked, steps, line):
     with checking if is_checked else contextlib.nullcontext() as findings:
         for _ in range(steps):
             line.recv()
-            train()
-            line.send(None)
+            line.send(timed(train))
     line.send((time.process_time() - start, findings and findings.summary.checked_steps))
 
 
@@ -109,13 +108,18 @@ def loop(steps=1000):
         theirs.close()
         line.recv()
         lines.append(line)
-    for _ in range(steps):
-        for line in lines:
-            line.send(None)
-            line.recv()
+    seconds = [[], []]
+    for number in range(steps):
+        for at in (number % 2, 1 - number % 2):
+            lines[at].send(None)
+            seconds[at].append(lines[at].recv())
     (unchecked, _), (checked, numbers) = (line.recv() for line in lines)
     print(f"{steps} steps: unchecked {unchecked:.2f} s, checked in {numbers} {checked:.2f} s")
-    print(f"{checked / unchecked:.4f}x")
+    extra = [b - a for a, b in zip(*seconds, strict=True)]
+    between = [x for n, x in enumerate(extra, 1) if n not in numbers and n + 1 not in numbers]
+    mean, error = statistics.mean(between), statistics.stdev(between) / len(between) ** 0.5
+    print(f"{checked / unchecked:.4f}x; {sum(extra) - sum(between):.2f} s for the checked steps,")
+    print(f"and {mean * 1e3:.2f} ms (standard error {error * 1e3:.2f}) for each of the others")
 
 
 if __name__ == "__main__":

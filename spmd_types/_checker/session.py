@@ -66,10 +66,6 @@ class CheckingSession(Session):
         self.schedule: Schedule | None = None
 
     @property
-    def may_return(self) -> bool:
-        return self.schedule is not None and self.schedule.may_return
-
-    @property
     def has_returned(self) -> bool:
         return self.schedule is not None and self.schedule.has_returned
 

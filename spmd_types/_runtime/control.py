@@ -11,7 +11,7 @@ from typing import Any, Final, TypeVar, overload
 
 from .._torch.frames import frame_at
 from .boundaries import Infer, typed_boundary
-from .scope import Scope, current_scope, enter
+from .scope import Scope, current_scope, enter, while_away
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -52,16 +52,17 @@ class _Pause:
     """`no_typecheck()`: a context manager that can be reused, and a decorator."""
 
     def __init__(self) -> None:
-        self._blocks: list[enter | None] = []
+        self._blocks: list[enter | while_away | None] = []
 
     def __enter__(self) -> None:
-        scope, block = current_scope(), None
+        scope = current_scope()
+        block: enter | while_away | None = None
         if scope.session is not None and not scope.paused:
             scope.session.note_pause(scope)
             block = enter(scope.replace(paused=True))
             block.__enter__()
-        elif scope.awaits_return():
-            block = enter(scope.replace(paused=True))
+        elif while_away.applies(scope):
+            block = while_away(scope, "paused")
             block.__enter__()
         self._blocks.append(block)
 
@@ -128,7 +129,10 @@ def register_no_typecheck(fn: _F) -> _F:
 def local() -> Iterator[None]:
     """Check a block by the local rules alone. It does nothing when checking is off."""
     scope = current_scope()
-    if (scope.session is None and not scope.awaits_return()) or scope.paused:
+    if while_away.applies(scope):
+        with while_away(scope, "local"):
+            yield
+    elif scope.session is None or scope.paused:
         yield
     else:
         with enter(scope.replace(local=True)):

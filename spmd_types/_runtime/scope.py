@@ -62,11 +62,6 @@ class Session(abc.ABC):
         """The thread that has started the outermost running pass, and its frame."""
 
     @property
-    def may_return(self) -> bool:
-        """Whether checking will come back for a later step, once it has left."""
-        return False
-
-    @property
     def has_returned(self) -> bool:
         """Whether steps have gone unchecked, and so have made tensors that have no types."""
         return False
@@ -208,15 +203,13 @@ class Scope:
 
     def come_back(self) -> None:
         self.session, self.absent, self.strict = self.absent or self.session, None, False
+        self._refresh()
+
+    def _refresh(self) -> None:
         self.memo, self._paused = self.replace().memo, None
 
     def as_present(self) -> Scope:
         return self if self.absent is None else self.replace(session=self.absent)
-
-    def awaits_return(self) -> bool:
-        """Whether checking has left, and may come back inside a block that is entered now."""
-        absent = self.absent
-        return absent is not None and not torch.compiler.is_compiling() and absent.may_return
 
     def adopt_mesh(self, mesh: Mesh) -> None:
         """Change the mesh in place, so that it outlasts the block in which it was found."""
@@ -299,6 +292,31 @@ class enter:
         if not torch.compiler.is_compiling():
             del thread.entered[self._depth :]
             _share(self._inherited)
+
+
+class while_away:
+    """Set a flag for a block in which checking may come back. It costs far less than `enter`."""
+
+    __slots__ = ("_before", "_flag", "_scope")
+
+    def __init__(self, scope: Scope, flag: Literal["paused", "local"]) -> None:
+        self._scope, self._flag = scope, flag
+
+    @staticmethod
+    def applies(scope: Scope) -> bool:
+        """Checking comes back only on the thread that has entered the scope."""
+        is_away = scope.absent is not None
+        return is_away and not torch.compiler.is_compiling() and scope is thread.scope
+
+    def __enter__(self) -> None:
+        self._before = getattr(self._scope, self._flag)
+        setattr(self._scope, self._flag, True)
+
+    def __exit__(self, *exception: object) -> None:
+        setattr(self._scope, self._flag, self._before)
+        self._scope._paused = None
+        if self._scope.session is not None:
+            self._scope._refresh()
 
 
 def _share(scope: Scope) -> None:

@@ -247,9 +247,23 @@ def test_a_pause_that_began_while_away_holds():
     with later():
         flags = [trainer.step() for _ in range(3)]
         with spmd.no_typecheck():
-            flags += [trainer.step(reduces=False) for _ in range(3)]
-        flags += [trainer.step() for _ in range(4)]
+            flags += [trainer.step(reduces=False) for _ in range(6)]
+        flags += [trainer.step() for _ in range(2)]
     assert numbers(flags) == (1, 2, 10)
+
+
+def test_a_local_block_that_began_while_away_holds_until_it_ends():
+    trainer = Trainer()
+    with later(local=False):
+        with spmd.local():
+            for _ in range(2):
+                trainer.step()
+        with spmd.local():
+            for _ in range(2):
+                trainer.step()
+            trainer.model(batch())
+        with refused(301):
+            trainer.model(batch())
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
