@@ -106,6 +106,13 @@ class Observer:
         """Apply an autograd Function by calling `run`, even while checking is paused."""
         return run()
 
+    def around_forward(self, node: Any, args: Sequence[Any], run: Callable[[], Any]) -> Any:
+        """In place of `around_function`, for an `apply` that was bound before checking began.
+
+        From torch 2.14 such a call is seen only inside, where its outputs do not have `node` yet.
+        """
+        return run()
+
     def on_function(self, cls: type, args: Sequence[Any], result: Any) -> None:
         """An autograd Function has been applied, and its outputs have their types."""
 

@@ -75,6 +75,7 @@ MEANT = {
     "reversal beside a direct use": (lambda x: x.sin() + Reversal.apply(x).cos(), [620]),
     "an added loss": (lambda x: AddLoss.apply(x, x.square().mean()), [620]),
     "a kernel": (Kernel.apply, []),
+    "reversal, bound early": (Reversal.apply, [620]),
     "a leaf that cuts": (lambda x: x + x.detach().requires_grad_().sin(), []),
 }
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..._runtime.scope import Scope
 from ..._torch.patching import while_checking
+from ..session import session_of
 from .function_call import FunctionCall
 from .function_rules import apply_checked
 
@@ -56,7 +57,11 @@ def _taking_over(forward: Callable[..., Any]) -> Callable[..., Any]:
         with torch.set_grad_enabled(_expected.grad_enabled):
             call = FunctionCall(ctx._forward_cls, scope, run, args[len(leading) :], kwargs)
             call.ctx, call.is_inside = ctx, True
-            return apply_checked(call)
+            apply: Callable[[], Any] = functools.partial(apply_checked, call)
+            inputs = (*call.args, *kwargs.values())
+            for observer in session_of(scope).listeners("around_forward"):
+                apply = functools.partial(observer.around_forward, ctx, inputs, apply)
+            return apply()
 
     checked_forward._spmd_takes_over = True  # type: ignore[attr-defined]
     return checked_forward

@@ -44,7 +44,8 @@ class Functions:
         patches.wrap(torch.no_grad, "__enter__")(self._enter_no_grad)
         patches.wrap(torch.no_grad, "__exit__")(self._exit_no_grad)
 
-    def run(self, cls: Any, args: Sequence[Any], run: Callable[[], Any]) -> Any:
+    def run(self, cls: Any, args: Sequence[Any], run: Callable[[], Any], node: Any = None) -> Any:
+        """`node` is given if the outputs will get it only afterwards."""
         started = self.start(cls, args)
         try:
             result = run()
@@ -53,7 +54,7 @@ class Functions:
                 self._routes.leave(started[0])
             raise
         if started is not None:
-            self.finish(*started, result)
+            self.finish(*started, result, node)
         return result
 
     def start(self, cls: Any, args: Sequence[Any]) -> tuple[Body, FunctionEnd] | None:
@@ -81,7 +82,7 @@ class Functions:
             return body, end
         return None
 
-    def finish(self, body: Body, end: FunctionEnd, result: Any) -> None:
+    def finish(self, body: Body, end: FunctionEnd, result: Any, node: Any = None) -> None:
         writer, routes = self._writer, self._routes
         items = result if isinstance(result, tuple) else (result,)
         outputs = [x if isinstance(x, Tensor) and is_real_valued(x) else None for x in items]
@@ -113,10 +114,10 @@ class Functions:
                     continue
                 if at not in aliases:
                     routes.derived([local_part(output)], unseen=False)
-                elif output.grad_fn is not None or not output.requires_grad:
+                elif node or output.grad_fn is not None or not output.requires_grad:
                     routes.divert(output, end.route)
-                if isinstance(node := output.grad_fn, BackwardCFunction):
-                    vars(node).setdefault(_CALL, end)
+                if isinstance(own := node or output.grad_fn, BackwardCFunction):
+                    vars(own).setdefault(_CALL, end)
 
     def _run_backward(self, original: Original, ctx: Any, *grads: Any) -> Any:
         end: FunctionEnd | None = vars(ctx).get(_CALL)

@@ -139,6 +139,9 @@ class Taper(Observer):
     def around_function(self, cls: type, args: Sequence[Any], run: Callable[[], Any]) -> Any:
         return self._functions.run(cls, args, run)
 
+    def around_forward(self, node: Any, args: Sequence[Any], run: Callable[[], Any]) -> Any:
+        return self._functions.run(node._forward_cls, args, run, node)
+
     def before_move(self, move: object, x: Tensor) -> None:
         self._note_annotation()
         self._moves.append(self._functions.start(None, [x]))
