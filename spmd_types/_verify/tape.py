@@ -145,6 +145,11 @@ class CollectiveEntry(Entry):
 @dataclass(slots=True, eq=False)
 class FunctionStart(Entry):
     route: int
+    inputs: Sequence[Source | None]
+
+    def regions(self) -> Iterator[Region]:
+        """A collective's result must land before the Function, and not inside it."""
+        return (each.region for each in self.inputs if each is not None)
 
 
 @dataclass(slots=True, eq=False)

@@ -75,7 +75,7 @@ class Functions:
             digests = (writer.values.keep(x, digest_only=True) for x in values if has_values(x))
             if not end.is_library:
                 end.signature = (cls.__qualname__, *digests)
-            writer.add(FunctionStart(end.route))
+            writer.add(FunctionStart(end.route, inputs))
             body = routes.enter(((x, found[id(x)]) for x in tensors), is_function=True)
             if any(callable(each) and not inspect.isclass(each) for each in args):
                 body.runs_callable = getattr(inspect.unwrap(cls.forward), "__code__", cls)

@@ -184,7 +184,9 @@ class GradientWatch:
         traces = [each for each in map(self._trace, sources) if each]
         if in_backward() and not self.in_step:
             for each in (*written, *fresh):
-                notes(each).gradient = traces[0] if traces and is_copy else GradientTrace()
+                known = notes(each).gradient
+                if not (known and known.is_reduced) or is_whole_storage(each):
+                    notes(each).gradient = traces[0] if traces and is_copy else GradientTrace()
             return
         if not traces:
             for each in filter(is_whole_storage, written):
