@@ -46,6 +46,7 @@ CHECK, VERIFY = "check --world-size 2", "verify --nproc 2"
         (VERIFY, "never", 2, "SPMD611", "wrong"),
         (VERIFY, "once", 3, "SPMD706", "unknown"),
         (CHECK, "right", 2, None, "verified"),
+        (CHECK, "never", 2, "SPMD611", "wrong"),
         (CHECK, "once", 3, "SPMD706", "unknown"),
         (CHECK, "two", 3, "SPMD706", "unknown"),
         (CHECK, "cleared", 3, "SPMD706", "unknown"),

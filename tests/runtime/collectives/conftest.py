@@ -31,7 +31,9 @@ def on_processes(backend):
     return launch
 
 
-@pytest.fixture(scope="session", params=["simulated", "gloo", "nccl"])
+@pytest.fixture(
+    scope="session", params=["simulated", "gloo", pytest.param("nccl", marks=pytest.mark.gpu)]
+)
 def on_ranks(request):
     """`on_ranks(program, mesh, *held)`. Each input and each result is a list, by rank."""
     if request.param == "simulated":
