@@ -21,6 +21,7 @@ from .._core.distributed_calls import POINT_TO_POINT, SYMMETRIC, Api, Kind, spel
 from .._core.mesh_axis import axis_name
 from .._launch.failures import format_ranks
 from .._torch.c10d import ParsedCall, parse_call
+from .._torch.patching import Patches
 from .._torch.private import DisableTorchFunction, DispatchKey, storage_id
 from .._torch.streams import is_capturing
 from . import hangs
@@ -106,10 +107,11 @@ class Traffic:
                     kernel = functools.partial(self._issue, op)
                     c10d.impl(name, kernel, _KEY.name, with_keyset=True)
             functional.impl("wait_tensor", self._wait_tensor, _KEY.name, with_keyset=True)
-            dist.Work.wait = wait_for_ranks_first  # type: ignore[assignment]
-            yield
+            patches = Patches()
+            patches.define(dist.Work, "wait", lambda _: wait_for_ranks_first)
+            with patches.applied():
+                yield
         finally:
-            dist.Work.wait = wait  # type: ignore[method-assign]
             c10d._destroy()
             functional._destroy()
             self._flights.clear()

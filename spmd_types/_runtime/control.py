@@ -11,7 +11,7 @@ from typing import Any, Final, TypeVar, overload
 
 from .._torch.frames import frame_at
 from .boundaries import Infer, typed_boundary
-from .scope import Scope, current_scope, enter, while_away
+from .scope import Scope, current_scope, enter, is_ours_while_away
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -52,18 +52,17 @@ class _Pause:
     """`no_typecheck()`: a context manager that can be reused, and a decorator."""
 
     def __init__(self) -> None:
-        self._blocks: list[enter | while_away | None] = []
+        self._blocks: list[enter | Scope | None] = []
 
     def __enter__(self) -> None:
         scope = current_scope()
-        block: enter | while_away | None = None
+        block: enter | Scope | None = None
         if scope.session is not None and not scope.paused:
             scope.session.note_pause(scope)
             block = enter(scope.replace(paused=True))
             block.__enter__()
-        elif while_away.applies(scope):
-            block = while_away(scope, "paused")
-            block.__enter__()
+        elif scope.absent is not None and not scope.paused and is_ours_while_away(scope):
+            scope.paused, block = True, scope
         self._blocks.append(block)
 
     def __exit__(
@@ -74,10 +73,17 @@ class _Pause:
         /,
     ) -> None:
         block = self._blocks.pop()
-        if block is not None:
+        if block is None:
+            return
+        if isinstance(block, Scope):
+            block.paused = False
+            if block.session is None:
+                return
+            block.refresh()
+        else:
             block.__exit__(kind, error, traceback)
-            if (session := current_scope().session) is not None:
-                session.note_resumption()
+        if (session := current_scope().session) is not None:
+            session.note_resumption()
 
     def __call__(self, fn: _F) -> _F:
         @functools.wraps(fn)
@@ -129,9 +135,13 @@ def register_no_typecheck(fn: _F) -> _F:
 def local() -> Iterator[None]:
     """Check a block by the local rules alone. It does nothing when checking is off."""
     scope = current_scope()
-    if while_away.applies(scope):
-        with while_away(scope, "local"):
+    if scope.absent is not None and is_ours_while_away(scope):
+        before, scope.local = scope.local, True
+        try:
             yield
+        finally:
+            scope.local = before
+            scope.refresh()
     elif scope.session is None or scope.paused:
         yield
     else:

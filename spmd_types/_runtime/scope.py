@@ -203,10 +203,10 @@ class Scope:
 
     def come_back(self) -> None:
         self.session, self.absent, self.strict = self.absent or self.session, None, False
-        self._refresh()
+        self.refresh()
 
-    def _refresh(self) -> None:
-        self.memo, self._paused = self.replace().memo, None
+    def refresh(self) -> None:
+        self.memo, self._paused = (self.replace().memo if self.session else None), None
 
     def as_present(self) -> Scope:
         return self if self.absent is None else self.replace(session=self.absent)
@@ -294,29 +294,12 @@ class enter:
             _share(self._inherited)
 
 
-class while_away:
-    """Set a flag for a block in which checking may come back. It costs far less than `enter`."""
+def is_ours_while_away(scope: Scope) -> bool:
+    """For a scope that checking has left, whether it would come back on this thread.
 
-    __slots__ = ("_before", "_flag", "_scope")
-
-    def __init__(self, scope: Scope, flag: Literal["paused", "local"]) -> None:
-        self._scope, self._flag = scope, flag
-
-    @staticmethod
-    def applies(scope: Scope) -> bool:
-        """Checking comes back only on the thread that has entered the scope."""
-        is_away = scope.absent is not None
-        return is_away and not torch.compiler.is_compiling() and scope is thread.scope
-
-    def __enter__(self) -> None:
-        self._before = getattr(self._scope, self._flag)
-        setattr(self._scope, self._flag, True)
-
-    def __exit__(self, *exception: object) -> None:
-        setattr(self._scope, self._flag, self._before)
-        self._scope._paused = None
-        if self._scope.session is not None:
-            self._scope._refresh()
+    A block may then change it in place, which costs far less than `enter`, and `refresh` it after.
+    """
+    return not torch.compiler.is_dynamo_compiling() and scope is thread.scope
 
 
 def _share(scope: Scope) -> None:

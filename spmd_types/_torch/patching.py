@@ -16,6 +16,10 @@ _Wrapper = TypeVar("_Wrapper", bound=Callable[..., Any])
 
 _ABSENT: Final = object()
 
+_in_force: Final[dict[Undo, tuple[Any, str, Any]]] = {}
+_spared: Final[dict[tuple[int, str], list[Any]]] = {}
+"""For an attribute that the program has patched over ours, the values that lead to ours."""
+
 missing: Final[dict[str, None]] = {}
 """A sentence for each target that was not found. Every summary lists them as unverified."""
 
@@ -47,7 +51,13 @@ class Patches:
 
     def define(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         """`owner.name` becomes `make(what it would be)`. That is None if there is no such name."""
-        self.add(lambda: _set(owner, name, make(getattr(owner, name, None))))
+
+        def change() -> Undo:
+            if _spared and _is_spared(owner, name):
+                return lambda: None
+            return _set(owner, name, make(getattr(owner, name, None)))
+
+        self.add(change)
 
     def define_once(self, owner: Any, name: str, value: Any) -> None:
         """Set `owner.name` until the set is next undone, and do not set it again."""
@@ -102,7 +112,40 @@ class Patches:
 def _set(owner: Any, name: str, value: Any) -> Undo:
     own = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
-    return lambda: delattr(owner, name) if own is _ABSENT else setattr(owner, name, own)
+
+    def undo() -> None:
+        del _in_force[undo]
+        delattr(owner, name) if own is _ABSENT else setattr(owner, name, own)
+
+    _in_force[undo] = owner, name, value
+    return undo
+
+
+@contextlib.contextmanager
+def sparing_the_programs_patches() -> Iterator[None]:
+    """For undoing while the program goes on. What it has put over a patch of ours stays.
+
+    Ours is then still beneath it, and so is not made again.
+    """
+    ours: dict[tuple[int, str], tuple[Any, list[Any]]] = {}
+    for owner, name, value in list(_in_force.values()):
+        ours.setdefault((id(owner), name), (owner, []))[1].append(value)
+    covered = []
+    for (_, name), (owner, values) in ours.items():
+        top = vars(owner).get(name, _ABSENT)
+        if top is not _ABSENT and not any(top is value for value in values):
+            covered.append((owner, name, top))
+            _spared[id(owner), name] = [top, *values]
+    try:
+        yield
+    finally:
+        for owner, name, top in covered:
+            setattr(owner, name, top)
+
+
+def _is_spared(owner: Any, name: str) -> bool:
+    now = vars(owner).get(name, _ABSENT)
+    return any(now is each for each in _spared.get((id(owner), name), ()))
 
 
 def _of(owner: Any, name: str, _: object) -> Any:

@@ -242,6 +242,21 @@ def test_a_block_of_the_programs_that_spans_leaving_or_coming_back(block, first)
     assert_clean(findings, (1, 2, 5))
 
 
+@pytest.mark.parametrize(
+    ("owner", "name"), [(torch.Tensor, "backward"), (dist.ProcessGroup, "allreduce")]
+)
+def test_a_patch_of_the_programs_over_the_checkers_stays(owner, name, monkeypatch):
+    trainer, steps = Trainer(), set()
+    monkeypatch.setattr(owner, name, vars(owner)[name])  # To have it restored.
+    with later() as findings:
+        checkers = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: steps.add(number) or checkers(*args, **kwargs))
+        for number in range(1, 8):  # noqa: B007
+            trainer.step()
+    assert steps == set(range(1, 8))
+    assert_clean(findings, (1, 2, 5))
+
+
 def test_a_pause_that_began_while_away_holds():
     trainer = Trainer()
     with later():

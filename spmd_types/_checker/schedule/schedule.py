@@ -12,6 +12,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ..._runtime.scope import Scope, thread
+from ..._torch.patching import sparing_the_programs_patches
 from ..._torch.private import in_backward, next_node_number
 from ..._torch.streams import is_capturing
 from ..autograd.gradients import unreduced
@@ -173,12 +174,14 @@ class Schedule:
             return
         if not self._is_due():
             if self.is_away and not self._must_listen:
-                self._listen()
+                with sparing_the_programs_patches():
+                    self._listen()
         elif is_between_calls() and not is_capturing():
-            if self.is_away:
-                self._come_back()
-            elif is_after_pass or not any(has_debts(block.scope) for block in self._blocks):
-                self._leave()
+            with sparing_the_programs_patches():
+                if self.is_away:
+                    self._come_back()
+                elif is_after_pass or not any(has_debts(block.scope) for block in self._blocks):
+                    self._leave()
 
     def _scopes(self) -> list[Scope]:
         """Those of the blocks that are open, as `set_current_mesh` around the loop may be."""

@@ -210,3 +210,19 @@ def test_a_pipeline_schedule(core, gpt, world, rank, monkeypatch):
         for parameter in model.parameters():
             assert spmd.get_axis_local_type(parameter.main_grad, "dp") is R
     assert findings.summary.ops_unverified == 0
+
+
+@pytest.mark.parametrize("is_bound_early", [False, True])
+def test_checking_some_steps_of_a_chained_optimizer(build, is_bound_early):
+    """A `step` that was bound before checking began hides its end, so checking stays longer."""
+    flags, checked = f"{MOE} --ep 2 --dispatcher alltoall --optimizer distributed", []
+    step = build(flags) if is_bound_early else None
+    with spmd.typecheck("permissive", on_error="raise", every=4) as findings:
+        step = step or build(flags)
+        for _ in range(6):
+            checked.append(spmd.is_type_checking())
+            step()
+    verdict = findings.summary.parameters
+    assert checked == [True, is_bound_early, False, True, is_bound_early, False]
+    assert findings.summary.checked_steps == (1, 4)
+    assert not findings.diagnostics and verdict.verified == verdict.trained > 0
