@@ -18,6 +18,7 @@ from .solving.conclusion import Inferred, infer
 from .trace import Arrival, Trace
 
 _TRACE: Final = "inference"
+_UNAWAITED: Final = Code.READ_BEFORE_WAIT.id
 # Types only warn of this, and inference says what comes of it.
 _SUPERSEDED: Final = (Code.NOTHING_CHECKED.id, Code.GRADIENT_CUT.id)
 
@@ -109,6 +110,8 @@ def _instead(found: Found, inferred: Inferred, world_size: int) -> Found:
     """What types said of a script that has none rests on what its wrappers were taken to give."""
     others = [each for each in found.diagnostics if each.code not in _SUPERSEDED]
     verdict = Verdict(tuple(inferred.parameters), world_size)
+    if any(each.code == _UNAWAITED for each in others):  # The trace has its result at once.
+        verdict = verdict.explained_by(_UNAWAITED, standing=Standing.VERIFIED)
     gaps = tuple(x for x in found.summary.unverified if x.kind is not UnverifiedKind.OTHER)
     summary = dataclasses.replace(found.summary, parameters=verdict, unverified=gaps)
     return Found([*others, *inferred.diagnostics], summary)

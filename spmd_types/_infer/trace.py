@@ -79,6 +79,15 @@ class WeightRead(NamedTuple):
     span: Span
 
 
+class Shard(NamedTuple):
+    """This rank's part of a weight, before FSDP gathers it among others."""
+
+    name: str
+    span: Span
+    trusted_over: Sequence[Group]
+    """Where the whole weight is equal, whatever its parts are."""
+
+
 class FunctionStart(NamedTuple):
     call: int
     name: str
@@ -184,6 +193,7 @@ Event: TypeAlias = (
     Op
     | Collective
     | WeightRead
+    | Shard
     | FunctionStart
     | FunctionEnd
     | BackwardStart
@@ -211,6 +221,7 @@ class Weight:
     """Whether it was copied from another parameter, or broadcast."""
     sharded_over: Sequence[Group] = ()
     copied_over: Sequence[Group] = ()
+    is_in_ddp: bool = False
 
     @property
     def is_matrix(self) -> bool:

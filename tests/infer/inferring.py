@@ -7,6 +7,7 @@ import math
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from spmd_types._checker.context import Checking
 from spmd_types._infer.recording.observer import Tracer
@@ -17,6 +18,7 @@ from tests.verify.steps import DP
 
 
 def traced(step, args, mesh, rank):
+    _clear_sharding_prop_cache()  # It holds the meshes of the last rank.
     tracer = Tracer(rank, despite_types=True)
     with fake_process_group(rank, math.prod(mesh.values())), torch.random.fork_rng(devices=[]):
         torch.manual_seed(1000 + rank)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from tests.infer.inferring import doubts, finds, passes
+from tests.infer.inferring import doubts, finds, named, passes
 from tests.verify.steps import average, batches, ddp, loss_of, mlp, train
 
 ALL = "0.weight 0.bias 2.weight 2.bias"
@@ -249,3 +249,67 @@ def test_a_loss_that_is_averaged_in_place_for_the_log():
         train(model, loss=loss)
 
     passes(step)
+
+
+def test_two_models_with_the_same_names_and_one_wrapper_bypassed():
+    def step(mesh):
+        first, critic = ddp(mlp(6, 8, 6)), ddp(mlp(6, 8, 4))
+        optimizer = torch.optim.SGD([*first.parameters(), *critic.parameters()])
+        train(None, loss=lambda x: loss_of(critic(first.module(x))), optimizer=optimizer)
+
+    result = finds(611, step, wrong=ALL, says="not its `.module`")
+    verified = named(result, "VERIFIED")
+    assert len(verified) == 4 and {name.split(".", 1)[1] for name in verified} == set(ALL.split())
+
+
+@pytest.mark.parametrize("start", ["equal", "unequal", "drawn once sharded"])
+def test_the_replicas_of_a_sharded_model(start):
+    def step(mesh):
+        model = fully_shard(mlp(seed=0 if start == "equal" else dist.get_rank()), mesh=mesh)
+        for each in model.parameters() if start == "drawn once sharded" else ():
+            nn.init.normal_(each)
+        train(model)
+
+    mesh = {"replicas": 2, "shards": 2}
+    if start == "unequal":
+        finds(613, step, mesh=mesh, wrong=ALL, says="`replicas`")
+    else:
+        passes(step, mesh=mesh)
+
+
+def test_clipping_is_not_blamed_for_a_sum_that_is_missing():
+    def reduce(own):
+        average(own[:-1])
+        nn.utils.clip_grad_norm_(own, 1.0)
+
+    result = finds(611, by_hand, reduce, wrong="2.bias", says="only their own share")
+    assert not named(result, "VERIFIED")
+
+
+def test_a_learning_rate_that_is_set_from_a_loss():
+    def step(mesh, is_averaged):
+        model = ddp(mlp())
+        optimizer = torch.optim.SGD(model.parameters())
+        for x in batches():
+            loss = loss_of(model(x))
+            loss.backward()
+            if is_averaged:
+                dist.all_reduce(loss.detach(), dist.ReduceOp.AVG)
+            for group in optimizer.param_groups:
+                group["lr"] = min(loss.item(), 1e-3)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    passes(step, True)
+    finds(612, step, False, wrong=ALL, at='group["lr"]')
+
+
+def test_weights_that_are_averaged_in_place_of_gradients():
+    def step(mesh):
+        model = mlp()
+        for x in batches():
+            train(model, data=[x])
+            for each in model.parameters():
+                dist.all_reduce(each.data, dist.ReduceOp.AVG)
+
+    doubts(step, says="the weights are averaged here", unknown=ALL)

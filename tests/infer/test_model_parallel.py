@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 from spmd_types import register_local_autograd_function
@@ -201,3 +203,39 @@ def test_a_sum_that_is_dropped_between_two_blocks_is_blamed_once():
         train(model, loss=loss, data=batches(part=(0, 1)))
 
     finds(611, step, says="in `Enter.backward`", wrong="0.weight 1.weight")
+
+
+def test_a_copy_is_not_taken_for_a_shard_when_fsdp_gathers_it_among_shards():
+    def step(mesh):
+        torch.manual_seed(0)
+        heads = nn.Unflatten(-1, (-1, 4)), nn.RMSNorm(4), nn.Flatten()
+        model = nn.Sequential(nn.Linear(6, 16), *heads, nn.Linear(16, 4))
+        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "4": RowwiseParallel()})
+        fully_shard(model, mesh=mesh["dp"])
+        optimizer = torch.optim.SGD(model.parameters(), foreach=False)
+        train(model, optimizer=optimizer, data=batches(part=(mesh.get_local_rank("dp"), 2)))
+
+    doubts(step, mesh=GRID, says="starts equal on `tp`", unknown="2.weight")
+
+
+def test_a_parallel_loss_that_lacks_a_sum_in_forward():
+    class Loss(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, logits, sums):
+            picked, total = logits[:, 0].clone(), logits.exp().sum(1)
+            for each in (picked, total) if sums else (picked,):
+                dist.all_reduce(each)
+            ctx.gradient = logits.exp() / total[:, None] - torch.eye(logits.shape[1])[0]
+            return total.log() - picked
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.gradient * grad[:, None], None
+
+    def step(mesh, sums):
+        torch.manual_seed(dist.get_rank())
+        model = nn.Linear(6, 4, bias=False)
+        train(model, loss=lambda x: Loss.apply(model(x), sums).mean(), data=batches(part=(0, 1)))
+
+    passes(step, True)
+    finds(611, step, False, says="a reduction that\nforward lacks", wrong="weight")

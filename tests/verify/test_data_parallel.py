@@ -409,3 +409,11 @@ def test_a_stale_gradient_of_a_weight_whose_data_was_replaced():
 
     passes(step, True)
     finds(611, step, False, wrong="2.weight 2.bias")
+
+
+def test_clipping_is_not_blamed_for_a_sum_that_is_missing():
+    def step(mesh):
+        model = mlp()
+        train(model, lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.01))
+
+    finds(611, step, says=("only their own share", "average its gradient"))

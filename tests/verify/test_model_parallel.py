@@ -7,6 +7,7 @@ import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed import pipelining
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -252,3 +253,22 @@ def test_stages_that_are_seeded_alike_get_both_readings():
 
 def test_a_stage_that_scales_what_it_receives():
     assert finds(611, by_hand, None, False, 0.5, says="0.5 times").parameters.counts()["wrong"] == 4
+
+
+def test_the_advice_on_a_norm_within_each_head_is_right_under_fsdp():
+    def step(mesh, sums):
+        torch.manual_seed(0)
+        heads = nn.Unflatten(-1, (-1, 4)), nn.RMSNorm(4), nn.Flatten()
+        model = nn.Sequential(nn.Linear(6, 16), *heads, nn.Linear(16, 4))
+        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "4": RowwiseParallel()})
+        fully_shard(model, mesh=mesh["dp"])
+
+        def reduce():
+            if sums:
+                dist.all_reduce(model[2].weight.grad.to_local(), group=mesh.get_group("tp"))
+
+        optimizer = torch.optim.SGD(model.parameters(), foreach=False)
+        train(model, reduce, optimizer=optimizer, data=batches(part=(mesh.get_local_rank("dp"), 2)))
+
+    finds(611, step, False, mesh={"dp": 2, "tp": 2}, wrong="2.weight", says="sum its gradient")
+    passes(step, True, mesh={"dp": 2, "tp": 2})

@@ -64,6 +64,8 @@ class Flow(Generic[_Read]):
         self.condition: _Read | None = None
         """One that decides whether `line` is reached."""
         self.returned: _Read | None = None
+        self.rate: _Read | None = None
+        """One on which an assignment to `group["lr"]` depends."""
         self._walk(_body_of(code), has_run=True)
 
     def _walk(self, block: Sequence[ast.stmt], has_run: bool) -> None:
@@ -110,6 +112,8 @@ class Flow(Generic[_Read]):
     def _assign(self, target: ast.expr | None, read: _Read | None) -> None:
         if isinstance(target, ast.Name) and read is not None:
             self.names[target.id] = read
+        elif isinstance(target, ast.Subscript) and getattr(target.slice, "value", None) == "lr":
+            self.rate = read or self.rate
         elif isinstance(target, (ast.Name, ast.Tuple, ast.List)):
             for name in ast.walk(target):
                 self.names.pop(getattr(name, "id", ""), None)

@@ -29,6 +29,7 @@ from ..._torch.private import (
 from ..._verify.recording.gradients import items_of
 from ..._verify.recording.kernels import COPIES, Traits, keep_versions, traits_of
 from ..._verify.recording.routes import leaves_behind
+from ..._verify.recording.writer import local_part
 from ..trace import Collective, Divisor, Effect, Op, Use
 from .numbers import Numbers
 from .weights import Weights
@@ -63,6 +64,9 @@ class TracingMode(KernelMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_followed = types and self._writer.is_on and get_dispatch_mode(FAKE_MODE) is None
+        if is_followed and traits_of(func).is_random and args and is_dtensor(args[0]):
+            with self._writer.aside():
+                self._writer.notes(local_part(args[0])).was_drawn_by_dtensor = True
         if is_followed and torch.is_grad_enabled():
             # Autograd knows a DTensor, and not the tensor inside it.
             with self._writer.aside():
@@ -130,6 +134,7 @@ class TracingMode(KernelMode):
             new.is_blank, new.writes = False, new.writes + 1
             if not writer.has_trained:
                 new.made_at, new.is_random = old.made_at or new.made_at, old.is_random
+                new.was_drawn_by_dtensor = old.was_drawn_by_dtensor
                 is_from_weight = isinstance(named.get("src"), torch.nn.Parameter)
                 new.is_tied = old.is_tied or is_from_weight
             if new.is_state:
@@ -168,6 +173,7 @@ class TracingMode(KernelMode):
                 known = [writer.notes(x) for x in reads]
                 notes.is_random = traits.is_random or any(x.is_random for x in known)
                 notes.made_at = site or next((x.made_at for x in known), None)
+                notes.was_drawn_by_dtensor |= any(x.was_drawn_by_dtensor for x in known)
                 notes.is_tied = False
         if traits.family == "div" and reads[0].requires_grad and torch.is_grad_enabled():
             self._note_divisor(reads, factor)

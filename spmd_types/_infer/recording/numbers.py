@@ -46,6 +46,13 @@ class Numbers:
             self._writer.add(Dependence(use, found, own_code_location()))
         return bool(found)
 
+    def note_rates(self) -> None:
+        """Before a step."""
+        for frame in stack() if self._reads else ():
+            for line, read in self._reads.get(frame.f_code, {}).items():
+                if _flow(frame.f_code, line, frame.f_lineno).rate:
+                    self._writer.add(Dependence(Use.RATE, [read], read.site))
+
 
 @functools.lru_cache(maxsize=1024)
 def _flow(code: CodeType, read_at: int, line: int) -> Flow[bool]:

@@ -194,6 +194,7 @@ class Tracer(Observer):
                 self._note_state(self._tree.roots)
             else:
                 self._numbers.note_use(Use.CONDITION)
+                self._numbers.note_rates()
             writer.add(trace.Step(is_end, held, own_code_location()))
 
 

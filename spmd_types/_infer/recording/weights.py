@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ..._checker.modules import ModuleTree, paths_in
-from ..._runtime.naming import all_root_modules, variable_name
+from ..._runtime.naming import all_root_modules, variable_holding, variable_name
 from ..._runtime.tags import is_dtensor
 from ..._verify.recording.weights import declared_groups
 from ..._verify.recording.writer import local_part
-from ..trace import Group, Weight, WeightRead
+from ..trace import Group, Shard, Weight, WeightRead
 from .writer import TraceWriter
 
 
@@ -26,6 +28,9 @@ class Weights:
         self._numbers: dict[int, tuple[Tensor, int]] = {}
         self._paths: dict[int, tuple[Tensor, str]] = {}
         self._copied_over: dict[str, list[Group]] = {}
+        self._names: dict[tuple[nn.Module, str], str] = {}
+        self._taken: set[str] = set()
+        self._in_ddp: set[str] = set()
         self._unplaced: set[int] = set()
         self._read: dict[int, tuple[int, int]] = {}
 
@@ -36,7 +41,12 @@ class Weights:
         """FSDP's forward reads a plain tensor in place of each DTensor."""
         self._learn([model])
         for each in filter(is_dtensor, model.parameters()):
-            self._copied_over[self._paths[id(each)][1]] = declared_groups(each)[1]
+            name, local = self._paths[id(each)][1], local_part(each)
+            sharded, self._copied_over[name] = declared_groups(each)
+            if sharded and not (local.is_meta or self._writer.has_trained):
+                is_drawn_alike = self._writer.notes(local).was_drawn_by_dtensor
+                alike = [*sharded, *(self._copied_over[name] if is_drawn_alike else ())]
+                self._writer.add(Shard(name, self._writer.span(local), alike))
 
     def note_reads(self, tensors: Iterable[Tensor]) -> None:
         for each in tensors:
@@ -76,14 +86,15 @@ class Weights:
         shape = tuple(local_part(leaf).shape)
         sharded, copied = declared_groups(leaf)
         copied += self._copied_over.get(names[0], ())
-        return Weight(names, shape, notes.made_at, notes.is_random, notes.is_tied, sharded, copied)
+        origin = notes.made_at, notes.is_random, notes.is_tied
+        return Weight(names, shape, *origin, sharded, copied, names[0] in self._in_ddp)
 
     def name_again(self, leaf: Tensor, number: int) -> None:
         """A search of the heap is slow, and so is left for a weight that has a gradient."""
         if number in self._unplaced:
             self._unplaced.remove(number)
             if self.path_of(leaf) is None:
-                self._learn(all_root_modules())
+                self._learn(x for x in all_root_modules() if any(leaf is p for p in x.parameters()))
             if (path := self.path_of(leaf)) is not None:
                 self._writer.trace.weights[number].names = [path]
 
@@ -94,7 +105,26 @@ class Weights:
 
     def _learn(self, roots: Iterable[nn.Module]) -> None:
         for root in roots:
-            for path, module in paths_in(root):
-                for name, each in module._parameters.items():
-                    if each is not None:
-                        self._paths.setdefault(id(each), (each, f"{path}.{name}".lstrip(".")))
+            places = [
+                ((module, name), f"{path}.{name}".lstrip("."), each)
+                for path, module in paths_in(root)
+                for name, each in module._parameters.items()
+                if each is not None
+            ]
+            if new := {key: path for key, path, _ in places[::-1] if key not in self._names}:
+                prefix = self._prefix_for(root, new.values())
+                self._names.update({key: prefix + path for key, path in new.items()})
+                self._taken.update(prefix + path for path in new.values())
+            for key, _, each in places:
+                self._paths.setdefault(id(each), (each, self._names[key]))
+            wrappers = (x for x in root.modules() if isinstance(x, DistributedDataParallel))
+            for each in (p for x in wrappers for p in x.parameters()) if new else ():
+                self._in_ddp.add(self._paths[id(each)][1])
+
+    def _prefix_for(self, root: nn.Module, paths: Collection[str]) -> str:
+        """A second model with the first one's names, as in a GAN, goes by its variable too."""
+        if self._taken.isdisjoint(paths):
+            return ""
+        label = variable_holding(root) or type(root).__name__
+        prefixes = (f"{label}#{n}." if n > 1 else f"{label}." for n in itertools.count(1))
+        return next(x for x in prefixes if self._taken.isdisjoint(x + path for path in paths))

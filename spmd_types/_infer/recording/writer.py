@@ -35,6 +35,8 @@ class Notes(Transient):
     is_random: bool = False
     """Or loaded: its values are no constant."""
     is_tied: bool = False
+    was_drawn_by_dtensor: bool = False
+    """On GPUs, that gives all replicas the same numbers."""
     is_state: bool = False
     is_blank: bool = False
     """Whether it was allocated, and no op has filled it."""

@@ -10,6 +10,7 @@ from ..._launch.failures import format_ranks
 from ..trace import Group, Trace
 
 MOST_REPLAYS: Final = 32
+WHOLE_JOB: Final = "the job's ranks"
 _MOST_RANKS_LISTED: Final = 8
 
 
@@ -69,7 +70,7 @@ class Axes:
         if ranks in self._names:
             return f"`{self._names[ranks]}`"
         if len(ranks) == self._world_size:
-            return "the job's ranks"
+            return WHOLE_JOB
         if len(ranks) <= _MOST_RANKS_LISTED:
             return format_ranks(ranks)
         return f"ranks {ranks[0]}, {ranks[1]}, ... {ranks[-1]}"

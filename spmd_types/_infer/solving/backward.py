@@ -80,6 +80,8 @@ class Backward(Walker):
         self.of_every_weight: Flaw | None = None
         self.updates: list[Update] = []
         self.arrived: set[int] = set()
+        self.averaged: dict[int, Collective] = {}
+        """The weights themselves, as in local SGD."""
         self.scattered: set[Axis] = set()
         """Where gradients are reduced to their owners."""
 
@@ -184,6 +186,8 @@ class Backward(Walker):
         if call.kind is Kind.RECV:
             self.receive(call, None)
             return
+        if call.kind is Kind.ALL_REDUCE and self.updates and body is None:
+            self.averaged.update(dict.fromkeys(self._weights.read(call.writes), call))
         change = self._reduction(call)
         if len(call.reads) == len(call.writes) == 1 and call.kind is not Kind.REDUCE_SCATTER:
             self._map(call.reads[0], call.writes[0], change)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.verdict import Doubt, ParameterVerdict, Standing, listed, staged_name
 from ..trace import Trace
-from .axes import Axes, Axis
+from .axes import WHOLE_JOB, Axes, Axis
 from .backward import Backward
 from .flaws import Flaw, doubt
 from .forward import Forward
@@ -97,8 +98,10 @@ def _verdict(name: str, flaw: Flaw | None, axes: Axes) -> ParameterVerdict:
     if flaw.code is not None:
         return ParameterVerdict(name, Standing.WRONG, code=flaw.code.id)
     reason, remedy = (_worded(each, flaw, axes) for each in (flaw.reason, flaw.remedy))
-    return ParameterVerdict(name, Standing.UNKNOWN, Doubt(reason, remedy, flaw.site))
+    code = flaw.hidden_by.id if flaw.hidden_by else None
+    return ParameterVerdict(name, Standing.UNKNOWN, Doubt(reason, remedy, flaw.site), code)
 
 
 def _worded(text: str, flaw: Flaw, axes: Axes) -> str:
-    return text.replace("{axes}", axes.name(flaw.axes))
+    text = text.replace("{axes}", axes.name(flaw.axes))
+    return re.sub(f"(ranks?) of {WHOLE_JOB}", r"\1", text)

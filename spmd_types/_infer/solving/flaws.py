@@ -23,6 +23,9 @@ class Flaw(NamedTuple):
     """`{axes}` in the text stands for their names."""
     subject: str = "the optimizer would receive a wrong gradient for {names}"
     is_of_scale: bool = False
+    is_of_factor: bool = False
+    hidden_by: Code | None = None
+    """For a doubt that needs no warning of its own."""
 
 
 def doubt(reason: str, site: Site, axes: Collection[Axis] = (), remedy: str = MEASURE) -> Flaw:
@@ -47,6 +50,18 @@ def keeps_own_share(name: str, site: Site, axis: Axis) -> Flaw:
         f"the forward of `{name}` communicates over {{axes}}, whose ranks go on to use the result "
         "differently, but its backward does not",
         f"sum the gradient over {{axes}} in `{name}.backward`, or where the ranks begin to differ",
+        site,
+        [axis],
+    )
+
+
+def unequal_results(name: str, site: Site, axis: Axis) -> Flaw:
+    return _wrong(
+        f"the forward of `{name}` sums over {{axes}}, but its results differ there, and its "
+        "backward sums nothing",
+        "if they should be equal, as a vocabulary-parallel loss is, look for a reduction that\n"
+        "forward lacks, or for inputs that differ;\n"
+        f"if they should differ, make `{name}.backward` the adjoint of its forward",
         site,
         [axis],
     )
@@ -91,16 +106,21 @@ def cut_off(call: Collective, *, has_gradient: bool) -> Flaw:
     return Flaw(Code.WRONG_GRADIENT, reason, remedy, call.site, subject=subject)
 
 
-def unsummed(site: Site, axes: Collection[Axis], wrappers: Collection[str], is_lone: bool) -> Flaw:
+def unsummed(site: Site, axes: Collection[Axis], wrapper: str | None, is_lone: bool) -> Flaw:
     """`is_lone` if other gradients are summed there."""
     remedy = "all-reduce the gradient over {axes} before the step, as the others are"
-    if "FSDP" in wrappers:
+    if wrapper == "FSDP":
         remedy = (
             f"make it a parameter of a module before fully_shard or FSDP takes that,\nor {remedy}"
         )
-    elif "DDP" in wrappers and is_lone:
+    elif wrapper == "inside FSDP":
+        remedy = (
+            "if these ranks are data-parallel, give fully_shard a mesh that spans {axes} too;\n"
+            "if they are tensor-parallel, give them the same batch"
+        )
+    elif wrapper == "DDP":
         remedy = f"make it a parameter of the model before DDP wraps that,\nor {remedy}"
-    elif "DDP" in wrappers:
+    elif wrapper == "inside DDP":
         remedy = (
             "call the DDP wrapper and not its `.module`, make the last backward outside "
             "no_sync(),\n"
@@ -170,7 +190,12 @@ def scaled_unequally(site: Site, axes: Collection[Axis]) -> Flaw:
         "under FullyShardedDataParallel, call the wrapper's own clip_grad_norm_()",
         site,
         axes,
-    )
+    )._replace(is_of_factor=True)
+
+
+def behind_another(site: Site) -> Flaw:
+    reason = "it is clipped by the norm of a gradient that is not summed"
+    return doubt(reason, site, remedy="sum that gradient")._replace(hidden_by=Code.WRONG_GRADIENT)
 
 
 def other_scale(site: Site, ratio: float, axes: Collection[Axis]) -> Flaw:

@@ -155,6 +155,8 @@ def crossed(flow: Flow, crossing: Crossing) -> Flow:
     if forward in (Move.SUM, Move.GATHER) and backward is Move.NONE:
         is_whole = not (crossing.output_varies or crossing.gradient_varies)
         if not is_whole and (crossing.input_varies or forward is Move.GATHER):
+            if forward is Move.SUM and crossing.output_varies and not crossing.only_moves:
+                return _flawed(flow, flaws.unequal_results(name, site, axis))
             # The gradient may differ only because a sum was left out on its way here.
             cause = flow.if_too_small if axis in flow.inside else None
             if cause is not None and axis in cause.axes:

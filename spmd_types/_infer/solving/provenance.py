@@ -37,6 +37,7 @@ class Numbering(Walker):
         trace.WeightRead: "_weight",
         trace.Arrival: "_arrive",
         trace.Probe: "_sample",
+        trace.Shard: "_shard",
         **dict.fromkeys((trace.FunctionStart, trace.FunctionEnd), "_probe"),
         **dict.fromkeys((trace.BackwardStart, trace.BackwardEnd), "_probe"),
         **dict.fromkeys((trace.Seed, trace.State, trace.NumberRead), "_probe"),
@@ -53,6 +54,8 @@ class Numbering(Walker):
         """By position in the trace, of the tensors that an analysis asks about."""
         self.weights: dict[int, int] = {}
         self.probes: dict[int, int] = {}
+        self.wholes: dict[str, int] = {}
+        """For the weights that FSDP gathers, by name."""
         self._arrivals: Counter[str] = Counter()
         self.arrival_at: dict[int, tuple[str, int]] = {}
         self.gradients: dict[tuple[str, int], int] = {}
@@ -85,6 +88,9 @@ class Numbering(Walker):
     def _probe(self, event: trace.Event) -> None:
         for span in trace.spans_in(event):
             self.numbers[self.position, span] = self._number(span)
+
+    def _shard(self, shard: trace.Shard) -> None:
+        self.wholes[shard.name] = 0 if self._is_in(shard.trusted_over) else self._number(shard.span)
 
     def _sample(self, probe: trace.Probe) -> None:
         self.probes[probe.number] = hash(tuple(map(self._number, probe.spans)))
@@ -151,6 +157,8 @@ class Numbering(Walker):
             named = zlib.crc32(weight.names[0].encode())
             if self._is_in(weight.sharded_over) or weight.names[0] in self._shards:
                 number = hash((named, self.rank))
+            elif weight.names[0] in self.wholes:
+                number = hash((named, self.wholes[weight.names[0]]))
             elif self._is_in(weight.copied_over):
                 number = named
             self.weights[read.weight] = number
@@ -175,6 +183,7 @@ class Equality:
         self._theirs = {x: {n for each in others[x] for n in each.numbers.values()} for x in own}
         self._weights = {x: {n for each in others[x] for n in each.weights.values()} for x in own}
         self._copied: dict[int, frozenset[Axis]] = {}
+        self.unblurred = {name for each in own.values() for name in each.wholes}
         self.blurred = frozenset(axis for axis, each in own.items() if each.gathers_a_mixture)
 
     def varying(self, position: int, *spans: Span) -> frozenset[Axis]:

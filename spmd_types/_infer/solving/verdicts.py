@@ -88,6 +88,7 @@ class StageVerdicts:
             for axis in self._equality.blurred
             for weight in self._backward.arrived
             if self._varies(weight, axis)
+            and self._weights[weight].names[0] not in self._equality.unblurred
             and axis not in self._declared(self._weights[weight].sharded_over)
         )
 
@@ -96,19 +97,28 @@ class StageVerdicts:
         if self._backward.checks_scale:
             sound = {w: update.shares[w] for w, flaw in found.items() if flaw is None}
             found.update(self._other_scales(sound, update.site))
+        unsummed = {axis for each in update.shares.values() for axis in each.pending}
         for weight, flaw in found.items():
+            if flaw and flaw.is_of_factor and flaw.axes <= unsummed:
+                flaw = flaws.behind_another(update.site)
             self._note(weight, flaw or self._backward.of_every_weight)
 
     def _flaw_of(self, weight: int, share: Share, site: Site) -> Flaw | None:
         entry, stages = self._weights[weight], self._axes.stages
-        if share.flaw and share.flaw.code:
+        # A norm differs between ranks whose gradients do.
+        is_effect = share.flaw and share.flaw.is_of_factor and share.flaw.axes <= share.pending
+        if share.flaw and share.flaw.code and not is_effect:
             return share.flaw
         if mixed := share.summed - self._equality.copied_on(weight):
             return share.flaw or flaws.oversummed(site, mixed)
         if stages is not None and stages in share.pending:
             return flaws.unsummed_tie(site, stages)
         if not share.pending:
-            return share.flaw
+            return share.flaw or self._doubt_of_flat(weight, site)
+        if averaging := self._backward.averaged.get(weight):
+            reason = "each rank follows its own gradient, and the weights are averaged here"
+            if share.pending <= self._declared([averaging.group]):
+                return flaws.doubt(reason, averaging.site)
         if share.pending & self._declared(entry.copied_over):
             return flaws.unsummed_dtensor(site, share.pending)
         beside = self._forward.beside.get(weight)
@@ -127,7 +137,14 @@ class StageVerdicts:
                 "spmd.assert_type(weight, {group: spmd.V})",
             )
         is_lone = bool(share.pending & self._summed)
-        return share.blame or flaws.unsummed(site, share.pending, self.trace.wrappers, is_lone)
+        wrapper = "inside DDP" if entry.is_in_ddp else max(self.trace.wrappers, default=None)
+        wrapper = "inside FSDP" if entry.names[0] in self._equality.unblurred else wrapper
+        return share.blame or flaws.unsummed(site, share.pending, wrapper, is_lone)
+
+    def _doubt_of_flat(self, weight: int, site: Site) -> Flaw | None:
+        axes = [axis for axis in self._axes.within_stage if self._varies(weight, axis)]
+        reason = "it is in a flat parameter that differs on {axes}, and may hold copies too"
+        return flaws.doubt(reason, site, axes) if axes and self._weights[weight].names[1:] else None
 
     def _other_scales(self, shares: Mapping[int, Share], site: Site) -> Iterator[tuple[int, Flaw]]:
         within = self._axes.within_stage

@@ -84,6 +84,10 @@ def causes_in(job: TapedJob, judgement: Judgement) -> list[Cause]:
                 for each in alike:
                     each.outcome = Outcome.WRONG
     if judgement.clips_unequally and ailments:
+        # The norms differ because the gradients do.
+        if unsummed := [x for x in ailments if x.symptom is Symptom.UNSUMMED and not x.is_loose]:
+            rest = [each for each in ailments if all(each is not x for x in unsummed)]
+            return [Cause(judgement, unsummed + rest)]
         return [Cause(judgement, [each._replace(symptom=Symptom.CLIPPED) for each in ailments])]
     if ailments and (draw := _mask_out_of_step(job, judgement, ailments[0])):
         return [Cause(judgement, [x._replace(symptom=Symptom.OUT_OF_STEP) for x in ailments], draw)]
@@ -221,6 +225,8 @@ def _culprits(
 
     for mark in sorted(suspects, key=precedence):
         own = [each for copies, each in ailing.items() if copies in behind[mark]]
+        if isinstance(mark, OpEntry):  # A tied weight may come first, and lie on both sides.
+            own.sort(key=lambda each: each.symptom is not Symptom.UNSUMMED)
         if _could_cause(job, judgement, mark, own[0], bool(right)):
             yield mark, behind[mark]
 

@@ -84,7 +84,7 @@ class Concluder:
             diagnostics,
             verdict,
             job.rounds.aligned,
-            None if is_all_wrong else self._multiples.in_words(),
+            None if is_all_wrong or self._averaged else self._multiples.in_words(),
             accounts.precision(),
             self._intakes,
             self._losses,

@@ -142,8 +142,9 @@ def _by_function(job: TapedJob, cause: Cause, end: FunctionEnd) -> Explanation:
     else:
         notes.append("its forward makes a collective, and its backward makes none")
         advice = (
-            f"the ranks use its output differently, so `{end.name}.backward` must sum or gather "
-            "their\ngradients; or else what uses the output must sum them first"
+            "if the ranks should compute the same from its output, look for batches that differ,\n"
+            "a sum that forward lacks, or a later layer whose input's gradient is not summed;\n"
+            f"if they use it differently, `{end.name}.backward` must sum or gather their gradients"
         )
     return Explanation(notes, advice, site)
 
@@ -234,11 +235,13 @@ class _Reduction(NamedTuple):
 def _reduction(cause: Cause, ailment: Ailment) -> _Reduction:
     """Whether a sum or a mean of what the copies get has the multiple that the others get."""
     multiple = cause.judgement.multiple
-    factors = [each.fit.factor / (each.scaling or 1) for each in ailment.comparisons]
-    count = len(ailment.comparisons[0].copies.ranks) / max(len(ailment.summed_over), 1)
-    is_whole = all(each.piece.here == slice(None) for each in ailment.comparisons)
-    mean = statistics.fmean(factors)
-    if multiple and is_whole and abs(mean * count / multiple - 1) < abs(mean / multiple - 1):
+    comparisons = ailment.comparisons
+    count = len(comparisons[0].copies.ranks) / max(len(ailment.summed_over), 1)
+    # Only if the ranks that are left to join hold the same part can their shares be compared.
+    are_side_by_side = len(comparisons) >= count * len({str(x.piece.there) for x in comparisons})
+    along = sum(each.fit.gt / (each.scaling or 1) for each in comparisons)
+    mean = along / (sum(each.fit.tt for each in comparisons) or 1)
+    if multiple and are_side_by_side and abs(mean * count - multiple) < abs(mean - multiple):
         return _Reduction("sum", "")
     return _Reduction("average", '"avg"')
 
@@ -324,7 +327,11 @@ def _clipped(job: TapedJob, cause: Cause) -> Explanation:
     notes = [f"the ranks clip by different factors, {factors}: each goes by a norm of its own"]
     fits = (each.fit for ailment in cause.ailments for each in ailment.comparisons)
     if any(each.tt and each.distance(each.factor) > 10 * TOLERANCE for each in fits):
-        return Explanation(notes, "reduce the gradients first, and clip afterwards", entry.site)
+        advice = (
+            "reduce the gradients first, and clip afterwards; if clipping already comes last,\n"
+            "look for a reduction that is missing, as after a last backward under no_sync()"
+        )
+        return Explanation(notes, advice, entry.site)
     advice = (
         "all-reduce the squared norms of the shards, counting each copy once, and clip by the total"
     )
