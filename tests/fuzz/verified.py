@@ -5,6 +5,7 @@ Each is written to its end, mistakes and all, and runs on real ranks. Odd seeds 
 
 import argparse
 import collections
+import gc
 import random
 import sys
 import traceback
@@ -83,6 +84,7 @@ def _tape_all(mesh, cases, folder):
         for name, axes in groups_of(sizes).items()
     }
     failures = {}
+    gc.freeze()  # The heap is searched for each parameter's name.
     for case in cases:
         try:
             taped_step(
@@ -93,6 +95,7 @@ def _tape_all(mesh, cases, folder):
             )
         except Exception as error:
             failures[case.seed] = "".join(traceback.format_exception(error, limit=-8))
+    gc.unfreeze()
     for group in groups.values():  # Each has threads of its own.
         dist.destroy_process_group(group)
     return failures
