@@ -29,8 +29,13 @@ class Block(nn.Module):
         return x + checkpoint(self.mlp, x, use_reentrant=False)
 
 
+class Head(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.to(self.weight.dtype))
+
+
 with torch.device("meta"):
-    model = nn.Sequential(nn.Embedding(64, 32), Block(), Block(), nn.Linear(32, 64))
+    model = nn.Sequential(nn.Embedding(64, 32), Block(), Block(), Head(32, 64))
 policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, output_dtype=torch.float32)
 for block in model[1:3]:
     fully_shard(block, mp_policy=policy)
