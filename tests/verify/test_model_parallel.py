@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from spmd_types import R, assert_type
 from tests.verify.steps import (
     TP,
     Block,
@@ -272,3 +273,17 @@ def test_the_advice_on_a_norm_within_each_head_is_right_under_fsdp():
 
     finds(611, step, False, mesh={"dp": 2, "tp": 2}, wrong="2.weight", says="sum its gradient")
     passes(step, True, mesh={"dp": 2, "tp": 2})
+
+
+def test_a_weight_that_is_declared_a_copy_stays_one_when_it_is_gathered():
+    def step(mesh):
+        model = mlp()
+        weight = assert_type(model[0].weight, {mesh.get_group(): R})
+
+        def loss(x):
+            whole = torch.cat(differentiable.all_gather(weight))
+            return loss_of(F.linear(x, whole) * torch.arange(16))
+
+        train(model, lambda: average([weight]), loss=loss, optimizer=torch.optim.SGD([weight]))
+
+    passes(step)

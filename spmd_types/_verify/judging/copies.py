@@ -141,7 +141,8 @@ class CopyFinder:
         """Which shard it is, as far as values do not tell, and whether that is certain."""
         entry, rank = self._weights[weight], weight.rank
         usage = self._usages.get(weight, Usage())
-        declared = [*entry.sharded_over, *filter(None, [usage.gathered_over])]
+        gathered = None if usage.gathered_over in entry.copied_over else usage.gathered_over
+        declared = [*entry.sharded_over, *filter(None, [gathered])]
         if declared or entry.copied_over:
             position = tuple(group.index(rank) for group in declared if rank in group)
             return position, bool(entry.sharded_over or entry.copied_over)
