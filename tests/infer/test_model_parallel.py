@@ -42,7 +42,7 @@ def test_checkpoints_hide_nothing(reentrant):
     ("fault", "says", "at"),
     [
         ("no sum", "over `tp` in `Enter.backward`", "def backward"),
-        ("no Function", "pass the input through a Function", "def backward"),
+        ("no Function", "pass the input through a Function", "Leave.apply"),
         ("extra sum", "do not sum the gradient in `Leave.backward`", "def backward"),
     ],
 )

@@ -299,7 +299,7 @@ class Backward(Walker):
             is_local = forward is backward is Move.NONE
             where = site if is_local else site or call.start.site
             facts = axis in inputs, axis in outputs, axis in gradients, axis in results, only_moves
-            own = power * (axis in recounted), gives_scalar
+            own = power * (axis in recounted), gives_scalar, call.start.site
             crossing = Crossing(call.start.name, where, axis, forward, backward, *facts, *own)
             flow = crossed(flow, crossing)
         factor = math.prod(x.factor for x in after) / math.prod(x.factor for x in before)

@@ -70,8 +70,8 @@ def unequal_results(name: str, site: Site, axis: Axis) -> Flaw:
 def never_summed(name: str | None, site: Site, axis: Axis) -> Flaw:
     if name is None:
         return _wrong(
-            "the ranks of {axes} apply their shards to one input before this, and nothing sums "
-            "their shares of that input's gradient",
+            "in the layers that end here, the ranks of {axes} apply their shards to one input, "
+            "and nothing sums their shares of that input's gradient",
             "pass the input through a Function that returns it as it is, and whose backward\n"
             "all-reduces the gradient over {axes}",
             site,

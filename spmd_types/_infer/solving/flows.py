@@ -129,6 +129,7 @@ class Crossing(NamedTuple):
     only_moves: bool
     recounts: int
     gives_scalar: bool
+    applied_at: Site
 
 
 def crossed(flow: Flow, crossing: Crossing) -> Flow:
@@ -163,7 +164,8 @@ def crossed(flow: Flow, crossing: Crossing) -> Flow:
                 return _flawed(flow, cause)
             return _flawed(flow, flaws.keeps_own_share(name, site, axis))
         # A term of the loss that is summed so may be meant to count once.
-        blame = None if crossing.gives_scalar else flaws.never_summed(None, site, axis)
+        lacking = flaws.never_summed(None, crossing.applied_at, axis)
+        blame = None if crossing.gives_scalar else lacking
         scale, inside = flow.scale / axis.size, flow.inside | {axis}
         return flow._replace(scale=scale, inside=inside, if_too_small=blame)
     is_dual = (
