@@ -254,10 +254,10 @@ def spans_in(event: Event) -> Iterator[Span]:
 
 
 @contextlib.contextmanager
-def fewer_collections() -> Iterator[None]:
-    """While traces are written or read. Each full collection walks their millions of tuples."""
+def fewer_collections(allocations: int) -> Iterator[None]:
+    """One after this many, or none for 0. Each walks the many tuples of a trace."""
     before = gc.get_threshold()
-    gc.set_threshold(100_000)
+    gc.set_threshold(allocations)
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ from unittest import mock
 from spmd_types import I, P, R, V
 from spmd_types._checker import memo
 from spmd_types._core.diagnostics.errors import Conflict
+from spmd_types._core.rules.raw import raw_result
 from tests.fuzz.verdicts import try_seed
 
 
@@ -112,15 +113,20 @@ def mutated(name):
     target, broken = MUTANTS[name]
     patch = mock.patch(f"spmd_types.{target}", lambda *args, **kw: broken(real, *args, **kw))
     real = getattr(patch.getter(), patch.attribute)
-    memo._forget()
+    _forget()
     try:
         with patch:
             yield
     finally:
-        memo._forget()
+        _forget()
 
 
 def expose(name, seeds):
     """The first of `seeds` whose program shows that the mutant is unsound, or None."""
     with mutated(name):
         return next((seed for seed in seeds if try_seed(seed).outcome == "unsound"), None)
+
+
+def _forget():
+    memo._forget()
+    raw_result.cache_clear()

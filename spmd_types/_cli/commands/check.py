@@ -132,7 +132,7 @@ def main(options: argparse.Namespace) -> int:
     report, recording = Report(options), _recording(options, specs)
     runs: list[Checked] = []
     for name, spec in specs.items():
-        with fewer_collections():
+        with fewer_collections(0):  # This process only gathers what the ranks send.
             runs.append(_check(name, spec, report, recording, infers=not options.no_infer))
         if any(replay.was_interrupted for replay in runs[-1].replays):
             break

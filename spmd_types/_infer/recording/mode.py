@@ -89,13 +89,14 @@ class TracingMode(KernelMode):
             return result
         try:
             with DisableDispatch():
-                self._record(func, args, kwargs, result)
+                self._record(func, traits, args, kwargs, result)
         except Exception as error:
             writer.fail(error)
         return result
 
-    def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        traits = traits_of(func)
+    def _record(
+        self, func: Any, traits: Traits, args: Sequence[Any], kwargs: dict[str, Any], result: Any
+    ) -> None:
         keep_versions(traits, args, kwargs)
         tensors, results = tensors_in((*args, *kwargs.values())), tensors_in(result)
         if any(each.is_meta for each in (*tensors[:1], *results)):

@@ -103,7 +103,7 @@ class Tracer(Observer):
                     self._numbers.note_use(Use.RATE, metrics)
             return original(scheduler, metrics, *args, **kw)
 
-        self._installed.enter_context(trace.fewer_collections())
+        self._installed.enter_context(trace.fewer_collections(100_000))
         self._installed.enter_context(patches.applied())
         self._mode.install()
         self._traced.callback(self._mode.remove)

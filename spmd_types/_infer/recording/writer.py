@@ -40,6 +40,8 @@ class Notes(Transient):
     is_state: bool = False
     is_blank: bool = False
     """Whether it was allocated, and no op has filled it."""
+    last: tuple[object, Span] | None = None
+    """Its last span, which events share so that the trace is smaller."""
 
 
 class TraceWriter:
@@ -98,7 +100,10 @@ class TraceWriter:
         if tensor.layout is not torch.strided:
             raise TypeError("it is sparse")
         place = _place(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.itemsize)
-        return Span(self.notes(tensor, is_new=is_new).number, *place)
+        notes = self.notes(tensor, is_new=is_new)
+        if notes.last is None or notes.last[0] is not place:
+            notes.last = place, Span(notes.number, *place)
+        return notes.last[1]
 
 
 @functools.lru_cache(maxsize=1 << 12)

@@ -33,7 +33,10 @@ class Memory(Generic[_Cell]):
 
     def write(self, span: Span, cell: _Cell | None) -> None:
         """All between its ends. None stands for nothing of interest."""
-        self._replace(span, [] if cell is None else [(span.start, span.end, cell)])
+        if span.storage in self._segments:
+            self._replace(span, [] if cell is None else [(span.start, span.end, cell)])
+        elif cell is not None and span.start != span.end:
+            self._segments[span.storage] = [(span.start, span.end, cell)]
 
     def move(self, source: Span, target: Span, change: Callable[[_Cell, int], _Cell]) -> bool:
         """Part by part, if the two are laid out alike. `change` is told how far each has moved."""
@@ -42,12 +45,16 @@ class Memory(Generic[_Cell]):
         if not is_alike or count * target.itemsize != target.end - target.start:
             return False
 
+        shift = target.start // target.itemsize - source.start // source.itemsize
+        found = self.segments(source)
+        if len(found) == 1 and found[0][0] <= source.start and source.end <= found[0][1]:
+            self.write(target, change(found[0][2], shift))
+            return True
+
         def place(at: int) -> int:
             inside = min(max(at, source.start), source.end) - source.start
             return target.start + inside // source.itemsize * target.itemsize
 
-        shift = target.start // target.itemsize - source.start // source.itemsize
-        found = self.segments(source)
         self._replace(target, [(place(a), place(b), change(cell, shift)) for a, b, cell in found])
         return True
 
@@ -58,6 +65,9 @@ class Memory(Generic[_Cell]):
         if not own:
             if new:
                 self._segments[span.storage] = new
+            return
+        if start <= own[0][0] and own[-1][1] <= end:
+            own[:] = new
             return
         first, last = (
             bisect.bisect_right(own, start, key=_end),

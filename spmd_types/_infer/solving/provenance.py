@@ -10,7 +10,7 @@ from __future__ import annotations
 import zlib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Final, NamedTuple
 
 from ..._core.distributed_calls import POINT_TO_POINT, REPLICATING, Kind
 from .. import trace
@@ -18,6 +18,8 @@ from ..trace import Collective, Effect, Op, Span, Trace
 from .axes import Axes, Axis
 from .memory import Memory
 from .walk import Walker, walk_together
+
+_DRAWS: Final = (Effect.DRAW, Effect.MASK)
 
 
 class _Value(NamedTuple):
@@ -81,6 +83,8 @@ class Numbering(Walker):
 
     def _move(self, source: Span, target: Span, key: int) -> bool:
         def change(value: _Value, shift: int) -> _Value:
+            if not (key or shift or value.strided):
+                return value
             return _Value(hash((value.number, key)) if key else value.number, value.origin + shift)
 
         return self._memory.move(source, target, change)
@@ -107,14 +111,14 @@ class Numbering(Walker):
         effect, reads, writes = op.effect, op.reads, op.writes
         if effect is Effect.COPY and self._move(reads[0], writes[0], 0):
             return
-        numbers = [self._number(each) for each in reads]
+        numbers = list(map(self._number, reads))
         if effect is Effect.SCALE:
             self.numbers.update(((self.position, x), self._number(x)) for x in reads[1:])
             if self._move(reads[0], writes[0], hash((op.key, *numbers[1:])) or 1):
                 return
         for at, span in enumerate(writes):
             self._write(span, hash((op.key, at, *numbers)))
-        if effect in (Effect.DRAW, Effect.MASK):
+        if effect in _DRAWS:
             self.numbers[self.position, writes[0]] = op.key
 
     def _collective(self, call: Collective) -> None:

@@ -41,15 +41,19 @@ def walk_together(walkers: Sequence[Walker]) -> None:
         }
         for position, event in enumerate(walker.trace.events):
             walker.position = position
-            sender, receivers = _ends(event, ranks) if len(ranks) > 1 else (None, ())
-            if isinstance(event, Collective) and walker.rank in receivers and sender is not None:
+            if len(ranks) == 1 or type(event) is not Collective:
+                if handler := handlers.get(type(event)):
+                    handler(event)
+                continue
+            sender, receivers = _ends(event, ranks)
+            if walker.rank in receivers and sender is not None:
                 channel = channels[sender, walker.rank]
                 while not (channel or is_stuck):
                     yield walker.position
                 is_stuck = is_stuck and bool(channel)
                 walker.receive(event, channel.popleft() if channel else None)
                 continue
-            if isinstance(event, Collective) and sender == walker.rank:
+            if sender == walker.rank:
                 for receiver in receivers:
                     channels[sender, receiver].append(walker.sent(event))
             elif handler := handlers.get(type(event)):
@@ -62,9 +66,9 @@ def walk_together(walkers: Sequence[Walker]) -> None:
         is_stuck = running == before
 
 
-def _ends(event: Event, ranks: set[int]) -> tuple[int | None, Sequence[int]]:
+def _ends(event: Collective, ranks: set[int]) -> tuple[int | None, Sequence[int]]:
     """The sender and the receivers, if it goes from one of these ranks to others of them."""
-    if type(event) is not Collective or not ranks.issuperset(event.group):
+    if not ranks.issuperset(event.group):
         return None, ()
     if event.kind in (Kind.SEND, Kind.RECV):
         return event.group[0], event.group[1:]

@@ -30,7 +30,9 @@ class EngineWithThread:
         is_traced = bindings._are_functorch_transforms_active() or bindings._get_dispatch_mode(
             bindings._TorchDispatchModeKey.FAKE
         )
-        if is_traced or not self._busy.acquire(blocking=False):
+        seeds = [each for each in (args[1] if args[1:] else ()) if each is not None]
+        is_batched = any(map(bindings._functorch.is_legacy_batchedtensor, seeds))
+        if is_traced or is_batched or not self._busy.acquire(blocking=False):
             return self._engine.run_backward(*args, **kwargs)
         self._call = call = {"thread": threading.get_ident(), "args": args, "kwargs": kwargs}
         try:
