@@ -1,5 +1,7 @@
 """`check` on examples/llama_405b.py, whole, against `python -c "import torch"`.
 
+Last comes the same script with its annotations stripped, so that its types are inferred.
+
     python benchmarks/startup.py [ROUNDS]
 
 The commands take turns. Ranks overlap, so wall time depends on how many cores are idle.
@@ -7,13 +9,17 @@ The commands take turns. Ranks overlap, so wall time depends on how many cores a
 
 import os
 import resource
+import runpy
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "llama_405b.py"
+PLAIN = Path(__file__).parents[1] / "tests" / "infer" / "plain.py"
 CHECK = ["-m", "spmd_types", "check", "--world-size", "16384"]
 COMMANDS = {
     "import torch": ["-c", "import torch"],
@@ -35,13 +41,18 @@ def timed(arguments):
 
 
 def main(rounds=3):
-    runs = [[timed(each) for each in COMMANDS.values()] for _ in range(rounds)]
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(PLAIN, folder)
+        script = Path(folder, "train.py")
+        script.write_text(runpy.run_path(PLAIN)["stripped"](EXAMPLE.read_text()))
+        commands = {**COMMANDS, "check, stripped": [*CHECK, script]}
+        runs = [[timed(each) for each in commands.values()] for _ in range(rounds)]
     medians = [
         [statistics.median(kind) for kind in zip(*each, strict=True)]
         for each in zip(*runs, strict=True)
     ]
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
-    for name, (wall, cpu) in zip(COMMANDS, medians, strict=True):
+    for name, (wall, cpu) in zip(commands, medians, strict=True):
         base_wall, base_cpu = medians[0]
         print(f"{name}: wall {wall:.1f} s, {wall / base_wall:.1f}x", end="; ")
         print(f"CPU {cpu:.1f} s, {cpu / base_cpu:.1f}x")
