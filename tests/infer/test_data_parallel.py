@@ -313,3 +313,28 @@ def test_weights_that_are_averaged_in_place_of_gradients():
                 dist.all_reduce(each.data, dist.ReduceOp.AVG)
 
     doubts(step, says="the weights are averaged here", unknown=ALL)
+
+
+def test_weights_whose_masters_are_on_other_ranks_are_counted():
+    def step(mesh, summed):
+        parameters = list((model := mlp()).parameters())
+        halves = parameters[:2], parameters[2:]
+        own = halves[dist.get_rank()]
+        master = nn.utils.parameters_to_vector(own).detach().requires_grad_()
+        optimizer = torch.optim.SGD([master])
+        for x in batches():
+            loss_of(model(x)).backward()
+            average(parameters[:summed])
+            master.grad = torch.cat([each.grad.flatten() for each in own])
+            optimizer.step()
+            model.zero_grad()
+            for each, part in zip(
+                own, master.detach().split([x.numel() for x in own]), strict=True
+            ):
+                each.data.copy_(part.view_as(each))
+            for owner, half in enumerate(halves):
+                for each in half:
+                    dist.broadcast(each.data, owner)
+
+    assert named(passes(step, 4), "VERIFIED") == set(ALL.split())
+    doubts(step, 3, says="neither reduces", unknown="2.bias")

@@ -80,6 +80,10 @@ class Backward(Walker):
         self.of_every_weight: Flaw | None = None
         self.updates: list[Update] = []
         self.arrived: set[int] = set()
+        self.reduced: dict[int, Share] = {}
+        """Each weight's gradient, after its last reduction."""
+        self.updates_masters = False
+        """Whether an optimizer holds tensors that stand for weights, or for parts of them."""
         self.averaged: dict[int, Collective] = {}
         """The weights themselves, as in local SGD."""
         self.scattered: set[Axis] = set()
@@ -222,7 +226,9 @@ class Backward(Walker):
                 shares = {w: x._replace(flaw=x.flaw or doubt) for w, x in flow.shares.items()}
                 flow = flow._replace(shares=shares) if call.kind in REDUCING else flow
             if flow.shares:
-                return flow._replace(shares={w: reduced(x) for w, x in flow.shares.items()})
+                shares = {weight: reduced(each) for weight, each in flow.shares.items()}
+                self.reduced.update(shares if call.kind in REDUCING else {})
+                return flow._replace(shares=shares)
             return flow._replace(passed=(*flow.passed, call)) if axes else flow
 
         return change
@@ -336,6 +342,7 @@ class Backward(Walker):
         for held in step.held:
             own = self._read([held.gradient] if held.gradient else [])
             bare += [held] * (not (own and own.shares))
+            self.updates_masters |= bool(own and own.shares and held.weight is held.name is None)
             # A flat buffer has lent it the others' shares too.
             for weight, share in own.shares.items() if own else ():
                 if held.name in self.trace.weights[weight].names:

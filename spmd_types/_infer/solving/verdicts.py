@@ -26,6 +26,7 @@ class StageVerdicts:
         self._summed = {x for u in backward.updates for s in u.shares.values() for x in s.summed}
         for update in backward.updates:
             self._judge(update)
+        self._judge_other_ranks_parts()
         self._find_cuts()
         self._find_partings()
         for update in backward.updates:
@@ -102,6 +103,18 @@ class StageVerdicts:
             if flaw and flaw.is_of_factor and flaw.axes <= unsummed:
                 flaw = flaws.behind_another(update.site)
             self._note(weight, flaw or self._backward.of_every_weight)
+
+    def _judge_other_ranks_parts(self) -> None:
+        """Under ZeRO, this rank reduces the gradients of weights that other ranks update."""
+        backward = self._backward
+        rest = backward.arrived.difference(*(each.shares for each in backward.updates))
+        if backward.updates_masters and backward.updates and rest & backward.reduced.keys():
+            site = backward.updates[0].site
+            lost = flaws.doubt("this rank neither reduces its gradient nor updates it", site)
+            for weight in sorted(rest):
+                share = backward.reduced.get(weight)
+                flaw = self._flaw_of(weight, share, site) if share else lost
+                self._note(weight, flaw or backward.of_every_weight)
 
     def _flaw_of(self, weight: int, share: Share, site: Site) -> Flaw | None:
         entry, stages = self._weights[weight], self._axes.stages
