@@ -44,7 +44,7 @@ def main(rounds=3):
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(PLAIN, folder)
         script = Path(folder, "train.py")
-        script.write_text(runpy.run_path(PLAIN)["stripped"](EXAMPLE.read_text()))
+        script.write_text(runpy.run_path(str(PLAIN))["stripped"](EXAMPLE.read_text()))
         commands = {**COMMANDS, "check, stripped": [*CHECK, script]}
         runs = [[timed(each) for each in commands.values()] for _ in range(rounds)]
     medians = [
