@@ -63,3 +63,22 @@ def cli(tmp_path, monkeypatch, capfd):
         return Ran(status, *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture
+def own_optimizers(monkeypatch):
+    """Hide those that other tests have left alive, for which a first step would wait."""
+    from torch.optim import Optimizer
+
+    from spmd_types._checker.schedule import schedule
+
+    made, make, find = set(), Optimizer.__init__, schedule.live_objects
+
+    def note(optimizer, *args, **kwargs):
+        made.add(id(optimizer))
+        make(optimizer, *args, **kwargs)
+
+    monkeypatch.setattr(Optimizer, "__init__", note)
+    monkeypatch.setattr(
+        schedule, "live_objects", lambda cls: [x for x in find(cls) if id(x) in made]
+    )

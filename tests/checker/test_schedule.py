@@ -20,7 +20,7 @@ from spmd_types._core.diagnostics.findings import Summary
 from spmd_types.testing import fake_mesh
 from tests.helpers import refused
 
-pytestmark = pytest.mark.usefixtures("dp")
+pytestmark = pytest.mark.usefixtures("dp", "own_optimizers")
 
 
 @pytest.fixture

@@ -162,6 +162,7 @@ def test_a_capture_that_was_not_checked_leaves_all_unknown(trainer, is_paused):
 
 
 @pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.usefixtures("own_optimizers")
 def test_coming_back_to_a_graph_raises_no_false_alarm(trainer, steps):
     with spmd.typecheck("permissive", on_error="collect", steps=steps, every=2) as found:
         for _ in range(2):
@@ -199,6 +200,7 @@ def test_checking_may_end_during_a_capture(trainer):
     assert not hasattr(torch.cuda.CUDAGraph.replay, "__wrapped__")
 
 
+@pytest.mark.usefixtures("own_optimizers")
 def test_checking_does_not_leave_during_a_capture(trainer):
     with spmd.typecheck(on_error="collect", steps=2) as found:
         trainer.warm_up()

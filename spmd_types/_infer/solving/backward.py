@@ -342,7 +342,8 @@ class Backward(Walker):
         for held in step.held:
             own = self._read([held.gradient] if held.gradient else [])
             bare += [held] * (not (own and own.shares))
-            self.updates_masters |= bool(own and own.shares and held.weight is held.name is None)
+            if own and own.shares and held.weight is None and held.name is None:
+                self.updates_masters = True
             # A flat buffer has lent it the others' shares too.
             for weight, share in own.shares.items() if own else ():
                 if held.name in self.trace.weights[weight].names:

@@ -213,7 +213,7 @@ def test_a_pipeline_schedule(core, gpt, world, rank, monkeypatch):
 
 
 @pytest.mark.parametrize("is_bound_early", [False, True])
-def test_checking_some_steps_of_a_chained_optimizer(build, is_bound_early):
+def test_checking_some_steps_of_a_chained_optimizer(build, own_optimizers, is_bound_early):
     """A `step` that was bound before checking began hides its end, so checking stays longer."""
     flags, checked = f"{MOE} --ep 2 --dispatcher alltoall --optimizer distributed", []
     step = build(flags) if is_bound_early else None
