@@ -17,7 +17,6 @@ from .judging.messages import finding
 from .judging.reference import Examined, NotComparable, compare_with_reference
 
 DEFAULT_TAPE_GIB: Final = 16.0
-_AMBIGUOUS: Final = (Code.EQUAL_START.id, Code.UNRELATED_WEIGHTS.id)
 _TYPE_LAYERS: Final = (Layer.LOCAL_RULES, Layer.GRADIENTS, Layer.GLOBAL_RULES, Layer.FUNCTIONS)
 
 
@@ -34,13 +33,6 @@ def examine(
 
 def has_errors(conclusion: Conclusion) -> bool:
     return any(each.severity == "error" for each in conclusion.diagnostics)
-
-
-def is_proven(conclusion: Conclusion) -> bool:
-    """Whether a profile may be taken from the run. Equal shards would pass for copies."""
-    verdict = conclusion.verdict
-    is_ambiguous = any(each.code in _AMBIGUOUS for each in conclusion.diagnostics)
-    return 0 < verdict.count(Standing.VERIFIED) == len(verdict.parameters) and not is_ambiguous
 
 
 def not_compared(conclusion: Conclusion, reason: str, advice: str) -> Conclusion:

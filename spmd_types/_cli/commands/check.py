@@ -38,7 +38,7 @@ from ..scripts import (
     unless_interrupted,
 )
 from ..usage import UsageError, suggestion
-from .profile import Recording, applying
+from .profile import Recording, applying, is_proven
 
 DEFAULT_STEPS: Final = 2
 MOST_RANKS: Final = 2**20
@@ -51,7 +51,6 @@ _FOUND_BY_TYPES: Final = (
     Layer.GLOBAL_RULES,
     Layer.FUNCTIONS,
 )
-_TWO_READINGS: Final = (Code.EQUAL_START.id, Code.UNRELATED_WEIGHTS.id)
 _ONLY_WHEN_STRICT: Final = (Code.MISSING_TYPE, Code.UNDECLARED_FUNCTION, Code.UNDECLARED_HOOK)
 
 
@@ -138,6 +137,7 @@ def main(options: argparse.Namespace) -> int:
             break
     replays = [replay for run in runs for replay in run.replays]
     diagnostics, summary = _merge_runs(runs)
+    parameters = _parameters_of(runs)
     status = finish(
         diagnostics,
         CheckSummary(
@@ -152,13 +152,10 @@ def main(options: argparse.Namespace) -> int:
         could_find=lambda code, lines: any(_could_find(run, code, lines) for run in runs),
         failed=any(replay.failure for replay in replays),
         cut_short=not all(replay.finished for replay in replays),
-        verdict=_parameters_of(runs),
+        verdict=parameters,
         publish=report.write,
     )
-    counts = _parameters_of(runs).counts()
-    has_two_readings = any(each.code in _TWO_READINGS for each in diagnostics)
-    is_proven = counts["verified"] == counts["trained"] and not has_two_readings
-    recording.save(has_passed=not status and is_proven)
+    recording.save(has_passed=not status and is_proven(parameters, diagnostics))
     return unless_interrupted(status, replays)
 
 

@@ -6,11 +6,12 @@ import argparse
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Final
 
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
+from ..._core.diagnostics.verdict import Verdict
 from ..._output.escaping import printable, printable_lines
 from ..._output.formats import counted
 from ..._profiles import applier_for, files
@@ -21,6 +22,7 @@ from ..._script.records import Results, ScriptSpec
 from ..usage import EXIT_CLEAN, EXIT_FINDINGS, UsageError
 
 _TRACE: Final = "trace"
+_AMBIGUOUS: Final = (Code.EQUAL_START.id, Code.UNRELATED_WEIGHTS.id)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,6 +59,12 @@ def applying(file: str | None) -> Mapping[str, Callable[[], Any]]:
     """What makes each rank apply the profile in `file`."""
     with as_usage_errors():
         return {} if file is None else {"profile": functools.partial(applier_for, files.load(file))}
+
+
+def is_proven(verdict: Verdict, diagnostics: Iterable[Diagnostic]) -> bool:
+    """Whether a profile may be taken from the run. Equal shards would pass for copies."""
+    is_ambiguous = any(each.code in _AMBIGUOUS for each in diagnostics)
+    return 0 < verdict.verified == verdict.trained and not is_ambiguous
 
 
 class Recording:

@@ -147,7 +147,8 @@ def main(options: argparse.Namespace) -> int:
         verdict=verdict,
         keep=is_news,
     )
-    recording.save(has_passed=not status and examination.is_proven(conclusion))
+    is_proven = profile.is_proven(conclusion.verdict, conclusion.diagnostics)
+    recording.save(has_passed=not status and is_proven)
     return status
 
 

@@ -95,8 +95,7 @@ class TraceWriter:
             each.__dict__[TRACE_NOTES] = base.__dict__[TRACE_NOTES]
 
     def span(self, tensor: Tensor, *, is_new: bool = False) -> Span:
-        if type(tensor) is not Tensor:
-            tensor = local_part(tensor)
+        tensor = local_part(tensor)
         if tensor.layout is not torch.strided:
             raise TypeError("it is sparse")
         place = _place(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.itemsize)

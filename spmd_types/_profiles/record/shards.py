@@ -7,6 +7,7 @@ that line up with it. In order of weight, the evidence is:
 - slices that follow each other from rank to rank, as in `whole.chunk(n, 1)[rank]`;
 - a collective that joins or divides the dim;
 - an op that sums over the dim, with a collective that completes the sum;
+- a dim of one element beside a longer one that is sharded, as a lone key head is;
 - that dim 0 of a model's input is the only one that its ops could take in pieces.
 """
 
