@@ -5,6 +5,7 @@ import math
 import runpy
 import textwrap
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -95,20 +96,41 @@ def seen(command, script, axes):
     return report
 
 
+def gloo_is_busy():
+    """Whether one of its workers runs or waits for a core, as far as the system tells."""
+    return any(
+        "(pt_gloo_runloop) R" in f.read_text() for f in Path("/proc/self/task").glob("*/stat")
+    )
+
+
+def then_let_gloo_finish(function):
+    """The profiler misses what gloo's threads free, so they must never hold a last reference."""
+
+    def patient(*args, **kwargs):
+        result = function(*args, **kwargs)
+        time.sleep(0.02)
+        while gloo_is_busy():
+            time.sleep(0.02)
+        return result
+
+    return patient
+
+
+def broadcast_in_place(group, tensors, bucket_size, source):
+    """DDP's own drops a flat copy in C++, at once, so gloo's thread may be the one to free it."""
+    for tensor in tensors:
+        dist.broadcast(tensor, source, group)
+
+
 def allocator_peak(mesh, script):
     """By PyTorch's CPU allocator, with no checker and no dispatch mode."""
     train = runpy.run_path(script)["train"]
-    wait = dist.Work.wait
-
-    def wait_and_yield(*args):
-        """The profiler misses what gloo's thread frees, so let that thread drop its references."""
-        done = wait(*args)
-        time.sleep(0.02)
-        return done
-
     gc.collect()
     with (
-        mock.patch.object(dist.Work, "wait", wait_and_yield),
+        mock.patch.object(dist.Work, "wait", then_let_gloo_finish(dist.Work.wait)),
+        mock.patch.object(dist, "_broadcast_coalesced", broadcast_in_place),
+        # DDP waits in C++, as backward ends.
+        mock.patch.object(torch.Tensor, "backward", then_let_gloo_finish(torch.Tensor.backward)),
         spmd.no_typecheck(),
         torch.autograd.profiler.profile(profile_memory=True) as profile,
     ):
