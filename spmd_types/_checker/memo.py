@@ -15,7 +15,7 @@ from .._runtime.scalar import Scalar
 from .._runtime.scope import Scope
 from .._runtime.tags import TYPE
 from .._torch.functorch import requires_grad
-from .._torch.private import in_transform
+from .._torch.private import DisableTorchFunction, in_transform
 
 _MOST_ENTRIES = 1 << 15
 
@@ -132,7 +132,8 @@ def _size_token(size: Any) -> Any:
 
 
 def exact_key(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Any]) -> tuple[Any, ...]:
-    named = (*kwargs, exact_tokens(kwargs.values(), operands)) if kwargs else None
-    tokens = exact_tokens(args, operands)
+    with DisableTorchFunction():  # Each attribute would go through the modes beneath ours.
+        named = (*kwargs, exact_tokens(kwargs.values(), operands)) if kwargs else None
+        tokens = exact_tokens(args, operands)
     hidden = in_transform() and tuple(map(requires_grad, operands))
     return tokens, named, func, torch.is_grad_enabled(), hidden

@@ -56,8 +56,13 @@ def dataless_tensor(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, size: int
 ) -> Tensor:
     """`size` is that of the storage, in bytes."""
-    tensor = torch.empty(0, dtype=dtype, device=CPU)
-    return tensor.set_(dataless_storage(size), 0, shape, strides)
+    return _empty(dtype).new().set_(dataless_storage(size), 0, shape, strides)
+
+
+@functools.cache
+def _empty(dtype: torch.dtype) -> Tensor:
+    """Its `new` takes half the time of `torch.empty`."""
+    return torch.empty(0, dtype=dtype, device=CPU)
 
 
 def is_dataless(tensor: Tensor) -> bool:

@@ -164,12 +164,13 @@ class ParsedCall(NamedTuple):
         return None if rank is None else dist.get_group_rank(self.group, rank)
 
 
-def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
+def backends_of(group: dist.ProcessGroup) -> Mapping[str, str]:
     """The name of its backend for each type of device."""
     return backends_in(distributed_c10d._world.pg_backend_config.get(group, ""))
 
 
-def backends_in(config: str) -> dict[str, str]:
+@functools.cache
+def backends_in(config: str) -> Mapping[str, str]:
     return dict(pair.strip().partition(":")[::2] for pair in config.split(","))
 
 

@@ -92,19 +92,21 @@ class BackwardPass:
     def __init__(self, roots: Sequence[Any]) -> None:
         starts = (_node_of(root) for root in roots)
         self.nodes = list(dict.fromkeys(node for node in starts if node is not None))
-        seen = set(self.nodes)
+        self.edges: dict[Any, list[Any]] = {node: [] for node in self.nodes}
+        """For each node, those to which it sends gradients."""
         for node in self.nodes:
-            for following, _ in node.next_functions:
-                if following is not None and following not in seen:
-                    seen.add(following)
+            self.edges[node] = [each for each, _ in node.next_functions if each is not None]
+            for following in self.edges[node]:
+                if following not in self.edges:
+                    self.edges[following] = []
                     self.nodes.append(following)
         self._consumers: dict[Any, list[Any]] = {}
 
     def consumers_of(self, node: Any) -> list[Any]:
         """The nodes that send a gradient to `node`."""
         if not self._consumers:
-            for consumer in self.nodes:
-                for following, _ in consumer.next_functions:
+            for consumer, edges in self.edges.items():
+                for following in edges:
                     self._consumers.setdefault(following, []).append(consumer)
         return self._consumers.get(node, [])
 
@@ -205,7 +207,7 @@ def _follow_trails(
     scope: Scope, backward: BackwardPass, at_start: Gaps, stack: contextlib.ExitStack
 ) -> None:
     note_versions(scope, (node.variable for node in backward.nodes if type(node) is AccumulateGrad))
-    stack.enter_context(session_of(scope).ledger.following(backward.nodes, at_start))
+    stack.enter_context(session_of(scope).ledger.following(backward.edges, at_start))
 
 
 def _typed_result(scope: Scope, x: Any, grad: Tensor | None) -> Tensor | None:

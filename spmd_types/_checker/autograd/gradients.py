@@ -74,9 +74,10 @@ def current_gradient(leaf: Tensor) -> TensorType | None:
     if grad is None or is_dtensor(grad):
         return None
     typ = memory.type_of(grad)
-    if typ is None or (grad.layout is torch.strided and memory.written_unseen(grad)):
-        return None
-    return settled(grad, typ)
+    with DisableTorchFunction():
+        if typ is None or (grad.layout is torch.strided and memory.written_unseen(grad)):
+            return None
+        return settled(grad, typ)
 
 
 def accumulated(old: TensorType | None, share: TensorType) -> TensorType:

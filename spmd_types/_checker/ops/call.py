@@ -44,7 +44,7 @@ class OpCall:
         self.values = [value for value in found if value is not Unkeyed]
         """The tensors and `Scalar`s among the arguments."""
         self.is_keyed = len(self.values) == len(found)
-        self.is_foreign = self.has_scalars = False
+        self.is_foreign = self.has_scalars = self.was_forgiven = False
         for value in self.values:
             if type(value) is not Tensor:
                 self.is_foreign = self.is_foreign or is_dtensor(value)
@@ -74,7 +74,7 @@ class OpCall:
         plan = self._plan_in(self.scope, outputs, types, replaced, before_running)
         if not plan.conflict:
             return plan
-        conflict = plan.conflict
+        conflict, self.was_forgiven = plan.conflict, True
         receiver = self.args[0] if before_running and self.args else None
         for fallback in FALLBACKS:
             attempt = Attempt(self.scope, self.invocation.op, self.values, types, outputs, receiver)
@@ -138,11 +138,14 @@ class OpCall:
 
     def is_plain(self, plan: Plan) -> bool:
         """Whether every call with the same key comes to the same, with nothing to report."""
+        is_whole = plan.verified and not plan.gap and bool(plan.results[0].axes)
+        return is_whole and self.always_comes_to(plan)
+
+    def always_comes_to(self, plan: Plan) -> bool:
+        """Whether every call with the same key has this plan, and no conflict."""
         session = self.scope.session
         return (
-            plan.verified
-            and not (plan.conflict or plan.gap or self.has_scalars or plan.results[0].is_zero)
-            and bool(plan.results[0].axes)
+            not (plan.conflict or self.has_scalars or plan.results[0].is_zero)
             and self.is_keyed
             and self.scope.memo is self.memo
             and all(

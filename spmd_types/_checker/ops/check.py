@@ -24,6 +24,7 @@ from ..routes import route_for, routes
 from ..verdict.updates import note_write
 from .call import OpCall
 from .gaps import mark_gaps
+from .plan import Plan
 from .results import stamp_new, stamp_views
 from .writes import Writes
 
@@ -115,7 +116,7 @@ class Operation(OpCall):
     """Call `check_writes`, make the call, and give its result to `finish`."""
 
     known: Any
-    """What the memo has for this very call, if that is all that there is to do."""
+    """What the memo has for this very call: a type, `_REWRITE`, or a plan that is not verified."""
     writes: Writes
 
     def check_writes(self) -> None:
@@ -143,6 +144,9 @@ class Operation(OpCall):
     def finish(self, result: Any, shortcut: Any = None) -> None:
         """Record the writes, and type the result."""
         session: Any = self.scope.session
+        if type(self.known) is Plan:
+            self._finish_unverified(self.known, tensors_in(result))
+            return
         if self.known is not None:
             session.findings._ops_checked += 1
             if self.known is not _REWRITE:
@@ -184,6 +188,15 @@ class Operation(OpCall):
                 call = BoundCall(self.invocation.op, self.args, self.kwargs)
                 call.outputs = outputs
                 session.notify(self.scope, "on_op_call", call)
+
+    def _finish_unverified(self, plan: Plan, outputs: Sequence[Tensor]) -> None:
+        given = list(map(id, self.values))
+        for output in outputs:
+            if id(output) not in given and not is_dtensor(output):
+                setattr(output, TYPE, plan.results[0])
+        self.scope.session.count(self.scope, plan)  # type: ignore[union-attr]
+        if torch.is_grad_enabled():
+            mark_gaps(self, plan, outputs, ())
 
     def _note_reads(self, outputs: Sequence[Tensor]) -> None:
         targets = [write.target for write in self.writes.items]

@@ -10,6 +10,7 @@ from ..._core.axis_types import P, R
 from ..._core.tensor_type import EMPTY, Content, TensorType
 from ..._runtime import memory
 from ..._runtime.tags import own_type
+from ..._torch.private import DisableTorchFunction
 from ..operands import is_verified
 from ..verdict import doubts
 from ..verdict.gaps import Gap, mark
@@ -31,7 +32,8 @@ def mark_gaps(
         mark(results, Gap(code=plan.conflict.code.id))
         return
     tensors = [value for value in call.values if isinstance(value, Tensor)]
-    given = (own_type(each) for each in tensors if memory.is_leaf(each))
+    with DisableTorchFunction():
+        given = [own_type(each) for each in tensors if memory.is_leaf(each)]
     is_cause = not all(each and is_verified(scope, each) for each in given)
     known = certain_axes(typ, relying=scope.strict) | _copies_or_varying(typ)
     mark(results, Gap(known=known - guessed), is_cause=is_cause)

@@ -84,9 +84,14 @@ def stamp_new(
     if not call.scope.local and note_positions(call.invocation.op, call.args, call.kwargs, outputs):
         return plan
     typ = plan.results[0]
-    if outs or wrote or any(other is not typ for other in plan.results) or not call.is_plain(plan):
+    if outs or wrote or any(other is not typ for other in plan.results):
         return plan
     is_pending = P in typ.axes.values()
+    if not call.is_plain(plan):
+        # As are most ops of a script that has no types.
+        if not (is_pending or call.was_forgiven) and call.always_comes_to(plan):
+            remember(call.scope, call.key, plan)
+        return plan
     if not is_pending:
         remember(call.scope, call.key, typ)
     if shortcut is not None and plan.coarse and (call.scope.local or _has_plain_strides(call)):

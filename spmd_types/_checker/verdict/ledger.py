@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
 from torch import Tensor
@@ -17,7 +17,7 @@ from ..._runtime.memory import holds_gradient
 from ..._runtime.tags import Transient
 from ..._torch.private import AccumulateGrad, running_node
 from .gaps import Gap, Gaps, add, sighted
-from .trails import Spread, known_trail, trail_of
+from .trails import Edges, Spread, known_trail, trail_of
 
 _REFUSED: Final = "_spmd_refused"
 
@@ -63,14 +63,14 @@ class Ledger:
         self.passes_since_return = 0
 
     @contextlib.contextmanager
-    def following(self, nodes: Sequence[Any], at_start: Gaps) -> Iterator[Spread]:
+    def following(self, edges: Edges, at_start: Gaps) -> Iterator[Spread]:
         outer, caller = self._running[-1] if self._running else None, running_node()
         if outer is None and self.has_updated:
             self.in_step, self.handed_on, self.has_updated = {}, {}, False
         self.passes += 1
         self.passes_since_return += 1
         add(at_start, self.handed_on if outer is None else outer.above(caller))
-        spread = Spread(nodes, at_start)
+        spread = Spread(edges, at_start)
         spread.from_marks()
         self._running.append(spread)
         try:

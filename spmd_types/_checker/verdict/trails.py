@@ -5,8 +5,8 @@ from __future__ import annotations
 import bisect
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any, Final
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Final, TypeAlias
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from .gaps import Gap, Gaps, add, marks_on, sighted, unseen
 
 _TRAIL: Final = "_spmd_trail"
 _serials: Final = itertools.count()
+
+Edges: TypeAlias = Mapping[Any, Sequence[Any]]
+"""Each node of a pass, with those to which it sends gradients."""
 
 
 class Trail(Transient):
@@ -115,10 +118,10 @@ def trails_under(target: Tensor) -> list[Trail]:
 class Spread:
     """Carries the gaps of one pass down its graph, to the trails of its leaves."""
 
-    def __init__(self, nodes: Sequence[Any], everywhere: Gaps) -> None:
-        self._nodes, self._everywhere = nodes, everywhere
+    def __init__(self, edges: Edges, everywhere: Gaps) -> None:
+        self._edges, self._everywhere = edges, everywhere
         self._at: dict[Any, Gaps] = {}
-        self.leaves = {node: node.variable for node in nodes if type(node) is AccumulateGrad}
+        self.leaves = {node: node.variable for node in edges if type(node) is AccumulateGrad}
         self.found: Gaps = dict(everywhere)
         """Every gap of the pass."""
         for leaf in self.leaves.values():
@@ -130,7 +133,7 @@ class Spread:
 
     def from_marks(self) -> None:
         starts: dict[Gap, list[Any]] = {}
-        for node in self._nodes:
+        for node in self._edges:
             if marks := marks_on(node):
                 add(self.found, marks)
                 for gap in marks:
@@ -143,14 +146,14 @@ class Spread:
         """The program may vouch for a kernel by declaring its result, but not for more."""
         if not unseen.stretches:
             return
-        oldest = min((node_number(node) for node in self._nodes), default=0)
+        oldest = min((node_number(node) for node in self._edges), default=0)
         recent = itertools.takewhile(lambda x: x.numbers.stop > oldest, reversed(unseen.stretches))
         stretches = list(recent)[::-1]
         stops = [each.numbers.stop for each in stretches]
-        for node in self._nodes if stretches else ():
+        for node in self._edges if stretches else ():
             at = bisect.bisect_right(stops, number := node_number(node))
             if at < len(stops) and number in (stretch := stretches[at]).numbers:
-                read = [each for each, _ in node.next_functions if each in self.leaves]
+                read = [each for each in self._edges[node] if each in self.leaves]
                 if starts := [node] if stretch.communicates else read:
                     gap = Gap(doubts.UNSEEN_FORWARD)
                     self.down_from(starts, sighted(gap, location=stretch.location))
@@ -166,7 +169,7 @@ class Spread:
             node = waiting.pop()
             if node is not None and not gaps.keys() <= self._at.setdefault(node, {}).keys():
                 add(self._at[node], gaps)
-                waiting += [following for following, _ in node.next_functions]
+                waiting += self._edges.get(node) or [each for each, _ in node.next_functions]
                 if node in self.leaves:
                     add(trail_of(self.leaves[node]).gaps, gaps)
 

@@ -30,10 +30,10 @@ from ..._verify.recording.gradients import items_of
 from ..._verify.recording.kernels import COPIES, Traits, keep_versions, traits_of
 from ..._verify.recording.routes import leaves_behind
 from ..._verify.recording.writer import local_part
-from ..trace import Collective, Divisor, Effect, Op, Use
+from ..trace import Collective, Divisor, Effect, Op, Site, Use
 from .numbers import Numbers
 from .weights import Weights
-from .writer import MOST_EVENTS, TraceWriter
+from .writer import MOST_EVENTS, Notes, TraceWriter
 
 _OVERWRITING: Final = frozenset({"zero", "fill", "normal", "uniform", "random", "exponential"})
 _SELECTING: Final = frozenset({"index", "index_select", "gather", "embedding"})
@@ -99,8 +99,9 @@ class TracingMode(KernelMode):
     ) -> None:
         keep_versions(traits, args, kwargs)
         tensors, results = tensors_in((*args, *kwargs.values())), tensors_in(result)
-        if any(each.is_meta for each in (*tensors[:1], *results)):
-            return
+        for each in tensors[:1] + results:
+            if each.is_meta:
+                return
         is_forward = torch.is_grad_enabled() or (self._functions_running and not in_backward())
         if traits.reads_values and is_forward:
             self._weights.note_reads(tensors)
@@ -140,7 +141,8 @@ class TracingMode(KernelMode):
                 new.is_tied = old.is_tied or is_from_weight
             if new.is_state:
                 new.written_at = own_code_location()
-            writer.add(Op(0, Effect.COPY, (writer.span(source),), (writer.span(target),)))
+            read, written = writer.span_in(old, source), writer.span_in(new, target)
+            writer.add(Op(0, Effect.COPY, (read,), (written,)))
 
     def _record_op(self, traits: Traits, named: Mapping[str, Any], results: list[Tensor]) -> None:
         writer, written = self._writer, traits.written(named)
@@ -153,7 +155,8 @@ class TracingMode(KernelMode):
         if effect in (Effect.DRAW, Effect.MASK):
             keys.append(_peek(named.get("generator"), advances=is_dataless((written or fresh)[0])))
         spans = tuple(map(writer.span, reads))
-        outputs = (*map(writer.span, written), *(writer.span(x, is_new=True) for x in fresh))
+        notes = [writer.notes(x) for x in written] + [writer.notes(x, is_new=True) for x in fresh]
+        outputs = tuple(map(writer.span_in, notes, written + fresh))
         is_update = effect is Effect.ADD and isinstance(reads[0], Tensor) and not self.in_step
         if effect in (Effect.DRAW, Effect.MASK) or not (reads or writer.has_trained):
             site = own_code_location()
@@ -165,17 +168,12 @@ class TracingMode(KernelMode):
                 keys, factor = [], 1.0  # It stands for a value that is not known here.
         if traits.family in _SHUFFLES and is_dataless((written or fresh)[0]):
             writer.trace.lacks_indices_from = site
-        for each in (*written, *fresh):
-            notes = writer.notes(each)
-            notes.is_blank, notes.writes = traits.allocates, notes.writes + 1
-            if notes.is_state:
-                notes.written_at = own_code_location()
+        for each in notes:
+            each.is_blank, each.writes = traits.allocates, each.writes + 1
+            if each.is_state:
+                each.written_at = own_code_location()
             if not writer.has_trained:
-                known = [writer.notes(x) for x in reads]
-                notes.is_random = traits.is_random or any(x.is_random for x in known)
-                notes.made_at = site or next((x.made_at for x in known), None)
-                notes.was_drawn_by_dtensor |= any(x.was_drawn_by_dtensor for x in known)
-                notes.is_tied = False
+                _note_origin(each, [writer.notes(x) for x in reads], traits.is_random, site)
         if traits.family == "div" and reads[0].requires_grad and torch.is_grad_enabled():
             self._note_divisor(reads, factor)
         writer.add(Op(hash((_code(traits.name), *keys)), effect, spans, outputs, factor, site))
@@ -200,7 +198,7 @@ class TracingMode(KernelMode):
     def _note_hidden_writes(self, tensors: Sequence[Tensor]) -> None:
         """As after `all_reduce(x.data)`."""
         events = self._writer.trace.events
-        for each in (x for x in tensors if x.grad_fn is not None):
+        for each in [x for x in tensors if x.grad_fn is not None]:
             at = self._overwritten.pop(self._writer.notes(each).number, None)
             if at is not None and isinstance(call := events[at], Collective):
                 events[at] = call._replace(cut=self._weights_behind([each]))
@@ -251,6 +249,16 @@ def _ranks_of(group: dist.ProcessGroup) -> tuple[int, ...]:
 def _code(value: object) -> int:
     """Unlike `hash`, the same in every process."""
     return zlib.crc32(str(value).encode())
+
+
+def _note_origin(notes: Notes, operands: Sequence[Notes], is_random: bool, site: Site) -> None:
+    """For what may yet become a weight."""
+    was_drawn_by_dtensor, made_at = notes.was_drawn_by_dtensor, None
+    for each in reversed(operands):
+        is_random, made_at = is_random or each.is_random, each.made_at
+        was_drawn_by_dtensor = was_drawn_by_dtensor or each.was_drawn_by_dtensor
+    notes.is_random, notes.made_at, notes.is_tied = is_random, site or made_at, False
+    notes.was_drawn_by_dtensor = was_drawn_by_dtensor
 
 
 def _operands(traits: Traits, named: Mapping[str, Any]) -> tuple[list[Tensor], list[Any]]:

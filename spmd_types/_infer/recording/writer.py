@@ -71,6 +71,8 @@ class TraceWriter:
 
     def notes(self, tensor: Tensor, *, is_new: bool = False) -> Notes:
         """A storage that no op made, as one from NumPy or a file, is known by its bytes."""
+        if tensor.layout is not torch.strided:
+            raise TypeError("it is sparse")
         storage = tensor.untyped_storage()
         notes: Notes | None = tensor.__dict__.get(TRACE_NOTES) or storage.__dict__.get(TRACE_NOTES)
         if not isinstance(notes, Notes):
@@ -95,11 +97,13 @@ class TraceWriter:
             each.__dict__[TRACE_NOTES] = base.__dict__[TRACE_NOTES]
 
     def span(self, tensor: Tensor, *, is_new: bool = False) -> Span:
-        tensor = local_part(tensor)
-        if tensor.layout is not torch.strided:
-            raise TypeError("it is sparse")
+        if type(tensor) is not Tensor:
+            tensor = local_part(tensor)
+        return self.span_in(self.notes(tensor, is_new=is_new), tensor)
+
+    def span_in(self, notes: Notes, tensor: Tensor) -> Span:
+        """`span`, for a plain tensor whose notes are at hand."""
         place = _place(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.itemsize)
-        notes = self.notes(tensor, is_new=is_new)
         if notes.last is None or notes.last[0] is not place:
             notes.last = place, Span(notes.number, *place)
         return notes.last[1]

@@ -85,7 +85,10 @@ def with_late_receives(events: Sequence[Event]) -> list[Event]:
         if type(event) is Collective and event.kind is Kind.RECV:
             waiting.append(event)
             continue
-        touched = {span.storage for span in spans_in(event)} if waiting else ()
+        if not waiting:
+            ordered.append(event)
+            continue
+        touched = {span.storage for span in spans_in(event)}
         for needed in [each for each in waiting if each.writes[0].storage in touched]:
             # Those before it from the same sender come first, to keep their order.
             for each in list(waiting[: waiting.index(needed) + 1] if needed in waiting else ()):
