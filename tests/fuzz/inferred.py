@@ -11,7 +11,7 @@ import warnings
 import torch.distributed as dist
 
 from tests.fuzz.program import AXES, groups_of, ranks_along
-from tests.fuzz.verified import cases_for, execute
+from tests.fuzz.verified import cases_for, execute, judge
 from tests.infer.inferring import inferred, named, shown
 
 
@@ -24,12 +24,15 @@ def _step(mesh, case):
     execute(mesh, case, groups, declares=False)
 
 
-def outcome_of(case):
+def outcome_of(case, measured_wrong=frozenset()):
+    """`measured_wrong` has the parameters that `verify` refuses."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         result = inferred(
             _step, case, mesh=dict(zip(AXES.lower(), case.program.mesh, strict=False))
         )
+    if passed := named(result, "VERIFIED") & measured_wrong:
+        return "missed", f"verified, but wrong by `verify`: {sorted(passed)}\n{shown(result)}"
     if named(result, "WRONG"):
         outcome = "false alarm" if case.is_right else "found wrong"
         if case.is_right and not case.is_well_typed:
@@ -50,8 +53,11 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", help="just these")
     options = parser.parse_args()
     counts = collections.Counter()
-    for case in cases_for(options.seeds or range(options.start, options.start + options.programs)):
-        outcome, said = outcome_of(case)
+    cases = cases_for(options.seeds or range(options.start, options.start + options.programs))
+    wrong = {case.seed: names for case, _, _, names in judge([x for x in cases if not x.is_right])}
+    print(f"`verify` finds {sum(map(len, wrong.values()))} parameters wrong")
+    for case in cases:
+        outcome, said = outcome_of(case, wrong.get(case.seed, frozenset()))
         counts[outcome] += 1
         if outcome in ("false alarm", "missed"):
             print(f"seed {case.seed}: {outcome}\n{case.program}\n{said}\n", flush=True)

@@ -27,6 +27,7 @@ from tests.fuzz.program import AXES, Program, groups_of, ranks_along
 from tests.fuzz.simulation import World
 from tests.fuzz.training import TrainingWriter, draw_header
 from tests.fuzz.truth import truth_of
+from tests.infer.inferring import named
 
 DISAGREEMENTS = ("false alarm", "missed")
 _MISTAKE_RATES = (0, 0.1, 0.2, 0.3, 0.4)
@@ -102,7 +103,7 @@ def _tape_all(mesh, cases, folder):
 
 
 def judge(cases):
-    """For each case, how `verify` compares with the truth, and what it said."""
+    """For each case: how `verify` compares with the truth, what it said, and the wrong names."""
     by_mesh = collections.defaultdict(list)
     for case in cases:
         by_mesh[case.program.mesh].append(case)
@@ -120,11 +121,11 @@ def _judge_batch(cases, mesh):
         failures = run(_tape_all, cases, folder, mesh=mesh, timeout=300)
         for case in cases:
             if case.seed in failures[0]:
-                yield case, "invalid", failures[0][case.seed]
+                yield case, "invalid", failures[0][case.seed], set()
                 continue
             found = examination.examine(folder / str(case.seed), len(failures)).conclusion
             said = "\n".join(map(str, [*found.diagnostics, found.verdict.warning(), found.verdict]))
-            yield case, _outcome(case, found), said
+            yield case, _outcome(case, found), said, named(found.verdict, "WRONG")
 
 
 def _outcome(case, found):
@@ -151,7 +152,7 @@ def main():
     options = parser.parse_args()
     counts = collections.Counter()
     seeds = options.seeds or range(options.start, options.start + options.programs)
-    for case, outcome, said in judge(cases_for(seeds)):
+    for case, outcome, said, _ in judge(cases_for(seeds)):
         counts[outcome] += 1
         if not outcome.startswith("found"):
             print(f"seed {case.seed}: {outcome}\n{case.program}\n{said}\n", flush=True)

@@ -209,6 +209,11 @@ def other_scale(site: Site, ratio: float, axes: Collection[Axis]) -> Flaw:
     )._replace(is_of_scale=True)
 
 
+def no_common_scale(site: Site, *, has_error: bool) -> Flaw:
+    reason = "too few parameters are sound to tell which multiple of the true gradient is meant"
+    return doubt(reason, site)._replace(hidden_by=Code.WRONG_GRADIENT if has_error else None)
+
+
 def parted(site: Site, axes: Collection[Axis]) -> Flaw:
     return Flaw(
         Code.COPIES_PART,

@@ -80,6 +80,8 @@ class Forward(Walker):
         self.beside: dict[int, Beside] = {}
         self.lookups: set[int] = set()
         """The weights that are read by index."""
+        self.applied: set[int] = set()
+        """Those that act on something, as in a product, and are not just added or written to it."""
         self.joins: list[Collective] = []
         """The collectives of activations."""
         self.seeds: list[int] = []
@@ -127,6 +129,8 @@ class Forward(Walker):
         if result is not None and result.flows:
             weights = [each.weight for each in cells if each.weight is not None]
             if weights and (len(op.reads) > 1 or is_select):
+                if op.effect is not Effect.ADD and op.writes[0] not in op.reads:
+                    self.applied.update(weights)
                 result = self._apply(weights, result._replace(weight=None), is_select)
             if self._running and op.effect is not Effect.COPY:
                 call = self._running[-1]

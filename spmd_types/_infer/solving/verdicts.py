@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from ..trace import Collective, Group, Site, WeightRead
 from . import flaws
 from .axes import Axes, Axis
 from .backward import Backward, Update
 from .flaws import Flaw
-from .flows import Share, is_same_scale
+from .flows import Share
 from .forward import Exit
+from .scales import Scales
 
 
 class StageVerdicts:
@@ -38,7 +37,7 @@ class StageVerdicts:
         found = set()
         for weight, share in shares.items():
             for axis in self._undecided(weight, share) & (share.pending | share.inside):
-                exits = self._forward.exits[weight]
+                exits = self._forward.exits[weight] if weight in self._forward.applied else ()
                 if any(self._is_exit(weight, share, axis, each) for each in exits):
                     found.add((axis, weight))
         for weight, share in shares.items():
@@ -96,8 +95,8 @@ class StageVerdicts:
     def _judge(self, update: Update) -> None:
         found = {w: self._flaw_of(w, share, update.site) for w, share in update.shares.items()}
         if self._backward.checks_scale:
-            sound = {w: update.shares[w] for w, flaw in found.items() if flaw is None}
-            found.update(self._other_scales(sound, update.site))
+            scales = Scales(update.shares, self._equality, self._axes.within_stage, update.site)
+            found.update(scales.flaws_besides(found))
         unsummed = {axis for each in update.shares.values() for axis in each.pending}
         for weight, flaw in found.items():
             if flaw and flaw.is_of_factor and flaw.axes <= unsummed:
@@ -158,33 +157,6 @@ class StageVerdicts:
         axes = [axis for axis in self._axes.within_stage if self._varies(weight, axis)]
         reason = "it is in a flat parameter that differs on {axes}, and may hold copies too"
         return flaws.doubt(reason, site, axes) if axes and self._weights[weight].names[1:] else None
-
-    def _other_scales(self, shares: Mapping[int, Share], site: Site) -> Iterator[tuple[int, Flaw]]:
-        within = self._axes.within_stage
-        multiples = {
-            weight: share.scale
-            / math.prod(x.size for x in self._equality.copied_on(weight) if x in within)
-            for weight, share in shares.items()
-        }
-        votes: Counter[float] = Counter()
-        for weight, multiple in multiples.items():
-            support = (
-                0 if shares[weight].if_too_large else 1 + len(self._equality.copied_on(weight))
-            )
-            votes[float(f"{multiple:.4g}")] += support
-        common = max(votes, key=votes.__getitem__, default=1.0)
-        subsets = [x for n in range(len(within)) for x in itertools.combinations(within, n + 1)]
-        for weight, multiple in multiples.items():
-            if not is_same_scale(multiple, common):
-                ratio = multiple / common
-                count = max(ratio, 1 / ratio)
-                fits = (x for x in subsets if is_same_scale(math.prod(a.size for a in x), count))
-                if axes := next(fits, None):
-                    blame = shares[weight].if_too_large if ratio > 1 else None
-                    yield weight, blame or flaws.other_scale(site, float(f"{ratio:.4g}"), axes)
-                else:
-                    reason = "its gradient is scaled differently from the other parameters'"
-                    yield weight, flaws.doubt(reason, site)
 
     def _find_cuts(self) -> None:
         held = {each.weight for update in self._backward.updates for each in update.held}
