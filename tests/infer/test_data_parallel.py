@@ -304,15 +304,95 @@ def test_a_learning_rate_that_is_set_from_a_loss():
     finds(612, step, False, wrong=ALL, at='group["lr"]')
 
 
-def test_weights_that_are_averaged_in_place_of_gradients():
+@pytest.mark.parametrize("how", ["each", "flat", "as a step", "not at all"])
+def test_weights_that_are_averaged_in_place_of_gradients(how):
     def step(mesh):
         model = mlp()
         for x in batches():
+            before = nn.utils.parameters_to_vector(model.parameters()).detach()
             train(model, data=[x])
-            for each in model.parameters():
+            for each in model.parameters() if how == "each" else ():
                 dist.all_reduce(each.data, dist.ReduceOp.AVG)
+            flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+            flat = flat - before if how == "as a step" else flat
+            dist.all_reduce(flat, dist.ReduceOp.AVG)
+            if how in ("flat", "as a step"):
+                flat = before + flat if how == "as a step" else flat
+                nn.utils.vector_to_parameters(flat, model.parameters())
 
-    doubts(step, says="the weights are averaged here", unknown=ALL)
+    if how == "not at all":
+        finds(611, step, says="--steps of more than N", wrong=ALL)
+    else:
+        doubts(step, says="the weights are averaged here", unknown=ALL)
+
+
+def test_microbatches_whose_gradients_are_cleared():
+    def step(mesh, clears_each):
+        optimizer = torch.optim.SGD((model := mlp()).parameters())
+        for number, x in enumerate(batches(4)):
+            if clears_each or number % 2 == 0:
+                optimizer.zero_grad()
+            loss_of(model(x)).backward()
+            if number % 2:
+                average(model.parameters())
+                optimizer.step()
+
+    passes(step, False)
+    finds(624, step, True, says="1 of 2 backward passes", at="backward()")
+
+
+def test_a_sum_of_a_copy_that_is_not_written_back():
+    def step(mesh):
+        model = mlp()
+        train(model, lambda: [dist.all_reduce(each.grad.half()) for each in model.parameters()])
+
+    finds(611, step, says="write that back", wrong=ALL)
+
+
+def test_a_reduction_of_what_fsdp_has_scattered():
+    def step(mesh):
+        model = fully_shard(mlp(), mesh=mesh)
+        train(model, lambda: [dist.all_reduce(x.grad.to_local()) for x in model.parameters()])
+
+    finds(611, step, says="adds up different parts", at="all_reduce", wrong=ALL)
+
+
+def test_weights_that_their_owners_update():
+    def step(mesh, fault=None):
+        parameters = list((model := mlp()).parameters())
+        optimizer = torch.optim.SGD(parameters[dist.get_rank() :: 2])
+        for x in batches():
+            loss_of(model(x)).backward()
+            average(parameters)
+            optimizer.step()
+            (optimizer if fault == "clears its own" else model).zero_grad()
+            for at, each in enumerate(parameters):
+                dist.broadcast(each.data, 0 if fault == "wrong root" else at % 2)
+
+    assert named(passes(step), "VERIFIED") == set(ALL.split())
+    finds(611, step, "clears its own", says="model.zero_grad()", wrong="0.bias 2.bias")
+    finds(611, step, "wrong root", says="would never reach", wrong="0.bias 2.bias")
+
+
+def test_a_master_shard_that_is_not_gathered():
+    def step(mesh, gathers):
+        parameters = list((model := mlp()).parameters())
+        flat = nn.utils.parameters_to_vector(parameters).detach()
+        master = flat.chunk(2)[dist.get_rank()].clone().requires_grad_()
+        optimizer = torch.optim.SGD([master])
+        for x in batches():
+            loss_of(model(x)).backward()
+            master.grad = torch.empty_like(master)
+            gradients = torch.cat([each.grad.flatten() for each in parameters])
+            dist.reduce_scatter(master.grad, list(gradients.chunk(2)), dist.ReduceOp.AVG)
+            optimizer.step()
+            model.zero_grad()
+            if gathers:
+                dist.all_gather(list(flat.chunk(2)), master.detach())
+            nn.utils.vector_to_parameters(flat.clone(), parameters)
+
+    passes(step, True)
+    finds(611, step, False, says="would never reach", wrong=ALL)
 
 
 def test_weights_whose_masters_are_on_other_ranks_are_counted():

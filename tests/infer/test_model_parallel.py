@@ -9,8 +9,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 from spmd_types import register_local_autograd_function
-from tests.infer.inferring import doubts, finds, inferred, named, passes
-from tests.verify.steps import Block, Enter, Leave, average, batches, blocks, loss_of, train
+from tests.infer.inferring import doubts, finds, inferred, named, passes, shown
+from tests.verify.steps import Block, Enter, Leave, average, batches, blocks, loss_of, mlp, train
 
 GRID = {"dp": 2, "tp": 2}
 
@@ -239,3 +239,118 @@ def test_a_parallel_loss_that_lacks_a_sum_in_forward():
 
     passes(step, True)
     finds(611, step, False, says="a reduction that\nforward lacks", wrong="weight")
+
+
+@pytest.mark.parametrize("masks", ["by filling", "by a product"])
+def test_a_vocabulary_parallel_lookup_needs_one_batch(masks):
+    def step(mesh, seeds):
+        group, start = mesh.get_group("tp"), 4 * dist.get_rank()
+        torch.manual_seed(0)
+        model = nn.Embedding.from_pretrained(torch.randn(8, 6)[start : start + 4], freeze=False)
+        generator = torch.Generator().manual_seed(seeds[dist.get_rank()])
+
+        def loss(tokens):
+            is_own = (tokens >= start) & (tokens < start + 4)
+            own = tokens - start
+            own = own.masked_fill(~is_own, 0) if masks == "by filling" else is_own * own
+            return loss_of(Leave.apply(model(own) * is_own[:, None], group))
+
+        train(model, loss=loss, data=[torch.randint(8, (5,), generator=generator) for _ in "ab"])
+
+    passes(step, (1, 1), mesh={"tp": 2})
+    finds(611, step, (1, 2), mesh={"tp": 2}, says="look up different batches", wrong="weight")
+
+
+def two_stages(mesh, fault=None):
+    stage = dist.get_rank()
+    optimizer = torch.optim.SGD((model := mlp(6, 8, 6, seed=stage)).parameters())
+    for x in batches(2, part=(0, 1)):
+        if stage:
+            dist.recv(x := torch.zeros(8, 6), 0)
+            loss_of(model(x.requires_grad_())).backward()
+            dist.send(x.detach() if fault == "activation" else x.grad, 0)
+        else:
+            dist.send((output := model(x)).detach(), 1)
+            dist.recv(gradient := torch.zeros(8, 6), 1)
+            output.backward(gradient)
+        squares = sum(each.grad.norm() ** 2 for each in model.parameters())
+        if fault != "own norm":
+            dist.all_reduce(squares)
+        for each in model.parameters():
+            each.grad *= (1 / squares.sqrt()).clamp(max=1)
+            each.grad *= (1 / each.grad.norm()).clamp(max=1)  # Its own is the same on any stage.
+            each.grad /= 2 if fault == "halved" and stage else 1
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_stages_clip_by_one_norm():
+    passes(two_stages, mesh={"pp": 2})
+    finds(611, two_stages, "own norm", mesh={"pp": 2}, says="over the stages", at="squares.sqrt")
+
+
+@pytest.mark.parametrize(
+    ("fault", "says", "count"),
+    [("activation", "no backward has made", 4), ("halved", "by 2 times", 8)],
+)
+def test_stages_that_do_not_fit_together_are_not_verified(fault, says, count):
+    result = inferred(two_stages, fault, mesh={"pp": 2})
+    assert len(named(result, "UNKNOWN")) == count and says in shown(result)
+
+
+class Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, returns=True):
+        ctx.returns = returns
+        dist.all_to_all_single(received := torch.empty_like(x), x.contiguous())
+        return received
+
+    @staticmethod
+    def backward(ctx, grad):
+        return Exchange.apply(grad) if ctx.returns else grad, None
+
+
+def test_a_norm_inside_an_expert_is_not_taken_for_a_copy():
+    def step(mesh, returns=True):
+        model = nn.Sequential(nn.LayerNorm(6, bias=False), mlp(seed=dist.get_rank()))
+
+        def loss(x):
+            return loss_of(Exchange.apply(model(Exchange.apply(x.requires_grad_())), returns))
+
+        train(model, lambda: [each.grad.div_(2) for each in model.parameters()], loss=loss)
+
+    doubts(step, says="as a shard might be", unknown="0.weight")
+    finds(611, step, False, says="make the opposite exchange")
+
+
+class Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        dist.all_gather(parts := [torch.empty_like(x) for _ in range(2)], x)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx, grad):
+        dist.reduce_scatter(own := torch.empty_like(grad.chunk(2)[0]), list(grad.chunk(2)))
+        return own
+
+
+def test_shards_that_a_function_gathers_are_one_weight():
+    def step(mesh):
+        model = nn.Linear(6, 2, bias=False)
+        train(model, loss=lambda x: loss_of(x @ Gather.apply(model.weight).T))
+
+    passes(step)
+
+
+def test_a_vector_that_meets_a_part_of_the_sequence_needs_a_sum_of_its_own():
+    def step(mesh):
+        model = nn.Linear(6, 6, bias=False)
+        model.shift = nn.Parameter(torch.zeros(6))
+
+        def loss(x):
+            return loss_of(Leave.apply(model(Gather.apply(x + model.shift)), mesh.get_group("dp")))
+
+        train(model, loss=loss)
+
+    finds(611, step, says="the gradients over `dp` before the step", at="step()", wrong="shift")

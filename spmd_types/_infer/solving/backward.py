@@ -16,6 +16,7 @@ from .flaws import Flaw
 from .flows import Crossing, Flow, Move, Share, crossed, joined
 from .forward import Forward
 from .memory import Memory
+from .norms import StageNorms
 from .provenance import Equality
 from .walk import Walker
 
@@ -26,6 +27,16 @@ class Update(NamedTuple):
     held: Sequence[trace.Held]
     """Those that have no gradient that was followed."""
     site: Site
+
+
+@dataclass
+class Pass:
+    """A call of `backward()`, with those that reentrant checkpoints make inside it."""
+
+    position: int
+    site: Site
+    fruitful: int = 0
+    """A bit for each of them that gave a weight a gradient."""
 
 
 class _Use(NamedTuple):
@@ -73,7 +84,7 @@ class Backward(Walker):
         self._of_factor: frozenset[Axis] = frozenset()
         self._by_hand_after: int | None = None
         self._site: Site = None
-        self._passes = 0
+        self._passes = self._last_update_after = 0
         self._used: dict[int, _Use] = {}
         self.losses_vary: set[frozenset[Axis]] = set()
         """For each kind of loss, where it differs between ranks."""
@@ -82,10 +93,18 @@ class Backward(Walker):
         self.arrived: set[int] = set()
         self.reduced: dict[int, Share] = {}
         """Each weight's gradient, after its last reduction."""
+        self.summed_on: dict[tuple[int, int], frozenset[Axis]] = {}
+        """The same, by the weight and the passes that are in it. It may have been a copy."""
         self.updates_masters = False
         """Whether an optimizer holds tensors that stand for weights, or for parts of them."""
-        self.averaged: dict[int, Collective] = {}
-        """The weights themselves, as in local SGD."""
+        self.updated_elsewhere: dict[int, int] = {}
+        """The weights that change after an update in which they had no part, and its position."""
+        self._has_received = False
+        """Whether a broadcast or a gather has come since the first update began."""
+        self.outermost: list[Pass] = []
+        self._norms = StageNorms()
+        self._no_gradients: dict[int, Site] = {}
+        """By storage, what a stage sent that is not a gradient."""
         self.scattered: set[Axis] = set()
         """Where gradients are reduced to their owners."""
 
@@ -105,6 +124,8 @@ class Backward(Walker):
             self._write(target, flow and change(flow))
 
     def _op(self, op: Op) -> None:
+        if self._axes.stages and not self._memory.read(op.reads):
+            self._norms.follow(op.reads, op.writes)
         if op.effect is Effect.COPY:
             self._map(op.reads[0], op.writes[0], lambda flow: flow)
             return
@@ -133,6 +154,8 @@ class Backward(Walker):
         is_own = bool(self._memory.segments(op.reads[0])) or not self._in_step
         if flow.shares and not (is_own and (op.effect is Effect.ADD or is_edit)):
             # It is a norm or optimizer state, unless an activation shares its weight's gradient.
+            if self._axes.stages and op.writes[0].is_scalar and not self._in_step:
+                self._norms.begin(op.writes, flow.shares)
             flow = None if self._in_step or op.writes[0].is_scalar else flow._replace(shares={})
         for span in op.writes:
             self._write(span, flow)
@@ -165,6 +188,8 @@ class Backward(Walker):
         varying = self.equality.varying(self.position, *op.reads[1:]) - {self._axes.stages}
         varying |= self._of_factor
         flaw = flaws.scaled_unequally(op.site, varying) if varying and op.site else None
+        if self._axes.stages and op.site and self._norms.is_among(op.reads[1:]):
+            flaw = flaw or flaws.clipped_by_stage(op.site, self._axes.stages)
         if self._bodies and (body := self._bodies[-1]).factor:
             body.factor = op.factor and body.factor * op.factor
 
@@ -175,8 +200,12 @@ class Backward(Walker):
                 )
                 for weight, each in flow.shares.items()
             }
-            return flow._replace(shares=shares) if shares else flow
+            if shares:
+                return flow._replace(shares=shares)
+            return flow if factor == 1 else flow._replace(scale=flow.scale * factor)
 
+        # Outside backward, a stage may scale the gradient that it has received.
+        factor = abs(op.factor or 1) if self._axes.stages and op.site and not self._bodies else 1
         self._map(op.reads[0], op.writes[0], scaled)
 
     def _collective(self, call: Collective) -> None:
@@ -190,8 +219,10 @@ class Backward(Walker):
         if call.kind is Kind.RECV:
             self.receive(call, None)
             return
-        if call.kind is Kind.ALL_REDUCE and self.updates and body is None:
-            self.averaged.update(dict.fromkeys(self._weights.read(call.writes), call))
+        if self._axes.stages in self._axes.spanned_by(call.group, self.rank):
+            self._norms.share(call.writes)
+        if call.kind in (Kind.BROADCAST, Kind.ALL_GATHER) and (self.updates or self._in_step):
+            self._has_received = True
         change = self._reduction(call)
         if len(call.reads) == len(call.writes) == 1 and call.kind is not Kind.REDUCE_SCATTER:
             self._map(call.reads[0], call.writes[0], change)
@@ -208,13 +239,18 @@ class Backward(Walker):
 
         def reduced(share: Share) -> Share:
             if call.kind not in REDUCING:
-                return share
+                is_gather = call.kind is Kind.ALL_GATHER
+                return share._replace(pieces=share.pieces - axes) if is_gather else share
+            if mixed := share.pieces & axes:
+                return share._replace(flaw=share.flaw or flaws.mixed_pieces(call.site, mixed))
             if not call.is_sum:
                 doubt = flaws.doubt("its gradient is reduced other than by a sum", call.site)
                 return share._replace(flaw=share.flaw or doubt, pending=share.pending - axes)
             if call.kind is not Kind.ALL_REDUCE:
                 self.scattered |= axes
             scale = share.scale * count * call.factor
+            if call.kind is Kind.REDUCE_SCATTER:
+                share = share._replace(pieces=share.pieces | axes)
             return share._replace(
                 scale=scale, pending=share.pending - axes, summed=share.summed | axes
             )
@@ -227,7 +263,8 @@ class Backward(Walker):
                 flow = flow._replace(shares=shares) if call.kind in REDUCING else flow
             if flow.shares:
                 shares = {weight: reduced(each) for weight, each in flow.shares.items()}
-                self.reduced.update(shares if call.kind in REDUCING else {})
+                for weight, share in shares.items() if call.kind in REDUCING else ():
+                    self.reduced[weight], self.summed_on[weight, share.passes] = share, share.summed
                 return flow._replace(shares=shares)
             return flow._replace(passed=(*flow.passed, call)) if axes else flow
 
@@ -241,10 +278,20 @@ class Backward(Walker):
         flow = sent[0] if sent else Flow(flaw=flaws.doubt(reason, call.site))
         for span in call.writes:
             self._write(span, flow and flow._replace(shares={}, passed=()))
+            self._no_gradients.pop(span.storage, None)
+            self._no_gradients.update({} if flow else {span.storage: call.site})
 
     def _weight(self, read: trace.WeightRead) -> None:
         self._weights.write(read.span, read.weight)
         self._memory.write(read.span, None)
+        # It is read again only once it has been written. FSDP writes all that it gathers.
+        if self._has_received and read.weight in self.reduced and "FSDP" not in self.trace.wrappers:
+            self._note_others_update(read.weight)
+
+    def _note_others_update(self, weight: int) -> None:
+        if self.updates and (weight not in self._used or weight in self.updated_elsewhere):
+            self.updated_elsewhere.setdefault(weight, self.updates[-1].position)
+            self._used[weight] = _Use(self._last_update_after, is_by_hand=False)
 
     def _number(self, read: trace.NumberRead) -> None:
         self._numbers[id(read)] = self.equality.varying(self.position, read.span) - {
@@ -263,7 +310,14 @@ class Backward(Walker):
 
     def _seed(self, seed: trace.Seed) -> None:
         self._site, self._passes = seed.site, self._passes + 1
-        if not self._memory.segments(seed.gradient):
+        if not (self._bodies or self._in_step):
+            self.outermost.append(Pass(self.position, seed.site))
+        if self._memory.segments(seed.gradient):
+            return
+        if site := self._no_gradients.get(seed.gradient.storage):
+            reason = "backward starts from what is received here, which no backward has made"
+            self._memory.write(seed.gradient, Flow(flaw=flaws.doubt(reason, site)))
+        else:
             self.losses_vary.add(self.equality.varying(self.position, seed.root))
             self._memory.write(seed.gradient, Flow())
 
@@ -315,6 +369,8 @@ class Backward(Walker):
 
     def _arrive(self, arrival: trace.Arrival) -> None:
         self.arrived.add(arrival.weight)
+        if self.outermost and not self._in_step:
+            self.outermost[-1].fruitful |= 1 << self._passes
         unfollowed = Flow(
             flaw=flaws.doubt("its gradient comes from no loss that was followed", self._site)
         )
@@ -329,7 +385,7 @@ class Backward(Walker):
         inside = flow.if_too_small if pending & flow.inside and not weight.is_matrix else None
         share = Share(
             flow.scale, pending, frozenset(), flow.inside, flow.flaw, inside, flow.if_too_large
-        )._replace(made_in=self._passes)
+        )._replace(passes=1 << self._passes)
         result = flow._replace(passed=(), shares={arrival.weight: share})
         for call in flow.passed:  # In a hook on the weight.
             result = self._reduction(call)(result)
@@ -364,6 +420,8 @@ class Backward(Walker):
         self, shares: Mapping[int, Share], held: Sequence[trace.Held] | None, site: Site
     ) -> None:
         passes, is_by_hand = self._passes, held is None
+        self._last_update_after = passes
+        self._norms.clear()
         if not is_by_hand or self._by_hand_after != passes:
             self.updates.append(Update(self.position, {}, held or (), site))
         for weight, share in shares.items():

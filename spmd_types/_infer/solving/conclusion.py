@@ -14,6 +14,7 @@ from ..trace import Trace
 from .axes import WHOLE_JOB, Axes, Axis
 from .backward import Backward
 from .flaws import Flaw, doubt
+from .flows import is_same_scale
 from .forward import Forward
 from .provenance import Equality, equalities
 from .side_by_side import SideBySide, equal_shards
@@ -52,6 +53,7 @@ def infer(traces: Mapping[int, Trace], axes: Axes) -> Inferred:
         backwards = follow(shards)
         stages = [StageVerdicts(each, axes) for each in backwards]
 
+    _compare_scales(stages)
     flawed = dict(_named(stages))
     diagnostics = list(_errors(flawed, axes))
     if random := [(axis, weight) for axis, weight in hidden if weight.is_random]:
@@ -71,6 +73,16 @@ def infer(traces: Mapping[int, Trace], axes: Axes) -> Inferred:
     parameters = [_verdict(name, flaw, axes) for name, flaw in flawed.items()]
     equal = {each.rank: each.equality for each in backwards}
     return Inferred([*diagnostics, *by_code.values()], parameters, equal)
+
+
+def _compare_scales(stages: Sequence[StageVerdicts]) -> None:
+    """Which stage has the multiple that is meant is not known."""
+    firsts = [x for each in stages for x in each.multiples[:1] if x is not None]
+    if not all(is_same_scale(each, firsts[0]) for each in firsts):
+        ratio = max(firsts) / min(firsts)
+        reason = f"one stage's gradients are scaled by {ratio:.4g} times as much as another's"
+        for stage in stages:
+            stage.flaws = {name: flaw or doubt(reason, None) for name, flaw in stage.flaws.items()}
 
 
 def _named(stages: Sequence[StageVerdicts]) -> Iterator[tuple[str, Flaw | None]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Collection
 from typing import Final, NamedTuple
 
@@ -28,6 +29,37 @@ class Flaw(NamedTuple):
     """For a doubt that needs no warning of its own."""
 
 
+_AS_THE_OTHERS: Final = "all-reduce the gradient over {axes} before the step, as the others are"
+
+
+class Circumstance(enum.Enum):
+    """Of a gradient that is not summed, with the remedy."""
+
+    LEFT_OUT = _AS_THE_OTHERS
+    NONE_SUMMED = (
+        "average the gradients over {axes} before the step;\n"
+        "if the weights are averaged every N steps instead, check with --steps of more than N"
+    )
+    RESULT_DROPPED = "a copy of the gradient is summed over {axes}: write that back to the gradient"
+    BESIDE_DDP = f"make it a parameter of the model before DDP wraps that,\nor {_AS_THE_OTHERS}"
+    DDP_BYPASSED = (
+        "call the DDP wrapper and not its `.module`, make the last backward outside no_sync(),\n"
+        "and do not move or convert the model once it is wrapped"
+    )
+    BEYOND_DDP = (
+        "if these ranks are data-parallel, give DDP a group that spans {axes} too;\n"
+        "if they split the sequence, all-reduce the gradient over {axes} before the step"
+    )
+    BESIDE_FSDP = (
+        "make it a parameter of a module before fully_shard or FSDP takes that,\n"
+        f"or {_AS_THE_OTHERS}"
+    )
+    BEYOND_FSDP = (
+        "if these ranks are data-parallel, give fully_shard a mesh that spans {axes} too;\n"
+        "if they are tensor-parallel, give them the same batch"
+    )
+
+
 def doubt(reason: str, site: Site, axes: Collection[Axis] = (), remedy: str = MEASURE) -> Flaw:
     return Flaw(None, reason, remedy, site, frozenset(axes))
 
@@ -39,7 +71,8 @@ def _wrong(reason: str, remedy: str, site: Site, axes: Collection[Axis]) -> Flaw
 def sums_different_inputs(name: str, site: Site, axis: Axis) -> Flaw:
     return _wrong(
         f"the backward of `{name}` combines gradients over {{axes}}, where its input differs",
-        "combine them only over the ranks that share that input: check the group",
+        "combine them only over the ranks that share that input: check the group;\n"
+        "if these ranks should share it, give them the same batch and the same dropout seed",
         site,
         [axis],
     )
@@ -52,6 +85,25 @@ def keeps_own_share(name: str, site: Site, axis: Axis) -> Flaw:
         f"sum the gradient over {{axes}} in `{name}.backward`, or where the ranks begin to differ",
         site,
         [axis],
+    )
+
+
+def not_sent_back(name: str, site: Site, axis: Axis) -> Flaw:
+    return _wrong(
+        f"the forward of `{name}` exchanges its input over {{axes}}, but its backward does not "
+        "send the gradient back",
+        f"make the opposite exchange over {{axes}} in `{name}.backward`",
+        site,
+        [axis],
+    )
+
+
+def unequal_batches(site: Site, axes: Collection[Axis]) -> Flaw:
+    return _wrong(
+        "the ranks of {axes} add up their parts of one lookup here, but look up different batches",
+        "give the ranks of {axes} the same batch: split the data by the data-parallel rank",
+        site,
+        axes,
     )
 
 
@@ -106,35 +158,15 @@ def cut_off(call: Collective, *, has_gradient: bool) -> Flaw:
     return Flaw(Code.WRONG_GRADIENT, reason, remedy, call.site, subject=subject)
 
 
-def unsummed(site: Site, axes: Collection[Axis], wrapper: str | None, is_lone: bool) -> Flaw:
-    """`is_lone` if other gradients are summed there."""
-    remedy = "all-reduce the gradient over {axes} before the step, as the others are"
-    if wrapper == "FSDP":
-        remedy = (
-            f"make it a parameter of a module before fully_shard or FSDP takes that,\nor {remedy}"
-        )
-    elif wrapper == "inside FSDP":
-        remedy = (
-            "if these ranks are data-parallel, give fully_shard a mesh that spans {axes} too;\n"
-            "if they are tensor-parallel, give them the same batch"
-        )
-    elif wrapper == "DDP":
-        remedy = f"make it a parameter of the model before DDP wraps that,\nor {remedy}"
-    elif wrapper == "inside DDP":
-        remedy = (
-            "call the DDP wrapper and not its `.module`, make the last backward outside "
-            "no_sync(),\n"
-            "and do not move or convert the model once it is wrapped"
-        )
-    elif not is_lone:
-        remedy = "average the gradients over {axes} before the step"
+def unsummed(site: Site, axes: Collection[Axis], circumstance: Circumstance) -> Flaw:
     reason = "its copies on {axes} each get only their own share, so they would drift apart"
-    return _wrong(reason, remedy, site, axes)
+    return _wrong(reason, circumstance.value, site, axes)
 
 
 def unsummed_dtensor(site: Site, axes: Collection[Axis]) -> Flaw:
     return _wrong(
         "it is a DTensor that is replicated on {axes}, but each rank gets only its own share",
+        "if these ranks should compute alike, give them the same batch and the same seed;\n"
         'where it is used through to_local(), pass grad_placements=[Partial()], or Partial("avg")\n'
         "if the other gradients are averaged there; or reduce its gradient before the step",
         site,
@@ -164,6 +196,25 @@ def oversummed(site: Site, axes: Collection[Axis]) -> Flaw:
     )
 
 
+def mixed_pieces(site: Site, axes: Collection[Axis]) -> Flaw:
+    return _wrong(
+        "it is scattered over {axes} already, so this adds up different parts of it",
+        "remove this reduction: the reduce-scatter, which FSDP makes by itself, has summed it",
+        site,
+        axes,
+    )
+
+
+def lost_update(site: Site) -> Flaw:
+    return _wrong(
+        "the next forward reads it, and nothing that an optimizer has written is behind its value",
+        "after the step, copy the updated values into the model: gather the shards, or broadcast\n"
+        "each weight from the rank that updates it",
+        site,
+        (),
+    )._replace(subject="the update would never reach {names}")
+
+
 def counted_again(site: Site, axes: Collection[Axis]) -> Flaw:
     return _wrong(
         "a gradient that was already summed over {axes} is added to, and summed again",
@@ -176,7 +227,8 @@ def counted_again(site: Site, axes: Collection[Axis]) -> Flaw:
 def stale(site: Site) -> Flaw:
     return _wrong(
         "it still holds the gradient of the last update",
-        "clear the gradients after each update, with optimizer.zero_grad()",
+        "clear the gradients after each update, with optimizer.zero_grad();\n"
+        "if the optimizer holds only some of the parameters, use model.zero_grad()",
         site,
         (),
     )
@@ -191,6 +243,13 @@ def scaled_unequally(site: Site, axes: Collection[Axis]) -> Flaw:
         site,
         axes,
     )._replace(is_of_factor=True)
+
+
+def clipped_by_stage(site: Site, axis: Axis) -> Flaw:
+    return scaled_unequally(site, [axis])._replace(
+        reason="it is multiplied here by a factor that comes from this stage's gradients alone",
+        remedy="sum the squared norms over the stages, on {axes}, before clipping",
+    )
 
 
 def behind_another(site: Site) -> Flaw:

@@ -31,8 +31,15 @@ class Share(NamedTuple):
     blame: Flaw | None = None
     """What to blame, should it still be pending at the update."""
     if_too_large: Flaw | None = None
-    made_in: int = 0
-    """The last backward pass that added to it."""
+    passes: int = 0
+    """A bit for each backward pass that added to it."""
+    pieces: frozenset[Axis] = frozenset()
+    """Where it has been scattered, so that each rank holds another part."""
+
+    @property
+    def made_in(self) -> int:
+        """The last of those passes."""
+        return self.passes.bit_length() - 1
 
 
 class Flow(NamedTuple):
@@ -87,7 +94,8 @@ def _added(old: Share, new: Share, site: Site, checks_scale: bool) -> Share:
         old.inside,
         flaw,
         old.blame or new.blame,
-        made_in=max(old.made_in, new.made_in),
+        passes=old.passes | new.passes,
+        pieces=old.pieces & new.pieces,
     )
 
 
@@ -173,10 +181,11 @@ def crossed(flow: Flow, crossing: Crossing) -> Flow:
         or (forward is Move.SUM and backward is Move.GATHER and crossing.output_varies)
         or forward is backward is Move.EXCHANGE
     )
-    if is_dual:
-        return flow
+    if is_dual:  # Behind a sum, no ranks' shares are still waiting for one.
+        is_settled = backward is Move.SUM and flow.if_too_small and axis in flow.if_too_small.axes
+        return flow._replace(if_too_small=None) if is_settled else flow
     if backward is Move.NONE and forward is Move.EXCHANGE:
-        return _flawed(flow, flaws.keeps_own_share(name, site, axis))
+        return _flawed(flow, flaws.not_sent_back(name, site, axis))
     reason = f"the collectives of `{name}` on {{axes}} are no pair of duals that is known"
     return _flawed(flow, flaws.doubt(reason, site, [axis]))
 

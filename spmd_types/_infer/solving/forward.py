@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from ..._core.distributed_calls import POINT_TO_POINT, REDUCING
+from ..._core.distributed_calls import POINT_TO_POINT, REDUCING, Kind
 from .. import trace
-from ..trace import Collective, Effect, Op, Span, Trace
+from ..trace import Collective, Effect, Group, Op, Span, Trace
 from .memory import Memory
 from .walk import Walker
 
@@ -29,6 +29,8 @@ class _Ancestry(NamedTuple):
     before_last: frozenset[int] = _NONE
     arguments: frozenset[tuple[int, int]] = frozenset()
     """The running Functions' inputs behind it, by call and position."""
+    is_routed: bool = False
+    """Whether an all-to-all has sent it here, and no collective has come since."""
 
 
 @dataclass
@@ -78,8 +80,12 @@ class Forward(Walker):
         self.calls: dict[int, FunctionCall] = {}
         self.exits: dict[int, list[Exit]] = defaultdict(list)
         self.beside: dict[int, Beside] = {}
-        self.lookups: set[int] = set()
-        """The weights that are read by index."""
+        self.lookups: dict[int, int] = {}
+        """The weights that are read by index, and where that first happens."""
+        self.routed: set[int] = set()
+        """Those that act on what an all-to-all has sent, as an expert's do."""
+        self.gathered: dict[int, set[Group]] = defaultdict(set)
+        """Where a Function makes a whole of the ranks' weights."""
         self.applied: set[int] = set()
         """Those that act on something, as in a product, and are not just added or written to it."""
         self.joins: list[Collective] = []
@@ -97,9 +103,12 @@ class Forward(Walker):
     def _joined(self, cells: Sequence[_Ancestry]) -> _Ancestry | None:
         if len(cells) < 2:
             return cells[0] if cells else None
-        sources, flows, _, *sets = zip(*cells, strict=True)
-        joined = (functools.reduce(operator.or_, each) for each in sets)
-        return _Ancestry(functools.reduce(operator.or_, sources), any(flows), None, *joined)
+        sources, flows, _, *sets, _ = zip(*cells, strict=True)
+        last, before_last, arguments = (functools.reduce(operator.or_, each) for each in sets)
+        activations = [each.is_routed for each in cells if each.flows and each.weight is None]
+        is_routed = bool(activations) and all(activations)
+        behind = functools.reduce(operator.or_, sources)
+        return _Ancestry(behind, any(flows), None, last, before_last, arguments, is_routed)
 
     def _read(self, span: Span, *, is_part: bool = False) -> list[_Ancestry]:
         """Ranks may draw alike, and each take its own part."""
@@ -140,7 +149,9 @@ class Forward(Walker):
 
     def _apply(self, weights: Sequence[int], result: _Ancestry, is_select: bool) -> _Ancestry:
         matrices = frozenset(each for each in weights if self.trace.weights[each].is_matrix)
-        self.lookups.update(matrices if is_select else ())
+        for matrix in matrices if is_select else ():
+            self.lookups.setdefault(matrix, self.position)
+        self.routed.update(weights if result.is_routed else ())
         for vector in set(weights) - matrices:
             if matrices or (result.last and not self.seeds):
                 self.beside.setdefault(vector, Beside(matrices or result.last, bool(matrices)))
@@ -157,6 +168,8 @@ class Forward(Walker):
                 if number == running.start.call:
                     running.passes[at].append(call)
         is_activation = given.flows and given.weight is None and bool(self._running)
+        if given.weight is not None and self._running and call.kind is Kind.ALL_GATHER:
+            self.gathered[given.weight].add(call.group)
         if is_activation:
             self.joins.append(call)
         if is_activation and call.kind not in POINT_TO_POINT and not call.reads[0].is_scalar:
@@ -164,7 +177,8 @@ class Forward(Walker):
             for matrix in behind:
                 self.exits[matrix].append(Exit(self.position, call))
         sources = given.sources & ~self._draws | (self._new_source() if call.cut is not None else 0)
-        result = _Ancestry(sources, given.flows, given.weight, arguments=given.arguments)
+        is_routed = is_activation and call.kind is Kind.ALL_TO_ALL and not given.is_routed
+        result = given._replace(sources=sources, last=_NONE, before_last=_NONE, is_routed=is_routed)
         for span in call.writes:
             # A wrapper broadcasts buffers before each forward.
             self._write(span, result if given.flows or call.cut is not None else _Ancestry(sources))

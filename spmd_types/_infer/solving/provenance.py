@@ -16,6 +16,7 @@ from ..._core.distributed_calls import POINT_TO_POINT, REPLICATING, Kind
 from .. import trace
 from ..trace import Collective, Effect, Op, Span, Trace
 from .axes import Axes, Axis
+from .indices import INDEX_BYTES, UNKNOWN_ROOTS, IndexRoots
 from .memory import Memory
 from .walk import Walker, walk_together
 
@@ -62,6 +63,7 @@ class Numbering(Walker):
         self.arrival_at: dict[int, tuple[str, int]] = {}
         self.gradients: dict[tuple[str, int], int] = {}
         """By the weight's name, and by how many it has had."""
+        self.indices = IndexRoots(self._number)
         self.gathers_a_mixture = False
         """Whether the parts of a flat buffer, some perhaps equal, became one that is not."""
 
@@ -109,6 +111,8 @@ class Numbering(Walker):
 
     def _op(self, op: Op) -> None:
         effect, reads, writes = op.effect, op.reads, op.writes
+        if effect is Effect.SELECT or writes[0].itemsize == INDEX_BYTES:
+            self.indices.note(self.position, op)
         if effect is Effect.COPY and self._move(reads[0], writes[0], 0):
             return
         numbers = list(map(self._number, reads))
@@ -122,6 +126,7 @@ class Numbering(Walker):
             self.numbers[self.position, writes[0]] = op.key
 
     def _collective(self, call: Collective) -> None:
+        self.indices.forget(call.writes)
         numbers = [self._number(each) for each in call.reads]
         self.numbers.update(zip(((self.position, x) for x in call.reads), numbers, strict=True))
         if call.kind is Kind.SEND:
@@ -205,6 +210,12 @@ class Equality:
             ours = self._own[axis].gradients[key]
             found.update([axis] * (other.gradients.get(key, ours) != ours))
         return frozenset(found)
+
+    def looks_up_apart(self, position: int, axis: Axis) -> bool:
+        """Whether the indices of that lookup differ, and were never the neighbour's."""
+        ours = self._own[axis].indices.of_lookups.get(position)
+        theirs = (UNKNOWN_ROOTS, *self._beside[axis].indices.of_lookups.values())
+        return ours is not None and all(map(ours.isdisjoint, theirs))
 
     def number_of(self, probe: int) -> int:
         return hash(tuple(each.probes[probe] for each in self._own.values()))

@@ -27,6 +27,7 @@ class Scales:
     ) -> None:
         self._shares, self._equality, self._axes, self._site = shares, equality, axes, site
         self._mean = 1 / math.prod(each.size for each in axes)
+        self.common: float | None = None
 
     def flaws_besides(self, known: Mapping[int, Flaw | None]) -> dict[int, Flaw]:
         """For the weights that have no flaw in `known`."""
@@ -36,6 +37,7 @@ class Scales:
             is_suspect = self._shares[weight].if_too_large is not None
             votes[float(f"{multiple:.4g}")] += 0 if is_suspect else self._votes_of(weight)
         common = max(votes, key=lambda x: votes[x] and votes[x] + self._head_start(x), default=1.0)
+        self.common = common if multiples else None
         found = dict(self._departures(multiples, common))
         agreeing = multiples.keys() - found.keys()
         rivals = [w for w in known.keys() - agreeing if self._is_rival(w, known[w], common)]
@@ -62,9 +64,7 @@ class Scales:
         """Whether it may have the multiple that is meant. One that lacks a share has none."""
         share = self._shares[weight]
         is_explained = (flaw.code and not flaw.is_of_scale) if flaw else share.if_too_large
-        if share.pending:
-            return not self._head_start(common)
-        return not (is_explained and is_same_scale(common, self._mean))
+        return not ((is_explained or share.pending) and is_same_scale(common, self._mean))
 
     def _is_certain(self, common: float, agreeing: Iterable[int], rivals: Iterable[int]) -> bool:
         """Whether it would still win clearly if the rivals all had the likeliest other multiple."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 
 from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.verdict import listed
-from ..trace import Arrival, Divisor, Effect, Op, Seed, Site, State, Trace
+from ..trace import Arrival, Divisor, Effect, Op, Seed, Site, State, Trace, WeightRead
 from .axes import Axes, Axis
 from .backward import Backward
 
@@ -41,6 +42,7 @@ class SideBySide:
             yield from self._same_draws()
             yield from self._state_that_parts()
             yield from self._own_weights()
+            yield from self._discarded_passes()
             yield from self._unequal_divisors(traces)
 
     def _same_batch(self) -> Iterator[Diagnostic]:
@@ -105,6 +107,8 @@ class SideBySide:
         found: dict[int, frozenset[Axis]] = {}
         for weight, share in shares.items():
             axes = self._apart - self._equality.copied_on(weight) - share.summed
+            for group in backward.forward.gathered.get(weight, ()):
+                axes -= self._axes.spanned_by(group, backward.rank)
             if axes and not backward.trace.weights[weight].sharded_over:
                 found[weight] = axes
         for weight, axes in list(found.items())[:1]:
@@ -117,6 +121,34 @@ class SideBySide:
                 "if they are meant to be copies, put them inside DDP or FSDP,\nor else broadcast "
                 "them and average their gradients",
             )
+
+    def _discarded_passes(self) -> Iterator[Diagnostic]:
+        """Between two updates. Before the first, a pass may only warm up."""
+        backward = self._backward
+        used = 0
+        for share in (each for x in backward.updates for each in x.shares.values()):
+            used |= share.passes
+        for before, update in itertools.pairwise(backward.updates):
+            window = [
+                x for x in backward.outermost if before.position < x.position < update.position
+            ]
+            sites = {each.site for each in window if each.fruitful & used}
+            dropped = [
+                x for x in window if x.fruitful and not x.fruitful & used and x.site in sites
+            ]
+            rest = self._events[dropped[0].position : update.position] if dropped else ()
+            # If weights change meanwhile, as under SAM, the gradient may have served for that.
+            is_moved = "FSDP" not in backward.trace.wrappers and WeightRead in map(type, rest)
+            if dropped and not is_moved:
+                yield _finding(
+                    Code.DISCARDED_GRADIENT,
+                    f"the gradients of {len(dropped)} of {len(window)} backward passes are cleared "
+                    "before any update receives them",
+                    dropped[0].site,
+                    "so the update learns nothing from those microbatches",
+                    "clear the gradients once for each update, not before each microbatch",
+                )
+                return
 
     def _unequal_divisors(self, traces: Mapping[int, Trace]) -> Iterator[Diagnostic]:
         ours = _divisors(self._backward.trace)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
-from ..trace import Collective, Group, Site, WeightRead
+from ..._core.distributed_calls import Kind
+from ..trace import Arrival, Collective, Group, Site, WeightRead
 from . import flaws
 from .axes import Axes, Axis
 from .backward import Backward, Update
-from .flaws import Flaw
+from .flaws import Circumstance, Flaw
 from .flows import Share
 from .forward import Exit
+from .reach import left_behind
 from .scales import Scales
 
 
@@ -22,12 +24,17 @@ class StageVerdicts:
         self.trace, self._weights = backward.trace, backward.trace.weights
         self.flaws: dict[str, Flaw | None] = {}
         """By name, for all that is trained."""
+        self.multiples: list[float | None] = []
+        """The common one of each update."""
         self._summed = {x for u in backward.updates for s in u.shares.values() for x in s.summed}
+        self._of_every_weight = self._unequal_batches() or backward.of_every_weight
+        self._averaged = dict(self._find_averaged())
         for update in backward.updates:
             self._judge(update)
         self._judge_other_ranks_parts()
         self._find_cuts()
         self._find_partings()
+        self._find_lost_updates()
         for update in backward.updates:
             self._account_for_the_rest(update)
 
@@ -97,23 +104,55 @@ class StageVerdicts:
         if self._backward.checks_scale:
             scales = Scales(update.shares, self._equality, self._axes.within_stage, update.site)
             found.update(scales.flaws_besides(found))
+            self.multiples.append(scales.common)
         unsummed = {axis for each in update.shares.values() for axis in each.pending}
         for weight, flaw in found.items():
             if flaw and flaw.is_of_factor and flaw.axes <= unsummed:
                 flaw = flaws.behind_another(update.site)
-            self._note(weight, flaw or self._backward.of_every_weight)
+            self._note(weight, flaw or self._of_every_weight)
 
     def _judge_other_ranks_parts(self) -> None:
         """Under ZeRO, this rank reduces the gradients of weights that other ranks update."""
         backward = self._backward
         rest = backward.arrived.difference(*(each.shares for each in backward.updates))
-        if backward.updates_masters and backward.updates and rest & backward.reduced.keys():
-            site = backward.updates[0].site
+        if not (backward.updates_masters and rest & backward.reduced.keys()):
+            rest &= backward.updated_elsewhere.keys()
+        for weight in sorted(rest):
+            site, share = backward.updates[0].site, backward.reduced.get(weight)
             lost = flaws.doubt("this rank neither reduces its gradient nor updates it", site)
-            for weight in sorted(rest):
-                share = backward.reduced.get(weight)
-                flaw = self._flaw_of(weight, share, site) if share else lost
-                self._note(weight, flaw or backward.of_every_weight)
+            flaw = self._flaw_of(weight, share, site) if share else lost
+            self._note(weight, flaw or self._of_every_weight)
+
+    def _unequal_batches(self) -> Flaw | None:
+        """Each rank's indices differ anyway, as it masks those of the others' rows."""
+        for weight, position in self._forward.lookups.items():
+            for _, call in self._forward.exits[weight][:1]:
+                axes = self._declared([call.group] * call.is_sum).intersection(
+                    self._axes.within_stage
+                )
+                shards = (x for x in axes if self._varies(weight, x))
+                if apart := [x for x in shards if self._equality.looks_up_apart(position, x)]:
+                    return flaws.unequal_batches(call.site, apart)
+        return None
+
+    def _find_averaged(self) -> Iterator[tuple[int, tuple[Site, frozenset[Axis]]]]:
+        """The weights that an all-reduce makes equal again after an update, as in local SGD."""
+        updates = self._backward.updates
+        if not any(share.pending for update in updates for share in update.shares.values()):
+            return
+        sums: dict[Axis, Site] = {}
+        for position in range(updates[0].position, len(self.trace.events)):
+            event = self.trace.events[position]
+            if type(event) is Arrival:
+                sums = {}
+            elif type(event) is Collective and event.kind is Kind.ALL_REDUCE and event.is_sum:
+                sums |= dict.fromkeys(
+                    self._declared([event.group] * (not event.reads[0].is_scalar)), event.site
+                )
+            elif type(event) is WeightRead and sums:
+                equal = frozenset(sums) - self._equality.varying(position, event.span)
+                if equal:
+                    yield event.weight, (sums[min(equal)], equal)
 
     def _flaw_of(self, weight: int, share: Share, site: Site) -> Flaw | None:
         entry, stages = self._weights[weight], self._axes.stages
@@ -127,10 +166,10 @@ class StageVerdicts:
             return flaws.unsummed_tie(site, stages)
         if not share.pending:
             return share.flaw or self._doubt_of_flat(weight, site)
-        if averaging := self._backward.averaged.get(weight):
+        averaged_at, averaged_on = self._averaged.get(weight, (None, frozenset()))
+        if share.pending <= averaged_on:
             reason = "each rank follows its own gradient, and the weights are averaged here"
-            if share.pending <= self._declared([averaging.group]):
-                return flaws.doubt(reason, averaging.site)
+            return flaws.doubt(reason, averaged_at)
         if share.pending & self._declared(entry.copied_over):
             return flaws.unsummed_dtensor(site, share.pending)
         beside = self._forward.beside.get(weight)
@@ -138,7 +177,7 @@ class StageVerdicts:
             any(self._varies(each, axis) for each in beside.matrices) for axis in share.pending
         )
         exits = {x for e in self._forward.exits[weight] for x in self._declared([e.call.group])}
-        if is_beside_shard or share.pending <= exits:
+        if is_beside_shard or share.pending <= exits or self._is_in_expert(weight, share.pending):
             return flaws.doubt(
                 "it starts equal on {axes} and nothing sums its gradient there, but it is used "
                 "as a "
@@ -148,10 +187,27 @@ class StageVerdicts:
                 "if it is a copy, sum its gradient there; if it is a shard, declare it:\n"
                 "spmd.assert_type(weight, {group: spmd.V})",
             )
-        is_lone = bool(share.pending & self._summed)
-        wrapper = "inside DDP" if entry.is_in_ddp else max(self.trace.wrappers, default=None)
-        wrapper = "inside FSDP" if entry.names[0] in self._equality.unblurred else wrapper
-        return share.blame or flaws.unsummed(site, share.pending, wrapper, is_lone)
+        return share.blame or flaws.unsummed(site, share.pending, self._circumstance(weight, share))
+
+    def _is_in_expert(self, weight: int, axes: Iterable[Axis]) -> bool:
+        """As a norm may be, which starts equal only because it starts as a constant."""
+        routed = self._forward.routed
+        is_constant = weight in routed and not self._weights[weight].is_random
+        return is_constant and all(any(self._varies(x, axis) for x in routed) for axis in axes)
+
+    def _circumstance(self, weight: int, share: Share) -> Circumstance:
+        entry = self._weights[weight]
+        if entry.names[0] in self._equality.unblurred:
+            return Circumstance.BEYOND_FSDP
+        if share.pending <= self._backward.summed_on.get((weight, share.passes), frozenset()):
+            return Circumstance.RESULT_DROPPED
+        if entry.is_in_ddp:
+            return Circumstance.BEYOND_DDP if share.summed else Circumstance.DDP_BYPASSED
+        if "FSDP" in self.trace.wrappers:
+            return Circumstance.BESIDE_FSDP
+        if "DDP" in self.trace.wrappers:
+            return Circumstance.BESIDE_DDP
+        return Circumstance.LEFT_OUT if share.pending & self._summed else Circumstance.NONE_SUMMED
 
     def _doubt_of_flat(self, weight: int, site: Site) -> Flaw | None:
         axes = [axis for axis in self._axes.within_stage if self._varies(weight, axis)]
@@ -184,6 +240,14 @@ class StageVerdicts:
                 )
                 if axes := self._equality.varying(position, read.span) & copied & clear:
                     self._note(read.weight, flaws.parted(updates[0].site, axes))
+
+    def _find_lost_updates(self) -> None:
+        backward = self._backward
+        if any(self.flaws.values()) or not (backward.updates_masters or backward.updated_elsewhere):
+            return
+        first = {w: x.position for x in reversed(backward.updates) for w in x.shares}
+        for weight in left_behind(self.trace, backward.updated_elsewhere | first):
+            self._note(weight, flaws.lost_update(backward.updates[0].site))
 
     def _account_for_the_rest(self, update: Update) -> None:
         for held in update.held:
