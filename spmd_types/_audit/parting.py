@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 from .._compare.fingerprints import Reading, distance
 from .._core.diagnostics.codes import Code
 from .._core.diagnostics.diagnostic import Diagnostic
-from .._core.diagnostics.verdict import Standing, Verdict, listed, staged_name
+from .._core.diagnostics.verdict import Doubt, Standing, Verdict, listed, staged_name
 from .._launch.failures import format_ranks
 from .copies import Course, Courses, Ranks
 
@@ -28,6 +28,11 @@ _UNEQUAL: Final = (
     "look for Python numbers that depend on the rank, such as a learning rate or the `.item()`\n"
     "of a local norm; --tolerance X allows for non-deterministic kernels"
 )
+_APART_FOR_NOW: Final = Doubt(
+    "each rank follows its own gradient, so its copies differ where checking ended",
+    "average its gradient over the ranks before the step, or have DDP or FSDP wrap it;\n"
+    "if the weights are averaged later, as in local SGD, check every step up to there",
+)
 
 
 class Parted(NamedTuple):
@@ -37,6 +42,11 @@ class Parted(NamedTuple):
     """Of the ranks that hold its copies."""
     axis: str | None
     """The one on which its type says that it is equal, if it has a type."""
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """Those that a verdict may give it."""
+        return self.name, staged_name(self.name, self.stage)
 
     @property
     def advice(self) -> str:
@@ -110,6 +120,42 @@ def _alike(readings: Mapping[int, Reading | None], tolerance: float) -> list[lis
     return [ranks for _, ranks in groups]
 
 
+def sparing_local_steps(
+    verdict: Verdict, parted: Sequence[Parted], of_ranks: Mapping[int, Courses], tolerance: float
+) -> tuple[Verdict, list[Parted]]:
+    """For a script that was not followed to its end. Returns those that are wrong even so.
+
+    Ranks that keep no weight in step may be about to average them all.
+    """
+    groups = {tuple(each.courses) for each in parted}
+    local = {x for x in groups if not _keep_a_weight_in_step(x, of_ranks, tolerance)}
+    doubts, wrong = {}, []
+    for each in parted:
+        if each.advice is _UNREDUCED and tuple(each.courses) in local:
+            doubt = _APART_FOR_NOW._replace(location=next(iter(each.courses.values())).location)
+            doubts.update(dict.fromkeys(each.names, doubt))
+        else:
+            wrong.append(each)
+    parameters = tuple(
+        dataclasses.replace(each, standing=Standing.UNKNOWN, doubt=doubts[each.name])
+        if each.name in doubts and not each.code
+        else each
+        for each in verdict.parameters
+    )
+    return dataclasses.replace(verdict, parameters=parameters), wrong
+
+
+def _keep_a_weight_in_step(ranks: Ranks, of_ranks: Mapping[int, Courses], tolerance: float) -> bool:
+    for name, course in of_ranks[ranks[0]].by_name.items():
+        copies = {rank: x for rank in ranks if (x := of_ranks[rank].by_name.get(name))}
+        is_trained = course.first != course.last and not course.is_rewritten
+        is_equal = _alike(_endings(copies), tolerance) == [sorted(ranks)]
+        is_shared_out = any(set(ranks) <= set(group) for group in course.sharded_over)
+        if is_trained and (is_equal or is_shared_out):
+            return True
+    return False
+
+
 def findings_for(parted: Sequence[Parted], tolerance: float) -> list[Diagnostic]:
     """One for each cause."""
     causes: dict[str, list[Parted]] = {}
@@ -141,7 +187,7 @@ def with_parted(
     verdict: Verdict, parted: Iterable[Parted], errors: Iterable[Diagnostic]
 ) -> tuple[Verdict, list[Parted]]:
     """The verdict in which they are wrong, and those for which none of `errors` accounts."""
-    by_name = {name: x for x in parted for name in (x.name, staged_name(x.name, x.stage))}
+    by_name = {name: x for x in parted for name in x.names}
     reported = next((each.code for each in errors if each.code in _OF_DIFFERENCES), None)
     parameters, news = [], []
     for each in verdict.parameters:

@@ -6,10 +6,10 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from .._core.diagnostics.diagnostic import Diagnostic
-from .._core.diagnostics.verdict import Verdict
+from .._core.diagnostics.verdict import Doubt, Verdict
 from .._output.formats import FORMATS, Outcome, colourise
 from .config import FAIL_ON, Config, load_config
 from .files import Patterns
@@ -18,6 +18,8 @@ from .usage import EXIT_CLEAN, EXIT_FAILED, EXIT_FINDINGS
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
+
+_INCOMPLETE: Final = Doubt("the script did not come to its end", "fix what stopped it")
 
 
 def add_report_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +66,7 @@ def finish(
     reported if it is malformed, or if it silenced nothing although `could_find` says that it had
     the chance. `failed` says that the command did not get to its end, and `cut_short` that a
     rank did not, perhaps for a finding. The parameters that `verdict` leaves unknown add one
-    warning. `publish` is given what was printed.
+    warning, and a run that fails verifies none. `publish` is given what was printed.
     """
     is_ignored = _ignored_by(settings(options))
     suppressions = Suppressions()
@@ -75,17 +77,18 @@ def finish(
     suppressed = len(found) - len(kept)
     unused = list(suppressions.unused(files, could_find))
     kept += [each for each in unused if not (suppressions.silences(each) or is_ignored(each))]
+    has_findings = any(each.severity in ("error", options.fail_on) for each in kept)
+    # A suppression hides the error that stopped a rank, but not that it stopped.
+    is_incomplete = failed or (cut_short and not has_findings)
+    if verdict is not None and is_incomplete:
+        verdict = verdict.doubted(_INCOMPLETE)
     outcome = Outcome(tuple(kept), summary, suppressed, failed, verdict)
     report = FORMATS[options.format](outcome)
     print(colourise(report) if options.format == "text" and _wants_colour() else report)
     publish(outcome)
-    if failed:
+    if is_incomplete:
         return EXIT_FAILED
-    failing = {"error", options.fail_on}
-    if any(each.severity in failing for each in kept):
-        return EXIT_FINDINGS
-    # A suppression hides the error that stopped a rank, but not that it stopped.
-    return EXIT_FAILED if cut_short else EXIT_CLEAN
+    return EXIT_FINDINGS if has_findings else EXIT_CLEAN
 
 
 def _ignored_by(config: Config) -> Callable[[Diagnostic], bool]:

@@ -21,6 +21,22 @@ _TRACE: Final = "inference"
 _UNAWAITED: Final = Code.READ_BEFORE_WAIT.id
 # Types only warn of this, and inference says what comes of it.
 _SUPERSEDED: Final = (Code.NOTHING_CHECKED.id, Code.GRADIENT_CUT.id)
+# Inference follows the same gradients, and knows more of a script that has no types. It does not
+# look for the other errors, such as a second sum, a write to a parameter or a scaler's own skip.
+_JUDGED_AGAIN: Final = tuple(
+    each.id
+    for each in (
+        Code.PARTIAL_NONLINEAR,
+        Code.PARTIAL_AFFINE,
+        Code.WRITE_CHANGES_TYPE,
+        Code.MIXED_MEMORY,
+        Code.UNREDUCED_GRADIENT,
+        Code.BAD_BACKWARD,
+        Code.BAD_HOOK,
+        Code.MIXED_GRADIENT,
+        Code.HIDDEN_COLLECTIVE,
+    )
+)
 
 
 def _tracer(despite_types: bool) -> Any:
@@ -46,9 +62,19 @@ def needs_tracing(found: Found, replays: Sequence[Replay]) -> bool:
 
 
 def _is_open(found: Found, replays: Sequence[Replay]) -> bool:
-    """An error that types or the matching of collectives has found stands alone."""
-    errors = (x for x in found.diagnostics if x.severity == "error" and x.code not in _SUPERSEDED)
-    return not any(errors) and all(x.finished and _TRACE in x.observed for x in replays)
+    """An error that has been found stands alone, unless inference is the better judge of it."""
+    if not all(x.finished and _TRACE in x.observed for x in replays):
+        return False
+    traces: list[Trace] = [each.observed[_TRACE] for each in replays]
+    # Inference takes DTensor's ops on trust.
+    types_know_more = any(x.has_types for x in replays) or any(
+        x.declares_types or x.computes_with_dtensors for x in traces
+    )
+    return _errors(found) <= set(() if types_know_more else _JUDGED_AGAIN)
+
+
+def _errors(found: Found) -> set[str]:
+    return {x.code for x in found.diagnostics if x.severity == "error"}.difference(_SUPERSEDED)
 
 
 class Inference:
@@ -98,7 +124,8 @@ class Inference:
         except (LookupError, AssertionError, ValueError) as error:
             # A backward that raised and was caught leaves a trace that does not add up.
             return _with_note(found, f"no types were inferred: {error!r} in the trace")
-        if not inferred.parameters:
+        is_undecided = any(each.standing is Standing.UNKNOWN for each in inferred.parameters)
+        if not inferred.parameters or (is_undecided and _errors(found)):
             return found
         self._inferred = inferred
         if has_types:
@@ -108,7 +135,7 @@ class Inference:
 
 def _instead(found: Found, inferred: Inferred, world_size: int) -> Found:
     """What types said of a script that has none rests on what its wrappers were taken to give."""
-    others = [each for each in found.diagnostics if each.code not in _SUPERSEDED]
+    others = [x for x in found.diagnostics if x.code not in (*_SUPERSEDED, *_JUDGED_AGAIN)]
     verdict = Verdict(tuple(inferred.parameters), world_size)
     if any(each.code == _UNAWAITED for each in others):  # The trace has its result at once.
         verdict = verdict.explained_by(_UNAWAITED, standing=Standing.VERIFIED)

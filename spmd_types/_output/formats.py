@@ -86,7 +86,7 @@ def _with_printable_path(found: Diagnostic) -> Diagnostic:
 def headline(outcome: Outcome) -> str:
     counts = [counted(n, kind) for kind in _SARIF_LEVELS if (n := outcome.count(kind))]
     text = f"Found {', '.join(counts)}" if counts else "No findings"
-    if not counts and outcome.leaves_doubt:
+    if not counts and outcome.leaves_doubt and not outcome.failed:
         text = "Not every parameter was verified"
     if outcome.failed:
         text += " before the run failed"

@@ -114,6 +114,19 @@ def _fate(result: RankResult) -> str:
     return "was interrupted" if result.was_interrupted else "failed"
 
 
+def without_those_left_waiting(results: Results) -> Results:
+    """A rank that does not update, or not now, waits for one that has made its last step."""
+    if not any(each.stopped for each in results.values()):
+        return results
+    kept = {}
+    for rank, each in results.items():
+        others = tuple(found for found in each.diagnostics if found.code != Code.RANK_MISSING.id)
+        was_waiting = others != each.diagnostics or lost_a_peer(each.failure or "")
+        ended = dataclasses.replace(each, diagnostics=others, failure=None, finished=True)
+        kept[rank] = ended if was_waiting else each
+    return kept
+
+
 def was_called_off(results: Iterable[RankResult]) -> bool:
     """If so, nothing more should be started."""
     return any(each.was_interrupted or each.timed_out for each in results)

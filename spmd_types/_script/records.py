@@ -64,11 +64,13 @@ class RankResult:
     timed_out: bool = False
     held_back: tuple[str, ...] = ()
     """The paths that the script would have changed."""
-
-    # These are filled in only under a limit on the steps.
-    steps: int = 0
+    has_types: bool = False
+    """Whether it has, or must have, more types than PyTorch's wrappers and collectives give."""
     stopped: bool = False
-    """Whether the limit ended the script."""
+    """Whether a limit on the steps ended the script."""
+
+    # These are filled in only under `ScriptSpec.steps`.
+    steps: int = 0
     saw_types: bool = False
     saw_wrapper: bool = False
 

@@ -27,11 +27,12 @@ from .._torch.patching import Original, Patches
 from .interim import Interims
 from .records import RankResult, ScriptSpec
 from .steps import EndlessLoop, Steps, StopScript
+from .undeclared import Declarations
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _INTERCEPTORS = tuple(
     os.path.join(_PACKAGE, name, "")
-    for name in ("_checker", "_dryrun", "_script", "_torch", "_verify")
+    for name in ("_checker", "_dryrun", "_infer", "_integrations", "_script", "_torch", "_verify")
 )
 
 
@@ -47,13 +48,18 @@ def run_script(
         observer.show = show
     steps = None if spec.steps is None else Steps(spec.steps, show)
 
-    def with_steps(result: RankResult) -> RankResult:
+    declarations = Declarations(wants_types=spec.strict or not spec.local)
+
+    def completed(result: RankResult, *, was_refused: bool = False) -> RankResult:
+        result = declarations.applied_to(result, was_refused=was_refused)
         return steps.added_to(result) if steps else result
 
-    interims = Interims(named, lambda result: tell(with_steps(result)))
+    interims = Interims(named, lambda result: tell(completed(result)))
     with interims.until_exit.applied():
         # After the others, so that they have seen the step at which it stops the script.
-        result = with_steps(_run_checked(spec, [*named.values(), *filter(None, [steps]), interims]))
+        observers = [declarations, *named.values(), *filter(None, [steps]), interims]
+        result = _run_checked(spec, observers)
+        result = completed(result, was_refused=not (result.finished or result.failure))
     observed = {name: observer.result() for name, observer in named.items()}
     return dataclasses.replace(result, observed=observed)
 
@@ -71,14 +77,13 @@ def _run_checked(spec: ScriptSpec, observers: Sequence[Observer]) -> RankResult:
     )
     raised: tuple[Diagnostic, ...] = ()
     findings = failure = None
-    was_interrupted = False
+    was_interrupted = was_stopped = False
     try:
-        with (
-            checking as findings,
-            _following_meshes(current_scope()),
-            contextlib.suppress(StopScript),
-        ):
-            _run_as_main(spec)
+        with checking as findings, _following_meshes(current_scope()):
+            try:
+                _run_as_main(spec)
+            except StopScript:
+                was_stopped = True
     except SpmdTypeError as error:
         raised = (error.diagnostic,)
     except SystemExit as ending:
@@ -94,7 +99,12 @@ def _run_checked(spec: ScriptSpec, observers: Sequence[Observer]) -> RankResult:
     new = tuple(each for each in raised if (each.code, each.location) not in known)
     has_finished = not raised and failure is None
     return RankResult(
-        found + new, findings.summary, failure, has_finished, was_interrupted=was_interrupted
+        found + new,
+        findings.summary,
+        failure,
+        has_finished,
+        was_interrupted=was_interrupted,
+        stopped=was_stopped,
     )
 
 

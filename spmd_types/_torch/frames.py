@@ -95,11 +95,14 @@ def called_from(package: str, *, within_module: bool = False) -> bool:
     return any(module_of(frame).startswith(package) for frame in frames)
 
 
-def called_by_program() -> bool:
-    """In a patch's wrapper, whether its caller is neither PyTorch nor this package."""
+def called_by_program(also: tuple[str, ...] = ()) -> bool:
+    """In a patch's wrapper, whether its caller is neither PyTorch nor this package.
+
+    The modules in `also` count as the program's.
+    """
     callers = (module_of(frame) for frame in _outwards(frame_at(3)))
     caller = next((name for name in callers if name not in ("os", "collections.abc")), "")
-    return caller.partition(".")[0] not in ("torch", "spmd_types")
+    return caller in also or caller.partition(".")[0] not in ("torch", "spmd_types")
 
 
 def in_bookkeeping(*, optimizers: bool = True) -> bool:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import spmd_types as spmd
 from spmd_types._audit import Audit
 from spmd_types._audit.copies import CopyWatcher
-from spmd_types._audit.parting import find_parted, findings_for
+from spmd_types._audit.parting import find_parted, findings_for, sparing_local_steps
 from spmd_types._checker.context import Checking
 from spmd_types._core.diagnostics.verdict import Standing
 from spmd_types._script.merge import merge_verdicts
@@ -240,6 +240,21 @@ def parted_in(watched, name):
 def test_only_copies_are_reported(watched, name):
     assert all(each[name][0].by_name for each in watched)
     assert sorted(each.name for each in parted_in(watched, name)) == CASES[name][1]
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("nothing_is_reduced", []),
+        ("shards_whose_copies_are_not_reduced", []),
+        ("a_constant_outside_ddp_beside_a_gather", ["scale"]),
+        ("the_last_update_is_skipped", BOTH),
+    ],
+)
+def test_an_early_end_excuses_only_ranks_that_keep_no_weight_in_step(watched, name, wrong):
+    courses = {rank: each[name][0] for rank, each in enumerate(watched)}
+    _, kept = sparing_local_steps(watched[0][name][1], parted_in(watched, name), courses, 0)
+    assert sorted(each.name for each in kept) == wrong
 
 
 def test_one_cause_is_one_finding_with_its_own_advice(watched):

@@ -188,9 +188,11 @@ def _run_checked(scope: Scope, given: dict[str, Any], run: Callable[[], Any]) ->
                     notify_watches([root], [root] if isinstance(root, Tensor) else [])
             backward = BackwardPass(roots)
             starts = list(zip(roots, given["grad_tensors"], strict=False))
-            if HiddenWrite.alive and _refuse_hidden_writes(scope, backward, bool(inputs), stack):
-                starts = []  # The loss has its type from the write that was refused.
             at_start: Gaps = {}
+            if HiddenWrite.alive and _is_reduced_for_the_log(scope, backward, roots):
+                starts, at_start = [], sighted(Gap(doubts.REDUCED_LOSS))
+            elif HiddenWrite.alive and _refuse_hidden_writes(scope, backward, bool(inputs), stack):
+                starts = []  # The loss has its type from the write that was refused.
             for root, seed in starts:
                 if isinstance(root, Tensor) and isinstance(seed, Tensor):
                     add(at_start, _check_start(scope, root, seed))
@@ -251,6 +253,15 @@ def _following_leaves(scope: Scope, backward: BackwardPass) -> Iterator[None]:
             for key, (hook, checked) in wrapped.items():
                 if hooks.get(key) is checked:
                     hooks[key] = hook
+
+
+def _is_reduced_for_the_log(scope: Scope, backward: BackwardPass, roots: Sequence[Any]) -> bool:
+    """As in `all_reduce(loss); loss /= world`, where no type says which loss is meant."""
+    writes = set(filter(None, map(hidden_write_behind, backward.nodes)))
+    if scope.strict or not session_of(scope).ambient or len(writes) != 1 or len(roots) != 1:
+        return False
+    write = writes.pop()
+    return write.is_of_untyped_scalar and write.is_only_scaled_to(_node_of(roots[0]))
 
 
 def _refuse_hidden_writes(

@@ -258,7 +258,7 @@ class _CollectiveCheck:
 
     def _note_autograd(self) -> None:
         for target in self.targets:
-            note_hidden_write(target, self.call.name, self.axis)
+            note_hidden_write(target, self.call.name, self.axis, self.before)
         cut = [x for x in self.sources if x.requires_grad]
         if cut and self.call.fills_buffer and torch.is_grad_enabled():
             warning = diagnose(

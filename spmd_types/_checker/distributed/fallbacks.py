@@ -13,7 +13,7 @@ from ..._core.diagnostics.errors import Conflict
 from ..._core.rules.raw import RawCall
 from ..._core.tensor_type import UNKNOWN, TensorType
 from ..._runtime.scope import Phase, Scope
-from ..._torch.frames import Caller
+from ..._torch.frames import Caller, called_from
 from ..own_losses import is_own_loss
 
 
@@ -47,6 +47,15 @@ def in_pytorchs_hook(
     return UNKNOWN if is_hook else None
 
 
+def in_pytorchs_average(
+    attempt: CollectiveAttempt, conflict: Conflict, caller: Caller
+) -> TensorType | None:
+    """It has divided the weights already, so their sum is right even if they are equal."""
+    is_second_sum = conflict.code is Code.SUMMED_TWICE and caller.is_pytorchs_collective
+    is_average = is_second_sum and called_from("torch.distributed.algorithms.model_averaging")
+    return attempt.type if is_average else None
+
+
 def of_own_loss(
     attempt: CollectiveAttempt, conflict: Conflict, caller: Caller
 ) -> CollectiveAttempt | None:
@@ -72,6 +81,7 @@ def on_overlapping_group(
 FALLBACKS: Final[tuple[_Fallback, ...]] = (
     on_pytorchs_tensor,
     in_pytorchs_hook,
+    in_pytorchs_average,
     of_own_loss,
     on_overlapping_group,
 )

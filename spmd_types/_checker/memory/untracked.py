@@ -23,9 +23,11 @@ from ..._runtime.naming import quoted_name
 from ..._runtime.scope import Scope, current_scope, fail
 from ..._torch.frames import called_from, module_of, stack
 from ..._torch.patching import while_checking
-from ..._torch.private import Future, bindings, in_backward
+from ..._torch.private import Future, bindings, in_backward, next_node_number, node_number
 
 _MARK: Final = "spmd_types.hidden_write"
+# The last is the node that PyTorch adds for the collective itself.
+_SCALINGS: Final = ("MulBackward", "DivBackward", "torch::autograd::WarnNotImplemented")
 
 _unfinished: Final[weakref.WeakKeyDictionary[Any, list[tuple[memory.Memory, memory.Watch]]]] = (
     weakref.WeakKeyDictionary()
@@ -40,6 +42,7 @@ class HiddenWrite:
 
     def __init__(self, op: str, name: str, axis: MeshAxis) -> None:
         self.op, self.name, self.axis, self.site = op, name, axis, Site.here()
+        self.is_of_untyped_scalar, self._time = False, next_node_number()
         HiddenWrite.alive += 1
 
     def __del__(self) -> None:
@@ -49,6 +52,16 @@ class HiddenWrite:
         for result in results:
             if operand.requires_grad and result.grad_fn is not None:
                 result.grad_fn.metadata[_MARK] = self  # type: ignore[index]
+
+    def is_only_scaled_to(self, node: Any) -> bool:
+        """If `node` is the loss's, each rank still gets a multiple of its own loss's gradient."""
+        while node_number(node) >= self._time:
+            following = [each for each, _ in node.next_functions if each is not None]
+            is_divisor = node.name().startswith("Div") and node.next_functions[0][0] is None
+            if len(following) != 1 or is_divisor or not node.name().startswith(_SCALINGS):
+                return False
+            node = following[0]
+        return True
 
     def refuse(self, scope: Scope) -> None:
         error = refusal(
@@ -69,12 +82,11 @@ class _WriteThroughAlias(HiddenWrite):
 
     def __init__(self, op: str, axis: MeshAxis) -> None:
         super().__init__(op, "a tensor", axis)
-        self._time = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
     def on_read(self, operand: Tensor, results: list[Tensor]) -> None:
         node = (operand if operand._base is None else operand._base).grad_fn
         # Backward may start from a loss whose alias was reduced for logging.
-        if node is not None and node._sequence_nr() < self._time:
+        if node is not None and node_number(node) < self._time:
             super().on_read(operand, [result for result in results if result is not operand])
 
 
@@ -141,10 +153,14 @@ def _watch(tensor: Tensor, on_read: Any) -> list[tuple[memory.Memory, memory.Wat
     return [(found, watch)]
 
 
-def note_hidden_write(tensor: Tensor, op: str, axis: MeshAxis) -> None:
+def note_hidden_write(tensor: Tensor, op: str, axis: MeshAxis, before: TensorType | None) -> None:
     if tensor.requires_grad:
         if not memory.is_leaf(tensor if tensor._base is None else tensor._base):
-            _watch(tensor, HiddenWrite(op, quoted_name(tensor, "a tensor"), axis).on_read)
+            write = HiddenWrite(op, quoted_name(tensor, "a tensor"), axis)
+            write.is_of_untyped_scalar = tensor.numel() == 1 and not (
+                before and before.certain().axes
+            )
+            _watch(tensor, write.on_read)
         return
     found = memory.memory_of(tensor)
     # Memory has a log if it has aliases, and a write has changed its type.
@@ -201,13 +217,16 @@ def note_unfinished(work: Any, tensors: Sequence[Tensor], op: str, scope: Scope)
     _watch_waits()
 
 
+# The audit and `verify` put their own patches over this one, so it cannot be made later.
+@while_checking.wrap(Work, "wait")
+def _finish(original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
+    note_finished(work)
+    return original(work, *args, **kwargs)
+
+
 @functools.cache
 def _watch_waits() -> None:
     """Programs that start no asynchronous collective do not pay for this."""
-
-    def finish(original: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
-        note_finished(work)
-        return original(work, *args, **kwargs)
 
     def poll(original: Callable[..., Any], work: Any) -> Any:
         is_done = original(work)
@@ -235,13 +254,13 @@ def _watch_waits() -> None:
     # What a callback reads is ready. Whether anyone waits for the callback is not followed.
     waits = ("wait", "block_current_stream", "synchronize", "then", "add_done_callback")
     wrappers: dict[str, Callable[..., Any]] = {
-        **dict.fromkeys(waits, finish),
+        **dict.fromkeys(waits, _finish),
         "get_future": hand_on,
     }
     wrappers |= {"is_completed": poll, "done": poll}
     for kind in (Work, *Work.__subclasses__(), Future):
         for name, wrapper in wrappers.items():
-            if name in vars(kind):
+            if name in vars(kind) and (kind, name) != (Work, "wait"):
                 while_checking.wrap(kind, name)(wrapper)
     while_checking.wrap(bindings, "_collect_all")(finish_all)
     for module in (torch.cuda, torch.accelerator):

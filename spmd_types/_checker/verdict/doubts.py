@@ -104,6 +104,10 @@ UNTYPED_SEED: Final = WantOfTypes(
     "backward starts from a gradient that has no type",
     _or_verify("declare that gradient with assert_type"),
 )
+REDUCED_LOSS: Final = Doubt(
+    "the loss is reduced in place before backward, where autograd does not see it",
+    _or_verify("to log it, reduce loss.detach().clone()"),
+)
 OPAQUE_UPDATE: Final = Doubt("its optimizer updates it in a way that cannot be seen", _VERIFY)
 UNGATHERED: Final = Doubt(
     "its owner had updated it, but not yet shared that, when the run stopped",

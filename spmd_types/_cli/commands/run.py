@@ -12,7 +12,7 @@ from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.locations import Location
 from ..._core.diagnostics.verdict import Verdict
-from ..._script.merge import all_finished, merge_ranks
+from ..._script.merge import all_finished, merge_ranks, without_those_left_waiting
 from ..._script.records import Results, ScriptSpec
 from .. import real_ranks
 from ..finish import add_report_arguments
@@ -62,6 +62,7 @@ def main(options: argparse.Namespace) -> int:
     observers[_COPIES] = functools.partial(CopyWatcher, audit)
 
     def conclude(ran: ScriptSpec, results: Results) -> int:
+        results = without_those_left_waiting(results)
         found = recording.conclude(ran, results)
         verdict, found = _judge(ran, results, audit.tolerance, found)
         if options.record:  # It is run for want of types, so their lack is no news.
@@ -90,6 +91,9 @@ def _judge(
     if all_finished(results, spec.world_size):
         courses = {r: x.observed[_COPIES] for r, x in results.items() if _COPIES in x.observed}
         parted = parting.find_parted(courses, tolerance)
+        has_left = any(each.steps_before is not None for each in courses.values())
+        if has_left or any(each.stopped for each in results.values()):
+            verdict, parted = parting.sparing_local_steps(verdict, parted, courses, tolerance)
         verdict, news = parting.with_parted(verdict, parted, errors)
         found += parting.findings_for(news, tolerance)
         if not (verdict.trained or errors):

@@ -11,10 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Final, NamedTuple
 
-from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._output.formats import counted
-from ..._script.merge import all_finished, failures, was_called_off
+from ..._script.merge import all_finished, failures, was_called_off, without_those_left_waiting
 from ..._script.records import Results, ScriptSpec
 from .. import real_ranks
 from ..finish import add_report_arguments
@@ -171,7 +170,7 @@ def _run(spec: ScriptSpec, audit: Audit, nproc: int, taping: Taping) -> _Run:
     observers: dict[str, Callable[[], object]]
     observers = {**spec.observers, _TAPE: functools.partial(Taper, taping)}
     ran, results = real_ranks.run_here(dataclasses.replace(spec, observers=observers), audit, nproc)
-    results = _without_those_left_waiting(results)
+    results = without_those_left_waiting(results)
     has_failed = failures(results) and not was_called_off(results.values())
     if has_failed and was_widened(taping.folder, nproc):
         profile.tell("the script failed with 16-bit types widened, so it is run again as written")
@@ -179,21 +178,6 @@ def _run(spec: ScriptSpec, audit: Audit, nproc: int, taping: Taping) -> _Run:
         return _run(spec, audit, nproc, dataclasses.replace(taping, folder=folder, widens=False))
     with status_line() as show:
         return _Run(ran, results, examine(taping.folder, nproc, functools.partial(show, None)))
-
-
-def _without_those_left_waiting(results: Results) -> Results:
-    """A rank that does not update, or not now, waits for one that has made its last step."""
-    if not any(each.observed.get(_TAPE) for each in results.values()):
-        return results
-    from ..._launch.failures import lost_a_peer
-
-    kept = {}
-    for rank, each in results.items():
-        others = tuple(found for found in each.diagnostics if found.code != Code.RANK_MISSING.id)
-        was_waiting = others != each.diagnostics or lost_a_peer(each.failure or "")
-        ended = dataclasses.replace(each, diagnostics=others, failure=None, finished=True)
-        kept[rank] = ended if was_waiting else each
-    return kept
 
 
 def _compared(parallel: Examined, spec: ScriptSpec, audit: Audit, taping: Taping) -> Conclusion:

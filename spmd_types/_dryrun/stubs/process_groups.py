@@ -76,7 +76,11 @@ def _fake_groups(own_rank: int, size: int) -> None:
         """From torch 2.14, stages refuse to send their shapes on a fake group. These do arrive."""
         return asked if called_from("torch.distributed.pipelining") else original(group)
 
-    nccl.install(lambda group: asked, dist.new_group)
+    def backend_of(group: Any) -> str:
+        """For other backends, PyTorch builds the same sums from parts that are harder to follow."""
+        return "nccl" if called_from(nccl.DIFFERENTIABLE) else asked
+
+    nccl.install(backend_of, dist.new_group)
     # A real one would listen on a port, and wait for the other ranks.
     tell_program(dist, "TCPStore", lambda *args, **kwargs: HashStore())
 

@@ -33,7 +33,20 @@ _armed: Final[weakref.WeakKeyDictionary[Any, Any]] = weakref.WeakKeyDictionary()
 """For each wrapper that has run: if its next backward will reduce, the run that said so."""
 
 sdk.pytorch.rule_for("nn.parallel.distributed", "_DDPSink")(sdk.as_identity)
-sdk.pytorch.trust(_DDP, "__init__", "__setstate__", "_clear_grad_buffer")
+sdk.pytorch.trust(_DDP, "_clear_grad_buffer")
+
+
+@sdk.pytorch.patch(_DDP, "__init__", "__setstate__")
+def _wrap(original: Original, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Until the first forward, the program may still declare other types."""
+    sdk.run_unchecked(original, ddp, *args, **kwargs)
+    scope = sdk.current_scope()
+    if sdk.is_checking(scope):
+        with sdk.unchecked(scope):
+            axis = sdk.axis_of_group(ddp.process_group)
+            axes = [part for part in scope.mesh_axes if part <= axis]
+            for tensor in (*_parameters_of(ddp), *_buffers_of(ddp)):
+                sdk.assume(tensor, axes, R, "replicated by DDP", loose=True)
 
 
 @sdk.pytorch.rule_for("nn.modules._functions", "SyncBatchNorm")
@@ -73,6 +86,10 @@ def _parameters_of(ddp: Any) -> list[Tensor]:
     return [*ddp._module_parameters, *ddp._delay_all_reduce_params]
 
 
+def _buffers_of(ddp: Any) -> list[Tensor]:
+    return [x for name, x in ddp.module.named_buffers() if name not in ddp.parameters_to_ignore]
+
+
 def _declare_state(scope: Scope, ddp: Any, inputs: Any) -> None:
     axis = sdk.axis_of_group(ddp.process_group)
     parameters = _parameters_of(ddp)
@@ -81,9 +98,8 @@ def _declare_state(scope: Scope, ddp: Any, inputs: Any) -> None:
         require_replicated(scope, parameter, axis, "DistributedDataParallel")
         sdk.assume(parameter, axes, R, "replicated by DDP")
         sdk.note_wrapped(parameter, axis)
-    for name, buffer in ddp.module.named_buffers():
-        if name not in ddp.parameters_to_ignore:
-            sdk.assume(buffer, axes, R, "replicated by DDP", loose=True)
+    for buffer in _buffers_of(ddp):
+        sdk.assume(buffer, axes, R, "replicated by DDP", loose=True)
 
 
 @sdk.pytorch.patch(_DDP, "_default_broadcast_coalesced")

@@ -11,12 +11,15 @@ import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..._torch.frames import called_by_program
 from ..._torch.patching import for_good
 from .answers import tell_program
 from .devices import STAND_IN_TYPE, CurrentGpu, gpu_index
 
 IMPORTERS: Final = (dist, device_mesh)
 """The modules that import the functions which make groups."""
+DIFFERENTIABLE: Final = "torch.distributed.nn.functional"
+"""It chooses its collectives by the backend."""
 
 
 class _Options:
@@ -25,6 +28,10 @@ class _Options:
     def __init__(self, is_high_priority_stream: bool = False) -> None:
         self.is_high_priority_stream = is_high_priority_stream
         self.config = types.SimpleNamespace()
+
+
+def gpus_per_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ["WORLD_SIZE"])
 
 
 def install(backend_of: Callable[[Any], str], new_part: Callable[..., Any]) -> None:
@@ -47,7 +54,17 @@ def install(backend_of: Callable[[Any], str], new_part: Callable[..., Any]) -> N
                 CurrentGpu.index = int(os.environ.get("LOCAL_RANK", 0))
         original(self, device_type, *rest, **named)
 
-    tell_program(dist, "get_backend", lambda group=None: backend_of(group))
+    @for_good.wrap(distributed_c10d, "new_subgroups", also=[dist])
+    def new_subgroups(
+        original: Any, group_size: int | None = None, *rest: Any, **named: Any
+    ) -> Any:
+        """By default, the GPUs of a node are one group."""
+        return original(gpus_per_node() if group_size is None else group_size, *rest, **named)
+
+    @for_good.wrap(dist, "get_backend")
+    def get_backend(original: Any, group: Any = None) -> Any:
+        return backend_of(group) if called_by_program(also=(DIFFERENTIABLE,)) else original(group)
+
     tell_program(dist, "is_nccl_available", lambda: True)
     if not hasattr(dist, "ProcessGroupNCCL"):
         stand_in = type("ProcessGroupNCCL", (), {"Options": _Options})

@@ -264,3 +264,13 @@ def test_on_real_ranks(hook, options):
     for codes, unchanged in run(_train_twins, hook, options, mesh={"dp": 2}):
         assert codes == ({"SPMD201"} if hook == "noop_hook" else set())
         assert unchanged
+
+
+def test_parameters_have_their_type_from_the_wrap_and_may_still_be_declared():
+    with fake_mesh(dp=2), spmd.typecheck():
+        model = DDP(Net())
+        copies = [each.detach().clone() for each in (*model.parameters(), *model.buffers())]
+        assert all(kinds(each) == [R] for each in copies)
+        spmd.assert_type(model.module.last.bias, {"dp": V})
+        with refused("SPMD107"):
+            model(batch())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ...cards import Card
-from .. import cuda, devices, fsdp1
+from .. import cuda, devices, fsdp1, nccl
 from ..kernels import cuda_attention, extensions, flash_attn_package, graphs, triton
 from . import collectives, generators, groups, layers, placement, works, wrappers
 from .marks import gpu_of
@@ -14,8 +14,8 @@ from .marks import gpu_of
 def install(card: Card) -> None:
     """This changes PyTorch for the rest of the process."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # PyTorch must not find real ones.
-    gpus = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ["WORLD_SIZE"])
-    cuda.install(card, gpus, {**generators.ANSWERS, "synchronize": works.synchronize})
+    answers = {**generators.ANSWERS, "synchronize": works.synchronize}
+    cuda.install(card, nccl.gpus_per_node(), answers)
     for part in (groups, works, collectives, generators, layers, placement, wrappers):
         part.install()
     for part in (fsdp1, cuda_attention, flash_attn_package, graphs):
