@@ -8,6 +8,7 @@ below, or that of a `WeightRead` or of a `FunctionEnd`. An operand that takes no
 from __future__ import annotations
 
 import contextlib
+import enum
 import math
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
@@ -206,8 +207,8 @@ class Weight(Entry):
     is_parameter: bool
     made_at: Site
     drawn_at: Site
-    wrapper: str | None = None
-    """`DDP` or `FSDP`, if one of them has it."""
+    ddp_over: tuple[int, ...] = ()
+    """The ranks of the DistributedDataParallel that has it."""
     is_dtensor: bool = False
     sharded_over: Sequence[tuple[int, ...]] = ()
     """Groups of ranks on which its type or its placements say that it is sharded."""
@@ -289,6 +290,29 @@ class Held:
     """Where its gradient was changed other than linearly, as by clamping."""
     unedited: Stored | None = None
     after: Stored | None = None
+    is_from_backward: bool = True
+    """Whether its gradient was seen to be computed from one that a backward pass left."""
+
+
+class Fate(enum.Enum):
+    """What is first done with the result of an update."""
+
+    UNTOUCHED = enum.auto()
+    READ = enum.auto()
+    EDITED = enum.auto()
+    """In place, as by clamping."""
+    OVERWRITTEN = enum.auto()
+
+
+@dataclass(slots=True, eq=False)
+class Aftermath(Entry):
+    """What became of the last update of a held tensor, before the next round."""
+
+    weight: int
+    fate: Fate = Fate.UNTOUCHED
+    site: Site = None
+    result: Stored | None = None
+    """What the update made, if that was overwritten before the step ended."""
 
 
 @dataclass(slots=True, eq=False)

@@ -287,3 +287,101 @@ def test_a_weight_that_is_declared_a_copy_stays_one_when_it_is_gathered():
         train(model, lambda: average([weight]), loss=loss, optimizer=torch.optim.SGD([weight]))
 
     passes(step)
+
+
+@pytest.mark.parametrize("bias", ["zeros", "random", "gathered"])
+def test_the_bias_of_a_gathered_matrix_spans_all_of_it(bias):
+    def step(mesh, reduces):
+        torch.manual_seed(0)
+        whole, values = torch.randn(8, 6), torch.randn(8) * (bias == "random")
+        model = nn.ParameterDict({"w": whole.chunk(2)[dist.get_rank()].clone()})
+        model["b"] = values[:4].clone() if bias == "gathered" else values
+        gathered = lambda x: torch.cat(differentiable.all_gather(x))  # noqa: E731
+
+        def loss(x):
+            b = gathered(model.b) if bias == "gathered" else model.b
+            return loss_of(F.linear(x, gathered(model.w), b))
+
+        train(model, lambda: reduces and dist.all_reduce(model.b.grad), loss=loss)
+
+    passes(step, bias != "gathered")
+    says = "different shards" if bias == "gathered" else "its gradient over ranks 0-1"
+    finds(611, step, bias == "gathered", says=says, wrong="b")
+
+
+def exchanged(x):
+    return differentiable.all_to_all_single(torch.empty_like(x), x)
+
+
+@pytest.mark.parametrize("routing", ["all-to-all", "picked"])
+def test_the_norm_of_an_expert_is_its_own_unless_it_is_summed(routing):
+    def step(mesh, summed):
+        rank, first = dist.get_rank(), mlp(6, 8, 6)
+        expert = nn.Sequential(nn.LayerNorm(6), *mlp(6, 8, 6, seed=1 + rank), nn.PReLU())
+        model = nn.ModuleDict({"first": first, "expert": expert})
+
+        def loss(x):
+            hidden, own = first(x), torch.arange(rank, 4, 2)
+            if routing == "all-to-all":
+                return loss_of(exchanged(expert(exchanged(hidden))))
+            shares = torch.zeros(4, 6).index_add(0, own, expert[:-1](hidden[own]))
+            return loss_of(differentiable.all_reduce(shares))
+
+        def finish():
+            for p in (*first.parameters(), *(expert[0].parameters() if summed else ())):
+                dist.all_reduce(p.grad)
+
+        if routing == "picked":
+            expert[-1].requires_grad_(False)
+        train(model, finish, loss=loss)
+
+    passes(step, False)
+    passes(step, True)
+
+
+@pytest.mark.parametrize("before", ["another exchange", "a sum of shares", "a gather"])
+def test_a_norm_behind_an_all_to_all_is_a_copy_if_no_expert_holds_it(before):
+    def step(mesh):
+        first, norm = mlp(6, 8, 6), nn.RMSNorm(6)
+        own = nn.Parameter(torch.randn(2, 6, 6)[dist.get_rank()].clone())
+        model = nn.ModuleDict({"first": first, "norm": norm, "own": nn.ParameterList([own])})
+
+        def loss(x):
+            hidden = norm(exchanged(first(x)))
+            if before == "another exchange":
+                return loss_of(exchanged(hidden) @ own)
+            if before == "a gather":
+                return loss_of(torch.cat(differentiable.all_gather(hidden)) @ own)
+            return loss_of(differentiable.all_reduce(hidden @ own))
+
+        train(model, lambda: [dist.all_reduce(p.grad) for p in first.parameters()], loss=loss)
+
+    finds(611, step, says="sum its gradient over ranks 0-1", wrong="norm.weight")
+
+
+@pytest.mark.parametrize(("dp", "ranks"), [(1, "0-1 before"), (2, "0-1 (and each")])
+def test_ddp_is_not_blamed_for_a_sum_over_another_group(dp, ranks):
+    def step(mesh):
+        model = ddp(mlp(), process_group=mesh.get_group("dp"))
+
+        def finish():
+            for p in list(model.parameters())[:-1]:
+                dist.all_reduce(p.grad, group=mesh.get_group("tp"))
+
+        train(model, finish)
+
+    result = finds(611, step, mesh={"dp": dp, "tp": 2}, wrong="2.bias")
+    assert result.errors[0].help.startswith(f"sum its gradient over ranks {ranks}")
+
+
+def test_a_copy_that_is_both_gathered_and_applied_as_it_is():
+    def step(mesh):
+        model = mlp()
+
+        def loss(x):
+            both = torch.cat(differentiable.all_gather(model[2].weight.T.contiguous()))
+            return loss_of(model(x)) + (both[:8] + 2 * both[8:]).sin().sum()
+
+        train(model, lambda: average(model.parameters()), loss=loss)
+
+    passes(step)

@@ -100,6 +100,7 @@ class Code(enum.Enum):
     NOT_COMPARED = 622, "a job cannot be compared with the same script on one rank", "hint"
     UNRELATED_WEIGHTS = 623, "each rank trains weights of its own", "warning"
     DISCARDED_GRADIENT = 624, "a microbatch's gradient is cleared before the update", "warning"
+    LOST_UPDATE = 625, "the updates of a parameter never reach the model"
     # Commands.
     NOTHING_CHECKED = 701, "a run checked nothing that has a type"
 

@@ -35,9 +35,15 @@ _UNINFORMATIVE: Final[Mapping[Outcome, Doubt]] = {
         "no loss depended on it", f"{_MORE_STEPS}; freeze it if it is never used"
     ),
 }
+_NOT_READ: Final = "no forward that was followed reads it, or a plain copy of it"
+_UNREAD_YET: Final = Doubt(_NOT_READ, "if it is a master copy, run at least two steps")
 _UNREAD: Final = Doubt(
-    "no forward that was followed reads it, or a plain copy of it",
-    "if it is a master copy, run at least two steps",
+    _NOT_READ, "if it is a master copy, see that it is copied to the model after each step"
+)
+_HAND_MADE: Final = Doubt(
+    "the script works out its gradient by a rule of its own, so no loss says what it should be",
+    "if that is meant, as for DiLoCo's outer optimizer, test the rule separately;\n"
+    "if not, compute the gradient with backward()",
 )
 _UNEXPLAINED: Final = Doubt(
     "it is given a gradient that comes from no loss that was followed",
@@ -60,6 +66,8 @@ class _Account:
     """At the update that shows it best."""
     order: tuple[int, int] = _NEVER_USED
     site: Site = None
+    unjudged: Doubt = _UNREAD
+    """Why no update of it was compared, if none was."""
 
     def verdict(self, name: str, unjudged: Doubt | None) -> ParameterVerdict:
         if self.code is not None:
@@ -67,7 +75,7 @@ class _Account:
         if Outcome.RIGHT in self.outcomes and self.doubt is None:
             return ParameterVerdict(name, Standing.VERIFIED, distance=self.distance)
         seen = (doubt for outcome, doubt in _UNINFORMATIVE.items() if outcome in self.outcomes)
-        doubt = self.doubt or next(seen, None) or unjudged or _UNREAD
+        doubt = self.doubt or next(seen, None) or unjudged or self.unjudged
         located = doubt._replace(location=doubt.location or self.site)
         return ParameterVerdict(name, Standing.UNKNOWN, located)
 
@@ -97,7 +105,8 @@ class Accounts:
         job, rounds = self._job, self._job.rounds
         mapped: set[object] = set()
         unmapped: dict[WeightId, Site] = {}
-        with_gradient: set[WeightId] = set()
+        with_gradient: dict[WeightId, Doubt] = {}
+        unread = _UNREAD if rounds.made > 1 else _UNREAD_YET
         for update in (each for n in range(rounds.made) for each in rounds.updates_in(n)):
             for held in update.held:
                 own = WeightId(job.schedule.rank_of[update], held.weight)
@@ -108,11 +117,11 @@ class Accounts:
                 elif held.region.numel:
                     unmapped[own] = update.site
                     if held.gradient and held.gradient.load().any():
-                        with_gradient.add(own)
+                        with_gradient[own] = unread if held.is_from_backward else _HAND_MADE
         for weight, site in unmapped.items():
             if job.copies.role_of[weight] not in mapped:
                 account = self._of[job.name_of(weight)]
-                account.site = site
+                account.site, account.unjudged = site, with_gradient.get(weight, unread)
                 if weight not in with_gradient:
                     account.outcomes.add(Outcome.UNUSED)
 
@@ -123,6 +132,10 @@ class Accounts:
             if entry.is_parameter:
                 self._of[name or f"parameter #{entry.number}"].site = doubt.location
         for account in self._of.values():
+            account.doubt = account.doubt or doubt
+
+    def doubt(self, names: Iterable[str], doubt: Doubt) -> None:
+        for account in filter(None, map(self._of.get, names)):
             account.doubt = account.doubt or doubt
 
     def precision(self) -> float:

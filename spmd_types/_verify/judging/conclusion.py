@@ -11,7 +11,7 @@ from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._core.diagnostics.verdict import Doubt, Standing, Verdict, listed
 from ..rewinding.rewind import Truth
 from ..tape import Site
-from . import batches, replicas, starts
+from . import batches, lost_updates, replicas, starts
 from .accounts import Accounts, interruption_of
 from .blame import Cause, Symptom, causes_in
 from .copies import Copies
@@ -69,6 +69,10 @@ class Concluder:
             for cause in self._causes.values()
         ]
         accusations += self._side_by_side()
+        lost = lost_updates.LostUpdates(job)
+        accusations += lost.errors()
+        for names, why in lost.doubts():
+            accounts.doubt(names, why)
         for diagnostic, names in accusations:
             accounts.accuse(names, diagnostic.code)
         verdict = accounts.verdict()

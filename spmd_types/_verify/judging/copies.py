@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -68,8 +69,7 @@ class CopyFinder:
             self.with_role[role].append(weight)
         self.of: dict[WeightId, Copies] = {}
         self._positions: dict[WeightId, object] = {}
-        # A vector follows the matrix beside it.
-        for members in sorted(self.with_role.values(), key=self._has_neighbour):
+        for members in sorted(self.with_role.values(), key=self._precedence):
             self._partition(members)
         self._tie_stages()
 
@@ -102,8 +102,12 @@ class CopyFinder:
     def is_sharded(self, weight: WeightId) -> bool:
         """By its declaration or its use, whatever its values."""
         usage = self._usages.get(weight, Usage())
+        if self._gathered_over(weight):
+            return True
         if usage.neighbour and usage.neighbour_is_certain:
-            return self.is_sharded(WeightId(weight.rank, usage.neighbour))
+            matrix = WeightId(weight.rank, usage.neighbour)
+            is_assembled = self._usages.get(matrix, Usage()).assembled_over
+            return not is_assembled and self.is_sharded(matrix)
         return bool(self._weights[weight].sharded_over or self.splitting_exits(weight))
 
     def shard_index(self, weight: WeightId) -> int:
@@ -111,6 +115,15 @@ class CopyFinder:
             self.of[each] for each in sorted(self.with_role[self.role_of[weight]])
         )
         return list(shards).index(self.of[weight])
+
+    def _precedence(self, members: Sequence[WeightId]) -> tuple[bool, bool]:
+        """A vector follows the matrix beside it, and a part of an expert follows the rest."""
+        return self._has_neighbour(members), any(map(self._may_follow_expert, members))
+
+    def _may_follow_expert(self, weight: WeightId) -> bool:
+        if self._usages.get(weight, Usage()).routed_over is None:
+            return False
+        return not _is_matrix(self.start(weight)) or self.is_constant(weight)
 
     def _has_neighbour(self, members: Iterable[WeightId]) -> bool:
         return any(self._usages.get(each, Usage()).neighbour for each in members)
@@ -141,11 +154,14 @@ class CopyFinder:
         """Which shard it is, as far as values do not tell, and whether that is certain."""
         entry, rank = self._weights[weight], weight.rank
         usage = self._usages.get(weight, Usage())
-        gathered = None if usage.gathered_over in entry.copied_over else usage.gathered_over
+        gathered = None if usage.gathered_over in entry.copied_over else self._gathered_over(weight)
         declared = [*entry.sharded_over, *filter(None, [gathered])]
-        if declared or entry.copied_over:
-            position = tuple(group.index(rank) for group in declared if rank in group)
-            return position, bool(entry.sharded_over or entry.copied_over)
+        position = tuple(group.index(rank) for group in declared if rank in group)
+        if entry.sharded_over or entry.copied_over:
+            return position, True
+        if gathered and not usage.neighbour_is_certain:
+            return position, is_constant
+        expert = self._expert_holding(weight, is_constant)
         known = next((m for m in (weight, *members) if self._has_neighbour([m])), None)
         if known is not None:
             theirs = self._usages[known]
@@ -154,21 +170,80 @@ class CopyFinder:
                 next((x for x in self.with_role[role] if x.rank == rank), None) if role else None
             )
             if beside in self.of:
-                follows = self.of[beside] if is_constant else self._positions[beside]
-                return follows, theirs.neighbour_is_certain and not self.of[beside].twins
+                parts = self._parts_applied_with(beside)
+                follows = [self.of[x] if is_constant else self._positions[x] for x in parts]
+                if not theirs.neighbour_is_certain:
+                    return (expert, *follows), False
+                return (*position, *follows), not self.of[beside].twins
+        if gathered or expert is not None:
+            return (*position, expert), False
         groups = sorted({each.ranks for each in self.splitting_exits(weight)})
         return tuple(group.index(rank) for group in groups), False
 
+    def peers(self, weight: WeightId, ranks: Sequence[int]) -> list[WeightId]:
+        return [each for each in self.with_role[self.role_of[weight]] if each.rank in ranks]
+
+    def _gathered_over(self, weight: WeightId) -> tuple[int, ...] | None:
+        """The ranks that all use it as a part of what they gather, and in no other way."""
+        ranks = self._usages.get(weight, Usage()).gathered_over
+        usages = (self._usages.get(each, Usage()) for each in self.peers(weight, ranks or ()))
+        return ranks if all(each.gathered_over == ranks for each in usages) else None
+
+    def _parts_applied_with(self, matrix: WeightId) -> list[WeightId]:
+        """The bias of a matrix that is gathered spans the whole of it, and not this rank's part."""
+        usages = (self._usages.get(x, Usage()) for x in self.with_role[self.role_of[matrix]])
+        groups = filter(None, (each.assembled_over for each in usages))
+        return self.peers(matrix, next((x for x in groups if matrix.rank in x), [matrix.rank]))
+
+    def _expert_holding(self, weight: WeightId, is_constant: bool) -> int | None:
+        """The place in its group of the expert that it is a part of, as that expert's norm is."""
+        ranks = self._ranks_sharing_tokens(weight) if self._may_follow_expert(weight) else ()
+        if not ranks:
+            return None
+        usage = self._usages[weight]
+        assert usage.onward is not None
+        numbers = usage.onward.ahead.union(filter(None, [usage.behind]))
+        around = [x for number in numbers if (x := WeightId(weight.rank, number)) in self.of]
+        experts: dict[int, list[object]] = {rank: [] for rank in ranks}
+        for matrix in around:
+            for each in self.peers(matrix, ranks):
+                if len(around) > 1:
+                    experts[each.rank].append(
+                        self.of[each] if is_constant else self._positions[each]
+                    )
+                elif is_constant:  # If it starts equal, it may be the next layer's router.
+                    experts[each.rank].append(self.start(each))
+        held, own = list(experts.values()), experts[weight.rank]
+        return None if all(each == own for each in held) else held.index(own)
+
+    def _ranks_sharing_tokens(self, weight: WeightId) -> Sequence[int]:
+        """Those among which the tokens that it is applied to were dealt out, if they were."""
+        usage = self._usages[weight]
+        if usage.onward is None or usage.onward.matrices == math.inf:
+            return ()
+        exits, routed = usage.onward.exits, usage.routed_over
+        if routed:
+            # A sum over the same ranks shows that they split the features, and not the tokens.
+            others = (each.ranks for each in exits if each.kind is not Kind.ALL_TO_ALL)
+            return () if any(len(set(each) & set(routed)) > 1 for each in others) else routed
+        groups = {each.ranks for each in exits}
+        if len(groups) != 1 or usage.onward.matrices < 2:
+            return ()
+        # Two layers of shards would have to be given one input.
+        (ranks,) = groups
+        is_common = all(self.inputs_of(x) == usage.inputs for x in self.peers(weight, ranks))
+        return () if is_common else ranks
+
     def splitting_exits(self, weight: WeightId) -> list[CollectiveEntry]:
         """The collectives that join this matrix's results with other ranks', as a shard's are."""
-        usage, shape = self._usages.get(weight), self.start(weight).shape
+        usage = self._usages.get(weight)
         if not usage or not usage.onward or usage.onward.matrices > 1:
             return []
-        if sum(size > 1 for size in shape) < 2:
+        if not _is_matrix(self.start(weight)):
             return []
 
         def has_common_input(ranks: Sequence[int]) -> bool:
-            others = (x for x in self.with_role[self.role_of[weight]] if x.rank in ranks)
+            others = self.peers(weight, ranks)
             return all(self._usages.get(x, usage).inputs == usage.inputs for x in others)
 
         return [
@@ -205,6 +280,10 @@ class CopyFinder:
 
     def stage_of(self, copies: Copies) -> int:
         return self.role_of[copies.members[0]].stage
+
+
+def _is_matrix(value: Stored) -> bool:
+    return sum(size > 1 for size in value.shape) > 1
 
 
 @functools.lru_cache(maxsize=1 << 12)

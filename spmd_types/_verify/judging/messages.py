@@ -49,8 +49,9 @@ def names_in(job: TapedJob, cause: Cause) -> list[str]:
 def diagnostic_for(job: TapedJob, cause: Cause) -> Diagnostic:
     first, names = cause.ailments[0], names_in(job, cause)
     piece = first.comparisons[0].piece
-    if cause.symptom is Symptom.OVERSUMMED and not job.copies.is_sharded(piece.weight):
-        return _unequal_start(job, cause, names)
+    may_be_copy = cause.symptom is Symptom.OVERSUMMED and not job.copies.is_sharded(piece.weight)
+    if may_be_copy and (unequal := _unequal_start(job, cause, names)):
+        return unequal
     explained = _by_culprit(job, cause) or _BY_SYMPTOM[cause.symptom](job, cause)
     what = "no gradient" if cause.symptom is Symptom.MISSING else "a wrong gradient"
     who = "the update" if piece.update.optimizer is None else "the optimizer"
@@ -187,12 +188,15 @@ def _unsummed(job: TapedJob, cause: Cause) -> Explanation:
         )
     weight, surroundings = job.weights[comparison.piece.weight], job.surroundings
     how = _reduction(cause, first)
-    if weight.wrapper == "DDP" and len(first.summed_over) == 1:
+    lacking = set(comparison.copies.ranks) - set(first.summed_over)
+    if len(first.summed_over) == 1 and lacking & set(weight.ddp_over):
         notes.append("it is inside DistributedDataParallel, which did not reduce it")
         advice = (
             "call the wrapper and not its `.module`, make the last backward outside no_sync(),\n"
             "and do not move, convert or unfreeze the model once it is wrapped"
         )
+        if lacking - set(weight.ddp_over):
+            advice += f";\nit also needs a sum over {_ranks_left(job, first, weight.ddp_over)}"
         return Explanation(notes, advice)
     if (
         any(len(group) > 1 and set(group) - set(first.summed_over) for group in weight.copied_over)
@@ -207,7 +211,7 @@ def _unsummed(job: TapedJob, cause: Cause) -> Explanation:
             f"or {how.verb} its gradient before the step"
         )
         return Explanation(notes, advice)
-    wrapper = next(iter(sorted(surroundings.wrappers)), None)
+    wrapper = _wrapper_to_join(job, cause, lacking)
     if wrapper and len(first.summed_over) == 1:
         made = f"it was made at {weight.made_at}, and " if weight.made_at else "it "
         title = "DistributedDataParallel" if wrapper == "DDP" else "what FSDP shards"
@@ -217,14 +221,45 @@ def _unsummed(job: TapedJob, cause: Cause) -> Explanation:
         elif wrapper == "FSDP":
             into = "call fully_shard, or FSDP, on a module that holds it, such as the root"
         elif weight.model and not any(
-            each.wrapper for each in job.weights.values() if each.model == weight.model
+            each.ddp_over for each in job.weights.values() if each.model == weight.model
         ):
             into = "wrap its model in DistributedDataParallel too"
         else:
             into = "make it a parameter of the model before that is wrapped"
         return Explanation(notes, f"{into},\nor {how.verb} its gradient before the step")
-    lacking = "" if len(first.summed_over) == 1 else " the rest of"
-    return Explanation(notes, f"{how.verb} its gradient over{lacking} {ranks} before the step")
+    if weight.ddp_over:
+        notes.append(
+            f"DistributedDataParallel reduces it over {format_ranks(weight.ddp_over)} only"
+        )
+    left = _ranks_left(job, first, first.summed_over)
+    return Explanation(notes, f"{how.verb} its gradient over {left} before the step")
+
+
+def _wrapper_to_join(job: TapedJob, cause: Cause, lacking: set[int]) -> str | None:
+    """The one that it is outside of, and that would make the sum with the `lacking` ranks."""
+    piece = cause.ailments[0].comparisons[0].piece
+    if job.weights[piece.weight].ddp_over:
+        return None
+    own = (each for weight, each in job.weights.items() if weight.rank == piece.rank)
+    if any(lacking.issubset(each.ddp_over) for each in own):
+        return "DDP"
+    pieces = (each.piece for each in cause.judgement.comparisons)
+    sharded = {x.weight for x in pieces if x.held.region.numel < job.copies.start(x.weight).numel}
+    is_outside = sharded and piece.weight not in sharded
+    return "FSDP" if is_outside and "FSDP" in job.surroundings.wrappers else None
+
+
+def _ranks_left(job: TapedJob, ailment: Ailment, done: Sequence[int]) -> str:
+    """The group whose sum, with that over `done`, joins all the copies."""
+    comparison = ailment.comparisons[0]
+    ranks = comparison.copies.ranks
+    if len(done) == 1:
+        return format_ranks(ranks)
+    for group in job.groups:
+        is_across = len(set(group) & set(done)) == 1 and len(group) * len(done) == len(ranks)
+        if is_across and set(group) <= set(ranks):
+            return f"{format_ranks(group)} (and each group like it)"
+    return f"the rest of {format_ranks(ranks)}"
 
 
 class _Reduction(NamedTuple):
@@ -258,15 +293,22 @@ def _out_of_step(job: TapedJob, cause: Cause) -> Explanation:
 def _oversummed(job: TapedJob, cause: Cause) -> Explanation:
     ranks = format_ranks(cause.ailments[0].summed_over)
     advice = "reduce its gradient only over ranks that hold the same values"
-    if job.weights[cause.ailments[0].comparisons[0].piece.weight].wrapper == "DDP":
+    if job.weights[cause.ailments[0].comparisons[0].piece.weight].ddp_over:
         advice += ": give DDP that group,\nor keep the parameter out of it"
     return Explanation(
         [f"{ranks} hold different shards of it, whose gradients are added together"], advice
     )
 
 
-def _unequal_start(job: TapedJob, cause: Cause, names: Sequence[str]) -> Diagnostic:
-    first = cause.ailments[0]
+def _starts_unequal(job: TapedJob, ailment: Ailment) -> bool:
+    weight, copies = ailment.comparisons[0].piece.weight, job.copies
+    return not all(copies.start_equal(weight, x) for x in copies.peers(weight, ailment.summed_over))
+
+
+def _unequal_start(job: TapedJob, cause: Cause, names: Sequence[str]) -> Diagnostic | None:
+    first = next((each for each in cause.ailments if _starts_unequal(job, each)), None)
+    if first is None:
+        return None
     piece, ranks = first.comparisons[0].piece, format_ranks(first.summed_over)
     made_at = job.weights[piece.weight].made_at
     return finding(
@@ -274,7 +316,7 @@ def _unequal_start(job: TapedJob, cause: Cause, names: Sequence[str]) -> Diagnos
         f"the gradients of {listed(names)} are combined over {ranks}, where the weights differ",
         piece.update.site,
         [
-            f"`{names[0]}` differs between those ranks from the start"
+            f"`{job.name_of_piece(piece)}` differs between those ranks from the start"
             + f"; it was made at {made_at}" * bool(made_at)
         ],
         "if they are meant to be copies, build the model under one seed, or broadcast its "

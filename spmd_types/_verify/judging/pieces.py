@@ -70,6 +70,12 @@ class Pieces:
             for entry, rank in schedule.rank_of.items()
             if isinstance(entry, WeightRead)
         }
+        self._held = {
+            WeightId(rank, held.weight)
+            for entry, rank in schedule.rank_of.items()
+            if isinstance(entry, UpdateEntry)
+            for held in entry.held
+        }
         seen: set[WeightId] = set()
         for number in range(rounds.aligned):
             reads = self._reads_in(number)
@@ -86,7 +92,10 @@ class Pieces:
             return [Piece(update, held, rank, slice(None), own, slice(None))]
         by_round = self._parts.get(own, {})
         nearest = min(by_round, key=lambda each: (each > number, abs(each - number)), default=0)
-        return [Piece(update, held, rank, *part) for part in by_round.get(nearest, ())]
+        pieces = [Piece(update, held, rank, *part) for part in by_round.get(nearest, ())]
+        # An outer optimizer is given how far an inner one has moved the weights.
+        is_outer = not held.is_from_backward and all(x.weight in self._held for x in pieces)
+        return [] if is_outer else pieces
 
     def _is_weight(self, own: WeightId, held: Held) -> bool:
         """Whether a forward reads this very tensor, here or as a copy on another rank."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
-from ..._core.distributed_calls import POINT_TO_POINT, REDUCING, Kind
+from ..._core.distributed_calls import POINT_TO_POINT, REDUCING, REPLICATING, Kind
 from ..tape import (
     BackwardEntry,
     CollectiveEntry,
@@ -22,6 +22,8 @@ from ..tape import (
 )
 from ..values import Stored
 
+_SELECTING: Final = ("index", "index_select", "gather", "masked_select")
+
 
 class Onward(NamedTuple):
     """The ways from a value to the loss."""
@@ -29,9 +31,14 @@ class Onward(NamedTuple):
     matrices: float
     """The most that one of them passes before a collective. Infinite if one meets none."""
     exits: frozenset[CollectiveEntry]
+    ahead: frozenset[int] = frozenset()
+    """The matrices that lie between the value and a collective."""
 
     def joined(self, other: Onward | None) -> Onward:
-        return self if other is None else Onward(max(self[0], other[0]), self[1] | other[1])
+        if other is None:
+            return self
+        matrices = max(self.matrices, other.matrices)
+        return Onward(matrices, self.exits | other.exits, self.ahead | other.ahead)
 
 
 @dataclass
@@ -44,6 +51,12 @@ class Usage:
     """The matrix whose outputs a vector spans, as a bias does."""
     neighbour_is_certain: bool = False
     gathered_over: tuple[int, ...] | None = None
+    assembled_over: tuple[int, ...] | None = None
+    """The ranks whose parts are put together, in any way, before it is applied."""
+    routed_over: tuple[int, ...] | None = None
+    """The ranks of the all-to-all that brought its input; empty if an index picked that."""
+    behind: int | None = None
+    """The last matrix that its input has passed, if no collective has come since."""
 
 
 class _Forward:
@@ -62,6 +75,8 @@ class _Forward:
         """The last matrix behind each storage, if no collective has come since."""
         self.exchanged: set[int] = set()
         self.gathered: dict[CollectiveEntry, int] = {}
+        self.assembled: dict[CollectiveEntry, int] = {}
+        self.routed: dict[int, tuple[int, ...]] = {}
         self.has_updated = False
         self.usages: dict[int, Usage] = {}
 
@@ -89,9 +104,13 @@ class _Forward:
             is_whole = weight and entry.inputs[0].region.numel == math.prod(self.shapes[weight])
             if weight is not None and is_whole and entry.kind is Kind.ALL_GATHER:
                 self.gathered[entry] = weight
+            if weight is not None and entry.kind in REPLICATING:
+                self.assembled[entry] = weight
             self._pass_on([], [each.storage for each in entry.outputs], weight)
             if entry.kind in (Kind.ALL_TO_ALL, Kind.ALL_GATHER):
                 self.exchanged.update(each.storage for each in entry.outputs)
+            if entry.kind is Kind.ALL_TO_ALL:
+                self.routed.update({each.storage: entry.ranks for each in entry.outputs})
         elif isinstance(entry, OpEntry):
             self._follow_op(entry)
 
@@ -115,9 +134,12 @@ class _Forward:
                 continue
             usage.inputs = [each.value for each in data]
             usage.input_was_exchanged = self._all_exchanged(sources)
+            usage.routed_over, usage.behind = self._routing_of(sources), behind
             if not self.is_matrix(weight) and (matrix or behind):
                 self._place(usage, weight, matrix, behind, outputs[0].shape)
         self._pass_on(sources, [each.storage for each in outputs], None)
+        if sources and op.name.split(".")[1] in _SELECTING:
+            self.routed.setdefault(outputs[0].storage, ())
         if matrix is not None:
             self.made_by.update(dict.fromkeys((each.storage for each in outputs), matrix))
 
@@ -141,12 +163,22 @@ class _Forward:
     def _all_exchanged(self, sources: Sequence[Source]) -> bool:
         return bool(sources) and all(each.region.storage in self.exchanged for each in sources)
 
+    def _routing_of(self, sources: Sequence[Source]) -> tuple[int, ...] | None:
+        storages = [each.region.storage for each in sources]
+        if not all(each in self.routed for each in storages):
+            return None
+        return max((self.routed[each] for each in storages), key=len, default=None)
+
     def _pass_on(
         self, sources: Sequence[Source], storages: Iterable[int], weight: int | None
     ) -> None:
         behind = next(filter(None, (self.made_by.get(x.region.storage) for x in sources)), None)
-        is_exchanged = self._all_exchanged(sources)
+        is_exchanged, routing = self._all_exchanged(sources), self._routing_of(sources)
         for storage in storages:
+            if routing is None:
+                self.routed.pop(storage, None)
+            else:
+                self.routed[storage] = routing
             for table, value in ((self.stands_for, weight), (self.made_by, behind)):
                 if value is None:
                     table.pop(storage, None)
@@ -169,6 +201,8 @@ def usages_in(tape: Sequence[Entry]) -> Mapping[int, Usage]:
         forward.follow(entry)
 
     onward: dict[int, Onward] = {}
+    applied: set[int] = set()
+    """Storages that hold a weight, in any form, on its way to the loss."""
 
     def reach(source: Source, ways: Onward) -> None:
         onward[source.region.storage] = ways.joined(onward.get(source.region.storage))
@@ -181,11 +215,13 @@ def usages_in(tape: Sequence[Entry]) -> Mapping[int, Usage]:
             for source, target in entry.pairs:
                 if source.route is not None and target.storage in onward:
                     reach(source, onward[target.storage])
+                if source.route is not None and target.storage in applied:
+                    applied.add(source.region.storage)
         elif isinstance(entry, CollectiveEntry) and not _is_beside_autograd(entry):
             found = [ways for each in entry.outputs if (ways := onward.pop(each.storage, None))]
-            if found and entry in forward.gathered:
-                usage = forward.usages.setdefault(forward.gathered[entry], Usage())
-                usage.gathered_over = entry.ranks
+            if entry in forward.assembled and any(x.storage in applied for x in entry.outputs):
+                usage = forward.usages.setdefault(forward.assembled[entry], Usage())
+                usage.assembled_over = entry.ranks
             # Summing a loss joins nothing.
             joins = len(entry.ranks) > 1 and entry.kind not in POINT_TO_POINT
             for source in entry.inputs if found else ():
@@ -196,11 +232,21 @@ def usages_in(tape: Sequence[Entry]) -> Mapping[int, Usage]:
             for region in filter(None, entry.outputs):
                 ways = onward[region.storage].joined(ways) if region.storage in onward else ways
             weights = weights_of[entry]
-            passed = any(each is not None and forward.is_matrix(each) for each in weights)
+            if ways or any(each and each.storage in applied for each in entry.outputs):
+                forms = zip(entry.operands, weights, strict=True)
+                applied.update(x.source.region.storage for x, own in forms if own and x.source)
+            passed = {each for each in weights if each is not None and forward.is_matrix(each)}
             for operand, weight in zip(entry.operands, weights, strict=True) if ways else ():
                 assert ways is not None
                 if weight in forward.usages:
                     forward.usages[weight].onward = ways.joined(forward.usages[weight].onward)
                 elif operand.source is not None:
-                    reach(operand.source, ways._replace(matrices=ways.matrices + passed))
+                    ahead = ways.ahead | passed if ways.exits else ways.ahead
+                    reach(operand.source, Onward(ways.matrices + bool(passed), ways.exits, ahead))
+    storages = {each.weight: each.region.storage for each in tape if isinstance(each, WeightRead)}
+    for entry, weight in forward.gathered.items():
+        # One that is also applied as it is need be no part of what is gathered.
+        results, own = {each.storage for each in entry.outputs}, storages[weight]
+        if results & applied and (own in results or own not in applied):
+            forward.usages.setdefault(weight, Usage()).gathered_over = entry.ranks
     return forward.usages

@@ -19,6 +19,7 @@ from ..._torch.dispatch import KernelMode, composite_body
 from ..._torch.frames import own_code_location
 from ..._torch.private import FAKE_MODE, DisableTorchFunction, get_dispatch_mode
 from ..tape import CopyEntry, GapEntry, OpEntry, Operand, Source
+from .aftermath import AftermathWatch
 from .collectives import entry_for, separate_calls
 from .functions import is_meant_cut
 from .gradients import GradientWatch
@@ -38,11 +39,12 @@ class TapingMode(KernelMode):
         routes: Routes,
         gradients: GradientWatch,
         origins: Origins,
+        aftermath: AftermathWatch,
         widening: Widening | None,
     ) -> None:
         super().__init__()
         self._writer, self._routes, self._widening = writer, routes, widening
-        self._gradients, self._origins = gradients, origins
+        self._gradients, self._origins, self._aftermath = gradients, origins, aftermath
         self._handing_on = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -140,6 +142,7 @@ class TapingMode(KernelMode):
         )
         if not flows:
             self._gradients.before_op(traits, named, read)
+        self._aftermath.before_op(traits, named, read)
         return functools.partial(self._finish_op, traits, named, read, routes, entry, is_copy)
 
     def _op_entry(
@@ -267,6 +270,7 @@ class TapingMode(KernelMode):
         writer.add(CopyEntry(pairs, cuts))
 
     def _start_collective(self, call: ParsedCall) -> Any:
+        self._aftermath.before_collective(call)
         routes = {id(each): self._routes.route_of(each) for each in call.inputs}
         reduction = call.reduction.name if call.reduction else None
         keep = self._writer.values.keep

@@ -25,6 +25,7 @@ from ..._torch.patching import Original, Patches
 from ..._torch.private import in_backward
 from ..tape import ModuleEntry, Surroundings
 from ..values import Stored
+from .aftermath import AftermathWatch
 from .functions import Functions
 from .gradients import GradientWatch
 from .mode import TapingMode
@@ -60,10 +61,18 @@ class Taper(Observer):
         routes, gradients = Routes(writer, weights), GradientWatch(writer)
         origins = self._origins = Origins(writer, self._tree, keeps_draws=taping.keeps_modules)
         self._widening = Widening() if taping.widens else None
-        self._mode = TapingMode(writer, routes, gradients, origins, self._widening)
+        aftermath = AftermathWatch(writer)
+        self._mode = TapingMode(writer, routes, gradients, origins, aftermath, self._widening)
         self._functions = Functions(writer, routes, gradients)
         self._updates = Updates(
-            writer, weights, routes, gradients, origins, taping.steps, lambda x: self.show(x)
+            writer,
+            weights,
+            routes,
+            gradients,
+            origins,
+            aftermath,
+            taping.steps,
+            lambda x: self.show(x),
         )
         self._installed = contextlib.ExitStack()
         self._moves: list[Any] = []
@@ -87,7 +96,9 @@ class Taper(Observer):
         @patches.wrap(nn.parallel.DistributedDataParallel, "__init__")
         def wrap(original: Original, ddp: Any, *args: Any, **kwargs: Any) -> None:
             original(ddp, *args, **kwargs)
-            self._weights.data_parallel.add(ddp)
+            self._weights.data_parallel[ddp] = tuple(
+                dist.get_process_group_ranks(ddp.process_group)
+            )
             self._weights.wrappers.add("DDP")
 
         self._installed.enter_context(patches.applied())

@@ -23,6 +23,7 @@ from ..._torch.frames import own_code_location
 from ..._torch.patching import Original, Patches
 from ..._torch.private import in_backward
 from ..tape import BackwardEntry, Held, Root, UpdateEntry
+from .aftermath import AftermathWatch
 from .gradients import GradientWatch
 from .origins import Origins
 from .routes import Routes
@@ -54,11 +55,12 @@ class Updates:
         routes: Routes,
         gradients: GradientWatch,
         origins: Origins,
+        aftermath: AftermathWatch,
         limit: int | None,
         show: Callable[[str], None],
     ) -> None:
         self._writer, self._weights, self._routes = writer, weights, routes
-        self._gradients, self._origins = gradients, origins
+        self._gradients, self._origins, self._aftermath = gradients, origins, aftermath
         self._limit, self._show = limit, show
         self._numbers: MutableMapping[Optimizer, int] = weakref.WeakKeyDictionary()
         self._steps: Counter[int] = Counter()
@@ -227,7 +229,7 @@ class Updates:
                         each.state = self._state(step.optimizer.state.get(tensor, {}))
                 step.tensors = [each for each, _ in pairs]
                 step.entry = UpdateEntry(self._number(step.optimizer), held, own_code_location())
-                self._add(step.entry)
+                self._add(step.entry, step.tensors)
         elif self._is_new_round and not step.has_inner:
             self._is_new_round, writer.rounds = False, writer.rounds + 1
             with writer.aside():  # The tape has ended. These will be unknown, by name.
@@ -239,12 +241,15 @@ class Updates:
         tensors = (local_part(x) for x in state.values() if isinstance(x, Tensor))
         return tuple(self._writer.values.keep(each, digest_only=True) for each in tensors)
 
-    def _add(self, entry: UpdateEntry) -> None:
+    def _add(self, entry: UpdateEntry, tensors: Sequence[Tensor]) -> None:
         if self._is_new_round:
+            self._aftermath.finish()
             self._origins.look_at_state(before_update=True)
             self._is_new_round = False
             self._writer.rounds += 1
             self._show(f"step {max(self._steps.values())}: update")
+        for held, tensor in zip(entry.held, tensors, strict=True):
+            self._aftermath.watch(held, local_part(tensor))
         self._writer.add(entry)
 
     def _held(self, tensor: Tensor, gradient: Tensor | None) -> Held:
@@ -260,7 +265,7 @@ class Updates:
                 self._gradients.note_given(held.gradient_region)
                 held.unedited = self._gradients.unedited.get(held.gradient_region)
             trace = writer.notes(gradient).gradient
-            held.edited_at = trace and trace.edited_at
+            held.edited_at, held.is_from_backward = trace and trace.edited_at, bool(trace)
         return held
 
     def _end(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -294,7 +299,7 @@ class Updates:
             gradient = self._returned.get(number) if leaf.grad is None else leaf.grad
             held = self._held(leaf, gradient)
             self._by_hand[number] = leaf, held
-            self._add(UpdateEntry(None, [held], own_code_location()))
+            self._add(UpdateEntry(None, [held], own_code_location()), [leaf])
 
     def _finish_by_hand(self) -> None:
         """An update by hand has no end of its own. The next backward, or the script's, is one."""
@@ -303,6 +308,7 @@ class Updates:
             self._writer.flush()
 
     def script_ends(self) -> None:
+        self._aftermath.finish()
         for leaf, held in self._by_hand.values():
             self._note_result(held, leaf)
 

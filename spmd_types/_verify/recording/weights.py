@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
 from collections.abc import Iterator, MutableMapping
 from typing import Any
@@ -30,7 +29,8 @@ class Weights:
         self._routes: dict[tuple[int, Region], int] = {}
         self._round = 0
         self._in_storage: dict[int, dict[int, Region]] = {}
-        self.data_parallel: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.data_parallel: MutableMapping[nn.Module, tuple[int, ...]] = WeakIdKeyDictionary()
+        """Each DistributedDataParallel, with its ranks."""
         self._models: MutableMapping[nn.Module, Model] = WeakIdKeyDictionary()
         self._kinds: Counter[str] = Counter()
         self.wrappers: set[str] = set()
@@ -91,8 +91,9 @@ class Weights:
             is_dtensor=is_dtensor(tensor),
             tied_over=notes.tied_over,
         )
-        if any(tensor is each for ddp in self.data_parallel for each in ddp.parameters()):
-            weight.wrapper = "DDP"
+        for ddp, ranks in self.data_parallel.items():
+            if any(tensor is each for each in ddp.parameters()):
+                weight.ddp_over = ranks
         weight.sharded_over, weight.copied_over = declared_groups(tensor)
         return weight
 
