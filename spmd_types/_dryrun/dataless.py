@@ -78,9 +78,14 @@ def forget_values(tensor: Tensor, guess: bool | int = 1) -> None:
         tensor.untyped_storage().__dict__[_GUESS] = guess
 
 
+def guess_for(tensor: Tensor) -> bool | int:
+    guess: bool | int = tensor.untyped_storage().__dict__.get(_GUESS, 1)
+    return guess
+
+
 def placeholder(tensor: Tensor) -> Tensor:
     """The one value that stands for each of a dataless tensor's."""
-    return torch.full((), tensor.untyped_storage().__dict__.get(_GUESS, 1), dtype=tensor.dtype)
+    return torch.full((), guess_for(tensor), dtype=tensor.dtype)
 
 
 def install() -> None:

@@ -17,9 +17,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .._core.diagnostics.findings import UnverifiedKind
 from .._runtime.scope import unverified
 from .._script.stubs.kernels.extensions import needs_gpu, refuse
-from .._torch.dispatch import KernelMode
+from .._script.stubs.moves import Kernel, Kernels, natively
 from .._torch.private import DispatchKey, Generator
-from .dataless import dataless_storage, dataless_tensor, forget_values, is_dataless, placeholder
+from .dataless import (
+    dataless_storage,
+    dataless_tensor,
+    forget_values,
+    guess_for,
+    is_dataless,
+    placeholder,
+)
 from .loops import note_placeholder
 
 MOST_REAL_FLOATS: Final = 1 << 12
@@ -33,7 +40,6 @@ _EXTREMES: Final = (_aten.max.default, _aten.min.default)
 _NATIVE: Final = (_aten._unsafe_view, _aten.unsafe_split, _aten.unsafe_split_with_sizes)
 
 _Arguments = Sequence[Any]
-_Kernel = Callable[[Any, _Arguments, dict[str, Any]], Any]
 
 
 class _TensorLayout(NamedTuple):
@@ -56,19 +62,14 @@ class _KernelPlan(NamedTuple):
     """Whether to compute it, if the operands have values."""
 
 
-class NoDevices(KernelMode):
+class NoDevices(Kernels):
     """Hands collectives to `communicate`, and unless `real`, computes next to nothing."""
 
-    def __init__(self, communicate: _Kernel, real: bool) -> None:
+    def __init__(self, communicate: Kernel, real: bool) -> None:
         super().__init__()
         self._communicate, self.real = communicate, real
-        self._kernels: dict[Any, _Kernel] = {}
 
-    def run(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
-        kernel = self._kernels.get(func) or self._kernels.setdefault(func, self._choose(func))
-        return kernel(func, args, kwargs)
-
-    def _choose(self, func: Any) -> _Kernel:
+    def choose(self, func: Any) -> Kernel:
         if isinstance(func, torch._ops.HigherOrderOperator):
             return self._opened(func.py_kernels[DispatchKey.CompositeExplicitAutograd])
         name, has = func.name(), func.has_kernel_for_dispatch_key
@@ -91,15 +92,11 @@ class NoDevices(KernelMode):
             return lambda *_: None  # No overflow is found.
         only_views = func.is_view or packet in _NATIVE or torch.Tag.inplace_view in func.tags
         if self.real or func.namespace == "profiler" or (only_views and "resize" not in name):
-            return _natively
-        return _PlannedOp(func)
+            return natively
+        return _Conversion(func) if packet is _aten._to_copy else _PlannedOp(func)
 
-    def _opened(self, body: Callable[..., Any]) -> _Kernel:
+    def _opened(self, body: Callable[..., Any]) -> Kernel:
         return lambda func, args, kwargs: self.look_inside(body, args, kwargs)
-
-
-def _natively(func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
-    return func(*args, **kwargs)
 
 
 class _PlannedOp:
@@ -266,6 +263,23 @@ class _PlannedOp:
 
         args, kwargs = tree_map_only(Tensor, filled, (args, kwargs))
         return tree_map_only(Tensor, emptied, func(*args, **kwargs))
+
+
+class _Conversion(_PlannedOp):
+    """A move between devices keeps the values that there are, but for those of large weights."""
+
+    def __call__(self, func: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+        source = args[0]
+        if kwargs.get("dtype") not in (None, source.dtype) or source.is_meta:
+            return super().__call__(func, args, kwargs)
+        if is_dataless(source):
+            result = super().__call__(func, args, kwargs)
+            if not result.is_meta:
+                forget_values(result, guess_for(source))
+            return result
+        if source.is_floating_point() and source.numel() > MOST_REAL_INTEGERS:
+            return super().__call__(func, args, kwargs)
+        return func(*args, **kwargs)
 
 
 def _lacks_kernel(error: Exception) -> bool:

@@ -21,6 +21,7 @@ from .._script.files.holding import hold_back_writes
 from .._script.files.own import let_through
 from .._script.records import RankResult
 from .._script.run import run_script
+from .._script.stubs import generators
 from .._script.watch import LineToParent
 from . import dataless, loops
 from .collectives import Network
@@ -57,10 +58,10 @@ def replay(request: ReplayRequest, line: LineToParent) -> Replay:
     dataless.install()
     if not spec.real:
         loops.install()
-    _seed(request.rank)
     gc.freeze()  # Collections would otherwise walk, and so copy, all that the server imported.
     gpus = process_groups.ranks_per_node(spec.world_size)
     devices.install(NoDevices(network.communicate, spec.real), CARDS[spec.gpu], gpus)
+    _seed(request.rank)
     lines = executed_lines.watch_lines(None if spec.is_module else spec.target)
 
     def tell(so_far: RankResult) -> None:
@@ -86,5 +87,6 @@ def _seed(rank: int) -> None:
     """So that a run can be repeated. Ranks that the script does not seed draw differently."""
     random.seed(rank and _UNUSUAL_SEED + rank)
     torch.default_generator.manual_seed(rank and _UNUSUAL_SEED + rank)
+    generators.seed_all(rank and _UNUSUAL_SEED + rank)
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed(rank and _UNUSUAL_SEED + rank)

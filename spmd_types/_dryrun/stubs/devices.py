@@ -1,9 +1,9 @@
-"""A GPU that computes nothing: tensors stay where they are, and random state is not kept."""
+"""A GPU that computes nothing: only the dry run knows which tensors are on it."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import torch
 from torch import Tensor
@@ -14,17 +14,18 @@ from torch.utils.data import DataLoader
 from ..._core.diagnostics.findings import UnverifiedKind
 from ..._runtime.scope import unverified
 from ..._script.cards import Card
-from ..._script.stubs import cuda, devices, fsdp1
-from ..._script.stubs.answers import always, nothing
-from ..._script.stubs.devices import on_cpu, without_cuda
+from ..._script.stubs import cuda, devices, fsdp1, generators, moves
+from ..._script.stubs.answers import always
+from ..._script.stubs.devices import STAND_IN_DEVICES, gpu_index, on_cpu
 from ..._script.stubs.kernels import cuda_attention, extensions, flash_attn_package, graphs, triton
+from ..._script.stubs.marks import MARK, gpu_of
 from ..._torch.patching import for_good
-from ..._torch.private import DisableTorchFunction, Generator
+from ..._torch.private import DisableTorchFunction
+from .. import untold
 from ..dataless import forget_values, is_dataless, placeholder
 from ..kernels import NoDevices
 from ..loops import note_placeholder
 
-_SEEDING: Final = "manual_seed manual_seed_all seed seed_all set_rng_state set_rng_state_all"
 _WITHOUT_WORKERS: Final = {
     "num_workers": 0,
     "pin_memory": False,
@@ -33,14 +34,9 @@ _WITHOUT_WORKERS: Final = {
 }
 
 
-def _to(func: Any, first: Any, *args: Any, **kwargs: Any) -> Any:
-    return func(first, *map(on_cpu, args[:1]), *args[1:], **kwargs)
-
-
-def _convert(func: Any, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if dtype is None:  # Megatron asserts on this name.
-        return func(tensor).replace("torch.", "torch.cuda.", 1)
-    return func(tensor, without_cuda(dtype), *args, **kwargs)
+def _device_of(func: Any, tensor: Tensor) -> Any:
+    index = gpu_of(tensor)
+    return func(tensor) if index is None else STAND_IN_DEVICES[index]
 
 
 def _stay(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -68,38 +64,24 @@ def _attend(func: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__:
 
 
 _SPECIAL: Final[dict[Any, Any]] = {
-    Tensor.to: _to,
-    Tensor.type: _convert,
+    cast(Any, Tensor).device.__get__: _device_of,
     torch.ops.higher_order.flex_attention: _attend,
-    **dict.fromkeys((Tensor.cuda, Tensor.pin_memory), _stay),
+    Tensor.pin_memory: _stay,
     **dict.fromkeys((Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__), _read),
 }
 
 
-def _random_state(*args: Any, **kwargs: Any) -> Tensor:
-    return torch.get_rng_state()
-
-
 def install(kernels: NoDevices, card: Card, gpus: int) -> None:
-    cuda.install(
-        card,
-        gpus,
-        {
-            **dict.fromkeys(_SEEDING.split(), nothing),
-            "get_rng_state": _random_state,
-            "get_rng_state_all": always([torch.get_rng_state()] * gpus),
-        },
-    )
-    devices.make_cuda_generators_with(lambda index: Generator())
+    cuda.install(card, gpus, generators.ANSWERS)
     _load_without_workers()
     _leave_storages()
     _normalise_alone()
-    for part in (fsdp1, cuda_attention, flash_attn_package, graphs):
+    for part in (generators, moves, untold, fsdp1, cuda_attention, flash_attn_package, graphs):
         part.install()
     triton.install(skip_writing=None if kernels.real else forget_values)
     extensions.install(is_on_gpu=always(True))
     attention = cuda_attention.SPECIAL | (cuda_attention.WITH_VALUES if kernels.real else {})
-    devices.install(devices.OnCpu({**_SPECIAL, **attention}), kernels)
+    devices.install(moves.Functions({**_SPECIAL, **attention}, untold.hear_device), kernels)
 
 
 def _load_without_workers() -> None:
@@ -123,7 +105,10 @@ def _leave_storages() -> None:
 
     @for_good.wrap(torch.serialization, "default_restore_location")
     def restore(original: Any, storage: Any, location: str) -> Any:
-        return original(storage, str(on_cpu(location)))
+        restored = original(storage, str(on_cpu(location)))
+        if (index := gpu_index(location)) is not None:
+            vars(restored.untyped())[MARK] = index
+        return restored
 
 
 def _normalise_alone() -> None:

@@ -14,7 +14,10 @@ from torch import Tensor
 
 from ..._core.distributed_calls import POINT_TO_POINT, Kind
 from ..._dryrun.dataless import is_dataless
+from ..._dryrun.untold import why_untold
 from ..._runtime.tags import is_dtensor
+from ..._script.stubs import generators
+from ..._script.stubs.marks import gpu_of
 from ..._torch.arguments import tensors_in
 from ..._torch.c10d import ParsedCall, parse_call, spelling_of
 from ..._torch.dispatch import KernelMode, composite_body
@@ -153,7 +156,7 @@ class TracingMode(KernelMode):
         effect, factor = _effect(traits, named)
         site = None
         if effect in (Effect.DRAW, Effect.MASK):
-            keys.append(_peek(named.get("generator"), advances=is_dataless((written or fresh)[0])))
+            keys.append(self._state_drawn_from(named, (written or fresh)[0]))
         spans = tuple(map(writer.span, reads))
         notes = [writer.notes(x) for x in written] + [writer.notes(x, is_new=True) for x in fresh]
         outputs = tuple(map(writer.span_in, notes, written + fresh))
@@ -177,6 +180,21 @@ class TracingMode(KernelMode):
         if traits.family == "div" and reads[0].requires_grad and torch.is_grad_enabled():
             self._note_divisor(reads, factor)
         writer.add(Op(hash((_code(traits.name), *keys)), effect, spans, outputs, factor, site))
+
+    def _state_drawn_from(self, named: Mapping[str, Any], drawn: Tensor) -> int:
+        given = named.get("generator")
+        if source := generators.source_of(given, gpu_of(drawn)):
+            if is_dataless(drawn):
+                source.advance(drawn.numel())
+            return generators.cpu_seed(source)
+        if given is None and generators.is_seeded_apart():
+            follows_operand = any(isinstance(each, Tensor) for each in named.values())
+            if why := why_untold(follows_operand=follows_operand):
+                self._writer.give_up(
+                    "CUDA's generator is seeded apart from the CPU's, and it is not known which "
+                    f"of them draws at {own_code_location()}, since {why}"
+                )
+        return _peek(given, advances=is_dataless(drawn))
 
     def _note_divisor(self, reads: Sequence[Tensor], factor: float | None) -> None:
         if any(each.numel() != 1 for each in reads) or any(map(is_dataless, reads[1:])):

@@ -6,9 +6,8 @@ import contextlib
 import gc
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Final
+from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import distributed_c10d
@@ -33,11 +32,6 @@ from .mode import TracingMode
 from .numbers import Numbers
 from .weights import Weights
 from .writer import TraceWriter
-
-_SEEDS_APART: Final = (
-    "the script seeds CUDA's generator apart from the CPU's, and here it is not known on which "
-    "device a number is drawn"
-)
 
 
 class Tracer(Observer):
@@ -85,11 +79,6 @@ class Tracer(Observer):
             if isinstance(group, dist.ProcessGroup):
                 self._groups.setdefault(tuple(dist.get_process_group_ranks(group)), group)
             return group
-
-        @patches.wrap(torch.cuda, "manual_seed", "manual_seed_all")
-        def seed(original: Original, value: int) -> None:
-            if not called_from("torch.random") and value != torch.initial_seed():
-                self._writer.give_up(_SEEDS_APART)
 
         @patches.wrap(ReduceLROnPlateau, "step")
         def set_rate(

@@ -37,6 +37,8 @@ class CurrentGpu:
     index = 0
     is_chosen = False
     """Whether the script has called `set_device`."""
+    is_used = False
+    """Whether any tensor has been put on a GPU."""
 
 
 def gpu_index(device: Any) -> int | None:

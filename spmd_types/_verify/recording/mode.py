@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from ..._core.distributed_calls import REPLICATING, Kind
+from ..._script.stubs.generators import state_to_repeat
 from ..._script.stubs.kernels.triton import WILL_WRITE
-from ..._script.stubs.real.generators import state_to_repeat
 from ..._torch.arguments import tensors_in
 from ..._torch.c10d import ParsedCall, parse_call, spelling_of
 from ..._torch.dispatch import KernelMode, composite_body

@@ -13,7 +13,7 @@ from torch.distributed import distributed_c10d
 from ...._torch import c10d
 from ...._torch.patching import for_good
 from .. import nccl
-from .marks import gpu_of
+from ..marks import gpu_of
 
 _asked: Final[dict[dist.ProcessGroup, str]] = {}
 """For each group that stands for NCCL, the backend that the script named."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 
 from ...cards import Card
-from .. import cuda, devices, fsdp1, nccl
+from .. import cuda, devices, fsdp1, generators, moves, nccl
 from ..kernels import cuda_attention, extensions, flash_attn_package, graphs, triton
-from . import collectives, generators, groups, layers, placement, works, wrappers
-from .marks import gpu_of
+from ..marks import gpu_of
+from . import collectives, groups, layers, placement, works, wrappers
 
 
 def install(card: Card) -> None:
@@ -16,12 +16,13 @@ def install(card: Card) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # PyTorch must not find real ones.
     answers = {**generators.ANSWERS, "synchronize": works.synchronize}
     cuda.install(card, nccl.gpus_per_node(), answers)
-    for part in (groups, works, collectives, generators, layers, placement, wrappers):
+    for part in (groups, works, collectives, generators, layers, moves, placement, wrappers):
         part.install()
+    generators.track_dtensors()
     for part in (fsdp1, cuda_attention, flash_attn_package, graphs):
         part.install()
     triton.install(skip_writing=None)
     extensions.install(lambda tensor: gpu_of(tensor) is not None)
     attention = {**cuda_attention.SPECIAL, **cuda_attention.WITH_VALUES}
     special = {**placement.SPECIAL, **layers.SPECIAL, **attention}
-    devices.install(placement.Functions(special), placement.Kernels())
+    devices.install(moves.Functions(special), placement.CpuKernels())

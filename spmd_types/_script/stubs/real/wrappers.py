@@ -6,17 +6,14 @@ import inspect
 from typing import Any
 
 import torch
-from torch.distributed.fsdp._fully_shard import _fsdp_init, _fully_shard
 from torch.distributed.pipelining.stage import _PipelineStageBase
 from torch.utils.data import DataLoader
 
 from ...._torch.patching import for_good
-from ..devices import STAND_IN_TYPE, as_device, on_cpu
+from ..devices import as_device, on_cpu
 
 
 def install() -> None:
-    _place_fsdp2()
-
     @for_good.wrap(_PipelineStageBase, "__init__")
     def make_stage(original: Any, stage: Any, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(original).bind(stage, *args, **kwargs)
@@ -35,9 +32,3 @@ def install() -> None:
     def cast(original: Any, value: Any, device_type: str, dtype: torch.dtype) -> Any:
         """For `custom_fwd(cast_inputs=...)`."""
         return original(value, on_cpu(device_type), dtype)
-
-
-def _place_fsdp2() -> None:
-    @for_good.wrap(_fsdp_init, "_get_device_from_mesh", also=[_fully_shard])
-    def device_of(original: Any, mesh: Any) -> Any:
-        return as_device("cuda") if mesh.device_type is STAND_IN_TYPE else original(mesh)

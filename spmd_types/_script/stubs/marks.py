@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 
-from ...._torch.functorch import unwrapped
-from ...._torch.private import DisableTorchFunction, has_storage
-from ..devices import gpu_index
+from ..._torch.functorch import unwrapped
+from ..._torch.private import DisableTorchFunction, has_storage
+from .devices import gpu_index
 
 MARK: Final = "_spmd_types_gpu"
 

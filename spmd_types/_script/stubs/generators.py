@@ -15,7 +15,7 @@ import struct
 import threading
 import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
 import torch
@@ -24,10 +24,10 @@ from torch.distributed.tensor import _dispatch, _random
 from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves
 
-from ...._torch.patching import for_good
-from ...._torch.private import DisableDispatch, DisableFuncTorch, DisableTorchFunction, Generator
-from ..answers import always, nothing
-from ..devices import STAND_IN_TYPE, CurrentGpu, gpu_index, make_cuda_generators_with
+from ..._torch.patching import for_good
+from ..._torch.private import DisableDispatch, DisableFuncTorch, DisableTorchFunction, Generator
+from .answers import always, nothing
+from .devices import STAND_IN_TYPE, CurrentGpu, gpu_index, make_cuda_generators_with
 from .marks import first_gpu
 
 _STATE: Final = struct.Struct("<QQ")
@@ -78,6 +78,9 @@ class CudaGenerator(Generator):  # type: ignore[misc]
         self._state[1] = offset
         return self
 
+    def advance(self, elements: int) -> None:
+        self._state[1] += 4 * (1 + elements // _ELEMENTS_A_ROUND)
+
     def get_state(self) -> Tensor:
         with _unseen():
             return torch.tensor(list(_STATE.pack(*self._state)), dtype=torch.uint8, device="cpu")
@@ -116,52 +119,59 @@ def _default(device: Any = "cuda") -> CudaGenerator:
     return _defaults[CurrentGpu.index if index is None else index]
 
 
+def is_seeded_apart() -> bool:
+    return _default().initial_seed() != torch.initial_seed()
+
+
 def _given(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return next((each for each in (*args, *kwargs.values()) if isinstance(each, Generator)), None)
 
 
-def _source(given: Any, index: int | None) -> CudaGenerator | None:
+def source_of(given: Any, index: int | None) -> CudaGenerator | None:
+    """Of a draw that is given that generator or none, on that GPU or none."""
     if given is not None:
         return _by_address.get(given._cdata)
     return None if index is None else _defaults[index]
 
 
-def _cpu_seed(source: CudaGenerator) -> int:
+def cpu_seed(source: CudaGenerator) -> int:
     return int.from_bytes(hashlib.sha256(_STATE.pack(*source._state)).digest()[:8], "little")
 
 
 def state_to_repeat(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """If an op is about to draw on a stand-in, the CPU's state that gives the same draw."""
-    source = _source(_given(args, kwargs), first_gpu(args))
-    return source and Generator().manual_seed(_cpu_seed(source)).get_state()
+    source = source_of(_given(args, kwargs), first_gpu(args))
+    return source and Generator().manual_seed(cpu_seed(source)).get_state()
 
 
-def draw(func: Any, args: Sequence[Any], kwargs: dict[str, Any], index: int | None) -> Any:
+def draw(
+    run: Callable[[], Any], args: Sequence[Any], kwargs: dict[str, Any], index: int | None
+) -> Any:
     """Run a random op, whose operands are on that GPU or on none."""
     given = _given(args, kwargs)
-    source = _source(given, index)
+    source = source_of(given, index)
     # Some ops take no generator, so the CPU's own is borrowed. No other thread may use it then.
     with _drawing:
         if source is None:
-            return func(*args, **kwargs)
+            return run()
         cpu = torch.default_generator if given is None else given
         with _unseen():
             before = Generator.get_state(cpu)
-            Generator.manual_seed(cpu, _cpu_seed(source))
+            Generator.manual_seed(cpu, cpu_seed(source))
             seeded = Generator.get_state(cpu)
         try:
-            result = func(*args, **kwargs)
+            result = run()
         finally:
             with _unseen():
                 has_drawn = not torch.equal(seeded, Generator.get_state(cpu))
                 Generator.set_state(cpu, before)
         if has_drawn:  # Attention without dropout draws nothing.
             size = max(each.numel() for each in tree_leaves(result) if isinstance(each, Tensor))
-            source.set_offset(source.get_offset() + 4 * (1 + size // _ELEMENTS_A_ROUND))
+            source.advance(size)
         return result
 
 
-def _seed_all(seed: int | None = None) -> None:
+def seed_all(seed: int | None = None) -> None:
     seed = secrets.randbits(53) if seed is None else seed
     for generator in _defaults:
         generator.manual_seed(seed)
@@ -186,9 +196,9 @@ def _gpus() -> range:
 
 ANSWERS: Final[dict[str, Any]] = {
     "manual_seed": lambda seed: nothing(_default().manual_seed(seed)),
-    "manual_seed_all": _seed_all,
+    "manual_seed_all": seed_all,
     "seed": lambda: nothing(_default().seed()),
-    "seed_all": _seed_all,
+    "seed_all": seed_all,
     "initial_seed": lambda: _default().initial_seed(),
     "get_rng_state": _get_state,
     "set_rng_state": _set_state,
@@ -219,7 +229,6 @@ def install() -> None:
         return original(devices, *args, **kwargs)
 
     _restore_in_checkpoints()
-    _track_dtensors()
 
 
 def _cuda_module(index: int) -> Any:
@@ -253,7 +262,7 @@ def _restore_in_checkpoints() -> None:
             _set_state(state, index)
 
 
-def _track_dtensors() -> None:
+def track_dtensors() -> None:
     """Have PyTorch's own tracker seed the shards, as it does only on a GPU."""
 
     @for_good.wrap(_random, "is_rng_supported_mesh", also=[_dispatch])
