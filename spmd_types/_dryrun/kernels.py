@@ -20,6 +20,7 @@ from .._script.stubs.kernels.extensions import needs_gpu, refuse
 from .._script.stubs.moves import Kernel, Kernels, natively
 from .._torch.private import DispatchKey, Generator
 from .dataless import (
+    CPU,
     dataless_storage,
     dataless_tensor,
     forget_values,
@@ -261,6 +262,9 @@ class _PlannedOp:
                 return dataless_tensor(*_layout(output))
             return output
 
+        if func is _aten.bincount.default and is_dataless(args[0]) and len(args) > 2 and args[2]:
+            # Were all in one bin, most ranks' experts would get no token, and so no gradient.
+            args = (torch.arange(args[0].numel(), device=CPU) % args[2], *args[1:])
         args, kwargs = tree_map_only(Tensor, filled, (args, kwargs))
         return tree_map_only(Tensor, emptied, func(*args, **kwargs))
 

@@ -102,7 +102,7 @@ def _nothing_checked(spec: DryRunSpec, replays: Sequence[Replay]) -> list[Diagno
         why = "types were declared, but no operation used one on an axis of more than one rank"
         advice = "check that the script's arguments make it train, outside no_typecheck()"
     else:
-        why = "the script declared no type, and used neither DDP nor fully_shard"
+        why = "the script declared no type, and ran no forward through DDP or fully_shard"
         advice = (
             "declare the types of its parameters and inputs with assert_type, or give --profile;\n"
             "`spmd-types verify --nproc N SCRIPT` measures gradients, and needs no types"

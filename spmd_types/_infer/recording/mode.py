@@ -17,7 +17,7 @@ from ..._dryrun.dataless import is_dataless
 from ..._dryrun.untold import why_untold
 from ..._runtime.tags import is_dtensor
 from ..._script.stubs import generators
-from ..._script.stubs.marks import gpu_of
+from ..._script.stubs.marks import first_gpu, gpu_of
 from ..._torch.arguments import tensors_in
 from ..._torch.c10d import ParsedCall, parse_call, spelling_of
 from ..._torch.dispatch import KernelMode, composite_body
@@ -188,7 +188,8 @@ class TracingMode(KernelMode):
                 source.advance(drawn.numel())
             return generators.cpu_seed(source)
         if given is None and generators.is_seeded_apart():
-            follows_operand = any(isinstance(each, Tensor) for each in named.values())
+            operands = tensors_in(list(named.values()))
+            follows_operand = bool(operands) and first_gpu(operands) is None
             if why := why_untold(follows_operand=follows_operand):
                 self._writer.give_up(
                     "CUDA's generator is seeded apart from the CPU's, and it is not known which "
