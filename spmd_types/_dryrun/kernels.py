@@ -162,8 +162,9 @@ class _PlannedOp:
         flag = None if has_values else self._flag(func, args, kwargs)
         for target in self._targets(args, kwargs) if self._written else ():
             forget_values(target)
-        result = _build(plan.results, tensors)
-        is_truth = type(plan.results) is _TensorLayout and plan.results.dtype is torch.bool
+        is_one = type(plan.results) is _TensorLayout
+        result = dataless_tensor(*plan.results) if is_one else _build(plan.results, tensors)
+        is_truth = is_one and plan.results.dtype is torch.bool
         if flag is not None:
             forget_values(result, flag)
         elif is_truth and not has_values and (self._is_pointwise or self._keeps_truth):

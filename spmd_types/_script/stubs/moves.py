@@ -15,7 +15,7 @@ from torch.utils import _device
 from ..._torch.dispatch import KernelMode
 from ..._torch.frames import frame_at, module_of
 from ..._torch.patching import for_good
-from ..._torch.private import parse_to
+from ..._torch.private import FAKE_MODE, DisableTorchFunction, get_dispatch_mode, parse_to
 from . import generators
 from .answers import nothing
 from .devices import (
@@ -33,8 +33,6 @@ from .marks import MARK, first_gpu, gpu_of, mark
 Kernel: TypeAlias = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
 _HOST: Final = -1
-_PLAIN: Final = (Tensor, torch.nn.Parameter)
-_STRIDED: Final = torch.strided
 _PASSING_ON: Final = ("__torch_function__", "handle_torch_function")
 _CONSTRUCTORS: Final = _device._device_constructors()
 _CONVERTERS: Final = (torch.tensor, torch.as_tensor, torch.asarray)
@@ -60,9 +58,16 @@ class Functions(OnCpu):
         on_device_named: Callable[[Any], None] = nothing,
     ) -> None:
         super().__init__({**_MOVES, Tensor.to: self._to, torch.device: self._device, **special})
+        self._unusual = frozenset({*self._special, *_CONSTRUCTORS})
         self._on_device_named = on_device_named
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not kwargs and func not in self._unusual:  # Most calls, so they take the short way.
+            outer, _thread.call = _thread.call, (None, args)
+            try:
+                return func(*args)
+            finally:
+                _thread.call = outer
         device, operands, named = kwargs.get("device") if kwargs else None, args, None
         if func in _CONSTRUCTORS:
             device, operands = _device.CURRENT_DEVICE if device is None else device, ()
@@ -72,7 +77,7 @@ class Functions(OnCpu):
             named = _HOST if (index := gpu_index(device)) is None else index
         outer, _thread.call = _thread.call, (named, operands)
         try:
-            result = OnCpu.__torch_function__(self, func, types, args, kwargs)
+            result = super().__torch_function__(func, types, args, kwargs)
         finally:
             _thread.call = outer
         if named is not None and named != _HOST and func in _CONVERTERS:
@@ -112,21 +117,24 @@ class Kernels(KernelMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._kernels: dict[Any, Kernel] = {}
+        self._kernels: dict[int, tuple[Any, Kernel]] = {}
+        """With each op, by its identity, since its hash is slow."""
 
     def choose(self, func: Any) -> Kernel:
         raise NotImplementedError
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types:
-            first_gpu(args)  # It passes a mesh's device on to the local tensors.
-        return KernelMode.__torch_dispatch__(self, func, types, args, kwargs)
+        if types or get_dispatch_mode(FAKE_MODE) is not None:
+            first_gpu(args if types else ())  # It passes a mesh's device on to the local tensors.
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        with DisableTorchFunction():  # As the base would, in two calls fewer.
+            known = self._kernels.get(id(func))
+            return (known[1] if known else self.run)(func, args, kwargs or {})
 
     def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        kernel = self._kernels.get(func)
-        if kernel is None:
-            kernel = self._kernels[func] = _placing(func, self.choose(func))
-        return kernel(func, args, kwargs)
+        if id(func) not in self._kernels:
+            self._kernels[id(func)] = func, _placing(func, self.choose(func))
+        return self._kernels[id(func)][1](func, args, kwargs)
 
 
 def natively(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -134,7 +142,7 @@ def natively(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _placing(op: Any, kernel: Kernel) -> Kernel:
-    is_random = False
+    is_random = updates_first = False
     if not isinstance(op, torch._ops.HigherOrderOperator):
         name, is_random = op.overloadpacket.__name__, torch.Tag.nondeterministic_seeded in op.tags
         gives_alias = op.namespace == "c10d" or any(x.alias_info for x in op._schema.returns)
@@ -145,14 +153,15 @@ def _placing(op: Any, kernel: Kernel) -> Kernel:
     def run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         index, operands = _thread.call
         if index is None:
-            first: Any = args[0] if args else None
-            # Nearly every op is settled here, much faster than by `first_gpu`.
-            if type(first) in _PLAIN and first.layout is _STRIDED and not first.is_meta:
-                index = first.untyped_storage().__dict__.get(MARK)
-            if index is None:
+            try:  # Nearly every op is settled here, much faster than by `first_gpu`.
+                index = args[0].untyped_storage().__dict__[MARK]
+            except (AttributeError, LookupError, RuntimeError):
                 index = first_gpu(args)
-            if index is None and not isinstance(first, Tensor):
-                index = first_gpu((*kwargs.values(), *operands))
+                if index is None and not (args and isinstance(args[0], Tensor)):
+                    index = first_gpu((*kwargs.values(), *operands))
+            else:
+                if updates_first and not is_random:
+                    return kernel(func, args, kwargs)
         elif index == _HOST:
             index = None
         if is_random:
@@ -162,9 +171,9 @@ def _placing(op: Any, kernel: Kernel) -> Kernel:
         if index is None:
             return result
         CurrentGpu.is_used = True
-        if type(result) is Tensor and result.layout is _STRIDED:
+        try:
             result.untyped_storage().__dict__.setdefault(MARK, index)
-        else:
+        except (AttributeError, RuntimeError):
             mark(result, index)
         return result
 
