@@ -62,7 +62,7 @@ def needs_tracing(found: Found, replays: Sequence[Replay]) -> bool:
 
 
 def _is_open(found: Found, replays: Sequence[Replay]) -> bool:
-    """An error that has been found stands alone, unless inference is the better judge of it."""
+    """An error that has been found stands alone, unless inference may prove it harmless."""
     if not all(x.finished and _TRACE in x.observed for x in replays):
         return False
     traces: list[Trace] = [each.observed[_TRACE] for each in replays]
@@ -124,8 +124,7 @@ class Inference:
         except (LookupError, AssertionError, ValueError) as error:
             # A backward that raised and was caught leaves a trace that does not add up.
             return _with_note(found, f"no types were inferred: {error!r} in the trace")
-        is_undecided = any(each.standing is Standing.UNKNOWN for each in inferred.parameters)
-        if not inferred.parameters or (is_undecided and _errors(found)):
+        if not inferred.parameters or (_errors(found) and not inferred.is_sound):
             return found
         self._inferred = inferred
         if has_types:

@@ -326,6 +326,15 @@ def test_weights_that_are_averaged_in_place_of_gradients(how):
         doubts(step, says="the weights are averaged here", unknown=ALL)
 
 
+def test_a_sum_in_the_first_step_does_not_excuse_the_later_ones():
+    def step(mesh):
+        model = mlp()
+        train(model, lambda: average(model.parameters()), data=batches(1))
+        train(model)
+
+    finds(611, step, wrong=ALL)
+
+
 def test_microbatches_whose_gradients_are_cleared():
     def step(mesh, clears_each):
         optimizer = torch.optim.SGD((model := mlp()).parameters())

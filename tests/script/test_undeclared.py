@@ -95,6 +95,11 @@ def test_inference_overrules_what_ddp_was_taken_to_give(script):
     assert_verified(script("check --world-size 2 --steps 1", AFTER_DDP, "by hand"))
 
 
+def test_a_fault_that_both_find_keeps_the_code_that_types_give_it(script):
+    unsummed = AFTER_DDP.replace("dist.all_reduce(parameter.grad)", "pass").replace(".norm()", "")
+    assert script("check --world-size 2 --steps 1", unsummed, "by hand").codes == ["SPMD201"]
+
+
 def test_a_fault_that_only_types_find_is_kept(script):
     assert script("check --world-size 2 --steps 1", AFTER_DDP, "again").codes == ["SPMD111"]
 
@@ -119,7 +124,7 @@ for x in batches:
 
 
 def test_a_loss_may_be_averaged_in_place_if_nothing_more_is_computed_from_it(script):
-    assert script("check --world-size 2", REDUCED_LOSS).status == 0
+    assert_verified(script("check --world-size 2", REDUCED_LOSS))
     assert "SPMD208" in script("check --world-size 2", REDUCED_LOSS, "root").codes
 
 

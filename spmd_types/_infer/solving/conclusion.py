@@ -27,6 +27,8 @@ class Inferred(NamedTuple):
     parameters: Sequence[ParameterVerdict]
     equalities: Mapping[int, Equality]
     """For each stage's rank."""
+    is_sound: bool
+    """Whether every gradient was followed, and none is at fault."""
 
 
 def infer(traces: Mapping[int, Trace], axes: Axes) -> Inferred:
@@ -72,7 +74,8 @@ def infer(traces: Mapping[int, Trace], axes: Axes) -> Inferred:
         flawed = {name: flaw or unclear for name, flaw in flawed.items()}
     parameters = [_verdict(name, flaw, axes) for name, flaw in flawed.items()]
     equal = {each.rank: each.equality for each in backwards}
-    return Inferred([*diagnostics, *by_code.values()], parameters, equal)
+    is_sound = all(flaw is None or flaw.is_meant for flaw in flawed.values())
+    return Inferred([*diagnostics, *by_code.values()], parameters, equal, is_sound)
 
 
 def _compare_scales(stages: Sequence[StageVerdicts]) -> None:

@@ -27,6 +27,8 @@ class Flaw(NamedTuple):
     is_of_factor: bool = False
     hidden_by: Code | None = None
     """For a doubt that needs no warning of its own."""
+    is_meant: bool = False
+    """For a doubt about a design that is not judged."""
 
 
 _AS_THE_OTHERS: Final = "all-reduce the gradient over {axes} before the step, as the others are"
@@ -161,6 +163,11 @@ def cut_off(call: Collective, *, has_gradient: bool) -> Flaw:
 def unsummed(site: Site, axes: Collection[Axis], circumstance: Circumstance) -> Flaw:
     reason = "its copies on {axes} each get only their own share, so they would drift apart"
     return _wrong(reason, circumstance.value, site, axes)
+
+
+def averaged_instead(site: Site) -> Flaw:
+    reason = "each rank follows its own gradient, and the weights are averaged here"
+    return doubt(reason, site)._replace(is_meant=True)
 
 
 def unsummed_dtensor(site: Site, axes: Collection[Axis]) -> Flaw:

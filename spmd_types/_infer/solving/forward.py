@@ -31,6 +31,8 @@ class _Ancestry(NamedTuple):
     """The running Functions' inputs behind it, by call and position."""
     is_routed: bool = False
     """Whether an all-to-all has sent it here, and no collective has come since."""
+    unless_loss: int = 0
+    """The bit of a scalar's raw sum. It cuts nothing if backward starts from a multiple of that."""
 
 
 @dataclass
@@ -103,11 +105,11 @@ class Forward(Walker):
     def _joined(self, cells: Sequence[_Ancestry]) -> _Ancestry | None:
         if len(cells) < 2:
             return cells[0] if cells else None
-        sources, flows, _, *sets, _ = zip(*cells, strict=True)
+        sources, flows, _, *sets, _, sums = zip(*cells, strict=True)
         last, before_last, arguments = (functools.reduce(operator.or_, each) for each in sets)
         activations = [each.is_routed for each in cells if each.flows and each.weight is None]
         is_routed = bool(activations) and all(activations)
-        behind = functools.reduce(operator.or_, sources)
+        behind = functools.reduce(operator.or_, sources + sums)
         return _Ancestry(behind, any(flows), None, last, before_last, arguments, is_routed)
 
     def _read(self, span: Span, *, is_part: bool = False) -> list[_Ancestry]:
@@ -135,6 +137,8 @@ class Forward(Walker):
             self._draws |= (bit := self._new_source())
             cells.append(_Ancestry(bit))
         result = self._joined(cells)
+        if result and result.unless_loss and op.effect not in (Effect.SCALE, Effect.COPY):
+            result = result._replace(sources=result.sources | result.unless_loss, unless_loss=0)
         if result is not None and result.flows:
             weights = [each.weight for each in cells if each.weight is not None]
             if weights and (len(op.reads) > 1 or is_select):
@@ -176,9 +180,13 @@ class Forward(Walker):
             behind = given.last | given.before_last if call.kind in REDUCING else given.last
             for matrix in behind:
                 self.exits[matrix].append(Exit(self.position, call))
-        sources = given.sources & ~self._draws | (self._new_source() if call.cut is not None else 0)
+        cut = self._new_source() if call.cut is not None else 0
+        may_be_loss = call.kind is Kind.ALL_REDUCE and call.is_sum and call.reads[0].is_scalar
+        unless_loss = cut if may_be_loss and call.reads == call.writes else 0
+        sources = given.sources & ~self._draws | given.unless_loss | cut & ~unless_loss
         is_routed = is_activation and call.kind is Kind.ALL_TO_ALL and not given.is_routed
         result = given._replace(sources=sources, last=_NONE, before_last=_NONE, is_routed=is_routed)
+        result = result._replace(unless_loss=unless_loss)
         for span in call.writes:
             # A wrapper broadcasts buffers before each forward.
             self._write(span, result if given.flows or call.cut is not None else _Ancestry(sources))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
-from ..._core.distributed_calls import Kind
-from ..trace import Arrival, Collective, Group, Site, WeightRead
+from ..trace import Collective, Group, Site, WeightRead
 from . import flaws
+from .averaging import averaged_weights
 from .axes import Axes, Axis
 from .backward import Backward, Update
 from .flaws import Circumstance, Flaw
@@ -28,7 +28,7 @@ class StageVerdicts:
         """The common one of each update."""
         self._summed = {x for u in backward.updates for s in u.shares.values() for x in s.summed}
         self._of_every_weight = self._unequal_batches() or backward.of_every_weight
-        self._averaged = dict(self._find_averaged())
+        self._averaged = dict(averaged_weights(backward, axes))
         for update in backward.updates:
             self._judge(update)
         self._judge_other_ranks_parts()
@@ -135,25 +135,6 @@ class StageVerdicts:
                     return flaws.unequal_batches(call.site, apart)
         return None
 
-    def _find_averaged(self) -> Iterator[tuple[int, tuple[Site, frozenset[Axis]]]]:
-        """The weights that an all-reduce makes equal again after an update, as in local SGD."""
-        updates = self._backward.updates
-        if not any(share.pending for update in updates for share in update.shares.values()):
-            return
-        sums: dict[Axis, Site] = {}
-        for position in range(updates[0].position, len(self.trace.events)):
-            event = self.trace.events[position]
-            if type(event) is Arrival:
-                sums = {}
-            elif type(event) is Collective and event.kind is Kind.ALL_REDUCE and event.is_sum:
-                sums |= dict.fromkeys(
-                    self._declared([event.group] * (not event.reads[0].is_scalar)), event.site
-                )
-            elif type(event) is WeightRead and sums:
-                equal = frozenset(sums) - self._equality.varying(position, event.span)
-                if equal:
-                    yield event.weight, (sums[min(equal)], equal)
-
     def _flaw_of(self, weight: int, share: Share, site: Site) -> Flaw | None:
         entry, stages = self._weights[weight], self._axes.stages
         # A norm differs between ranks whose gradients do.
@@ -166,10 +147,8 @@ class StageVerdicts:
             return flaws.unsummed_tie(site, stages)
         if not share.pending:
             return share.flaw or self._doubt_of_flat(weight, site)
-        averaged_at, averaged_on = self._averaged.get(weight, (None, frozenset()))
-        if share.pending <= averaged_on:
-            reason = "each rank follows its own gradient, and the weights are averaged here"
-            return flaws.doubt(reason, averaged_at)
+        if weight in self._averaged:
+            return flaws.averaged_instead(self._averaged[weight])
         if share.pending & self._declared(entry.copied_over):
             return flaws.unsummed_dtensor(site, share.pending)
         beside = self._forward.beside.get(weight)
