@@ -380,7 +380,7 @@ def test_weights_that_their_owners_update():
 
     assert named(passes(step), "VERIFIED") == set(ALL.split())
     finds(611, step, "clears its own", says="model.zero_grad()", wrong="0.bias 2.bias")
-    finds(611, step, "wrong root", says="would never reach", wrong="0.bias 2.bias")
+    finds(625, step, "wrong root", says="would never reach", wrong="0.bias 2.bias")
 
 
 def test_a_master_shard_that_is_not_gathered():
@@ -401,7 +401,7 @@ def test_a_master_shard_that_is_not_gathered():
             nn.utils.vector_to_parameters(flat.clone(), parameters)
 
     passes(step, True)
-    finds(611, step, False, says="would never reach", wrong=ALL)
+    finds(625, step, False, says="would never reach", wrong=ALL)
 
 
 def test_weights_whose_masters_are_on_other_ranks_are_counted():

@@ -10,7 +10,7 @@ HARD = (1009, 2239)
 
 
 # Weights that disagree on their multiple; equal ones that are only written into what is gathered.
-WITH_WRONG_WEIGHTS = (4, 72, 151, 192, 2010, 2019, 2022, 2222)
+WITH_WRONG_WEIGHTS = (4, 72, 151, 192, 2010, 2019, 2022, 2222, 3898)
 
 
 def test_inference_verifies_no_parameter_that_verify_refuses():

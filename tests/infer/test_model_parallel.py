@@ -354,3 +354,35 @@ def test_a_vector_that_meets_a_part_of_the_sequence_needs_a_sum_of_its_own():
         train(model, loss=loss)
 
     finds(611, step, says="the gradients over `dp` before the step", at="step()", wrong="shift")
+
+
+def test_biases_of_zeros_are_still_known_for_shards_in_a_flat_buffer():
+    def step(mesh):
+        model = blocks(mesh.get_group("tp"))
+        parameters = [*model.parameters()]
+        nn.utils.vector_to_parameters(
+            nn.utils.parameters_to_vector(parameters).detach(), parameters
+        )
+        parameters[-1].data.copy_(torch.randn(4))
+        train(model, data=batches(part=(0, 1)))
+
+    passes(step, mesh={"tp": 2})
+
+
+@pytest.mark.parametrize("size", [6, 3])
+def test_zeros_that_are_added_to_a_shards_output_are_its_bias_if_they_span_it(size):
+    def step(mesh):
+        torch.manual_seed(dist.get_rank())
+        model = nn.Linear(6, 6, bias=False)
+        model.shift = nn.Parameter(torch.zeros(size))
+
+        def loss(x):
+            heads = model(x).unflatten(1, (-1, size)) + model.shift
+            return loss_of(Leave.apply(heads.tanh().sum(1), mesh.get_group("dp")))
+
+        train(model, loss=loss, data=batches(part=(0, 1)))
+
+    if size == 6:
+        passes(step)
+    else:
+        doubts(step, says="used as a shard might be", unknown="shift")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -138,14 +139,22 @@ class TracingMode(KernelMode):
             old, new = writer.notes(source), writer.notes(target)
             new.is_blank, new.writes = False, new.writes + 1
             if not writer.has_trained:
-                new.made_at, new.is_random = old.made_at or new.made_at, old.is_random
-                new.was_drawn_by_dtensor = old.was_drawn_by_dtensor
-                is_from_weight = isinstance(named.get("src"), torch.nn.Parameter)
-                new.is_tied = old.is_tied or is_from_weight
+                self._note_copied(source, target, isinstance(named.get("src"), torch.nn.Parameter))
             if new.is_state:
                 new.written_at = own_code_location()
             read, written = writer.span_in(old, source), writer.span_in(new, target)
             writer.add(Op(0, Effect.COPY, (read,), (written,)))
+
+    def _note_copied(self, source: Tensor, target: Tensor, is_from_weight: bool) -> None:
+        old, new = self._writer.origin(source), self._writer.notes(target)
+        new.made_at, new.is_random = old.made_at or new.made_at, old.is_random
+        new.was_drawn_by_dtensor = old.was_drawn_by_dtensor
+        new.is_tied = old.is_tied or is_from_weight
+        if target.nbytes < target.untyped_storage().nbytes():
+            new.parts = new.parts or {}
+            new.parts[self._writer.span(target).start] = dataclasses.replace(new, parts=None)
+        else:
+            new.parts = None
 
     def _record_op(self, traits: Traits, named: Mapping[str, Any], results: list[Tensor]) -> None:
         writer, written = self._writer, traits.written(named)
@@ -217,7 +226,7 @@ class TracingMode(KernelMode):
     def _note_hidden_writes(self, tensors: Sequence[Tensor]) -> None:
         """As after `all_reduce(x.data)`."""
         events = self._writer.trace.events
-        for each in [x for x in tensors if x.grad_fn is not None]:
+        for each in [x for x in tensors if x.grad_fn is not None and not _is_view_of_leaf(x)]:
             at = self._overwritten.pop(self._writer.notes(each).number, None)
             if at is not None and isinstance(call := events[at], Collective):
                 events[at] = call._replace(cut=self._weights_behind([each]))
@@ -242,8 +251,8 @@ class TracingMode(KernelMode):
         elif torch.is_grad_enabled() and (flowing := [x for x in call.inputs if x.requires_grad]):
             cut = self._weights_behind(flowing)
         elif call.in_place and not (self._functions_running or in_backward()):
-            # A scalar is a loss, reduced for the log. A weight may be broadcast or gathered.
-            for each in (x for x in call.outputs if x.numel() > 1 and call.kind is Kind.ALL_REDUCE):
+            # A scalar is a loss, reduced for the log.
+            for each in (x for x in call.outputs if x.numel() > 1):
                 self._overwritten[writer.notes(each).number] = len(writer.trace.events)
         name, given = call.reduction or ("", None)
         is_number = isinstance(given, (int, float))
@@ -252,7 +261,7 @@ class TracingMode(KernelMode):
         writes = tuple(writer.span(x, is_new=call.returns_output) for x in call.outputs)
         is_random = any(writer.notes(each).is_random for each in call.inputs)
         for notes in map(writer.notes, call.outputs):
-            notes.is_blank, notes.is_tied = False, call.kind is Kind.BROADCAST
+            notes.is_blank, notes.is_tied, notes.parts = False, call.kind is Kind.BROADCAST, None
             notes.is_random, notes.writes = notes.is_random or is_random, notes.writes + 1
         is_sum = name in ("sum", "avg", "premul_sum")
         site = own_code_location()
@@ -270,6 +279,11 @@ def _code(value: object) -> int:
     return zlib.crc32(str(value).encode())
 
 
+def _is_view_of_leaf(tensor: Tensor) -> bool:
+    """A weight may well be broadcast or averaged in place."""
+    return tensor._base is not None and tensor._base.is_leaf
+
+
 def _note_origin(notes: Notes, operands: Sequence[Notes], is_random: bool, site: Site) -> None:
     """For what may yet become a weight."""
     was_drawn_by_dtensor, made_at = notes.was_drawn_by_dtensor, None
@@ -277,7 +291,7 @@ def _note_origin(notes: Notes, operands: Sequence[Notes], is_random: bool, site:
         is_random, made_at = is_random or each.is_random, each.made_at
         was_drawn_by_dtensor = was_drawn_by_dtensor or each.was_drawn_by_dtensor
     notes.is_random, notes.made_at, notes.is_tied = is_random, site or made_at, False
-    notes.was_drawn_by_dtensor = was_drawn_by_dtensor
+    notes.was_drawn_by_dtensor, notes.parts = was_drawn_by_dtensor, None
 
 
 def _operands(traits: Traits, named: Mapping[str, Any]) -> tuple[list[Tensor], list[Any]]:

@@ -17,11 +17,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..._checker.events import ModuleCall, Observer
 from ..._checker.modules import ModuleTree, paths_in
-from ..._core.axis_types import I, P, R, V
+from ..._core.axis_types import I, P, R
 from ..._core.mesh_axis import axis_name
 from ..._core.rules.moves import Move
 from ..._runtime.mesh.axes import ranks_along
-from ..._runtime.tags import is_dtensor, own_type
+from ..._runtime.tags import is_dtensor
 from ..._torch.frames import called_from, own_code_location
 from ..._torch.patching import Original, Patches
 from ..._verify.recording.weights import largest_model_around
@@ -45,7 +45,6 @@ class Tracer(Observer):
         self._installed, self._traced = contextlib.ExitStack(), contextlib.ExitStack()
         self._groups: dict[Group, dist.ProcessGroup] = {}
         self._stepped: Optimizer | None = None
-        self._has_stepped = False
         self._probes = itertools.count()
         self._moves: list[int | None] = []
         self._steps_running, self._despite_types = 0, despite_types
@@ -153,18 +152,6 @@ class Tracer(Observer):
                     full = f"{path}.{name}".lstrip(".")
                     self._writer.add(trace.State(full, span, is_parameter, notes.written_at))
 
-    def _note_split_biases(self) -> None:
-        """A bias of zeros looks like a copy, unless Megatron's attribute says that it is split."""
-        for each in (x for root in self._tree.roots for x in root.parameters()):
-            number, typ = self._weights.known(each), own_type(each)
-            if number is None or typ is None or not getattr(each, "tensor_model_parallel", False):
-                continue
-            weight = self._writer.trace.weights[number]
-            for axis, kind in () if weight.is_matrix else typ.certain().axes.items():
-                ranks = ranks_along(axis, dist.get_rank(), dist.get_world_size())
-                if kind is V and ranks:
-                    weight.sharded_over = [*weight.sharded_over, tuple(sorted(ranks))]
-
     def after_step(self, optimizer: Optimizer) -> None:
         self._stepped = optimizer if self._steps_running == 1 else None
 
@@ -182,9 +169,6 @@ class Tracer(Observer):
         if not writer.is_on:
             return
         with writer.aside():
-            if not self._has_stepped:
-                self._has_stepped = True
-                self._note_split_biases()
             tensors = (each for group in optimizer.param_groups for each in group["params"])
             held = [
                 trace.Held(

@@ -40,6 +40,8 @@ class Notes(Transient):
     is_state: bool = False
     is_blank: bool = False
     """Whether it was allocated, and no op has filled it."""
+    parts: dict[int, Notes] | None = None
+    """By where it starts, a part that was copied from elsewhere, as into a flat buffer."""
     last: tuple[object, Span] | None = None
     """Its last span, which events share so that the trace is smaller."""
 
@@ -84,6 +86,11 @@ class TraceWriter:
                 digest = hash((storage.nbytes(), zlib.crc32(data))) if data else 0
                 self.add(Op(digest, Effect.OTHER, (), (whole,)))
         return notes
+
+    def origin(self, tensor: Tensor) -> Notes:
+        """Its own notes or, if it was copied into a flat buffer, those that it had before."""
+        notes = self.notes(tensor)
+        return (notes.parts or {}).get(self.span_in(notes, tensor).start, notes)
 
     def set_apart(self, tensor: Tensor) -> Tensor:
         """A view that counts as a copy. Another branch of backward may hold the same gradient."""

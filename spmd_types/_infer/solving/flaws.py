@@ -219,7 +219,7 @@ def lost_update(site: Site) -> Flaw:
         "each weight from the rank that updates it",
         site,
         (),
-    )._replace(subject="the update would never reach {names}")
+    )._replace(code=Code.LOST_UPDATE, subject="the update would never reach {names}")
 
 
 def counted_again(site: Site, axes: Collection[Axis]) -> Flaw:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -58,7 +59,8 @@ class Beside(NamedTuple):
     """The matrices whose output a vector meets, as a bias does."""
 
     matrices: frozenset[int]
-    in_one_op: bool
+    is_bias: bool
+    """Whether it is in their op, or is added to their output and as long as one of their dims."""
 
 
 class Forward(Walker):
@@ -144,21 +146,24 @@ class Forward(Walker):
             if weights and (len(op.reads) > 1 or is_select):
                 if op.effect is not Effect.ADD and op.writes[0] not in op.reads:
                     self.applied.update(weights)
-                result = self._apply(weights, result._replace(weight=None), is_select)
+                result = self._apply(weights, result._replace(weight=None), op.effect)
             if self._running and op.effect is not Effect.COPY:
                 call = self._running[-1]
                 call.factor = call.factor and op.factor and call.factor * op.factor
         for span in op.writes:
             self._write(span, result)
 
-    def _apply(self, weights: Sequence[int], result: _Ancestry, is_select: bool) -> _Ancestry:
+    def _apply(self, weights: Sequence[int], result: _Ancestry, effect: Effect) -> _Ancestry:
         matrices = frozenset(each for each in weights if self.trace.weights[each].is_matrix)
-        for matrix in matrices if is_select else ():
+        for matrix in matrices if effect is Effect.SELECT else ():
             self.lookups.setdefault(matrix, self.position)
         self.routed.update(weights if result.is_routed else ())
         for vector in set(weights) - matrices:
             if matrices or (result.last and not self.seeds):
-                self.beside.setdefault(vector, Beside(matrices or result.last, bool(matrices)))
+                size = math.prod(self.trace.weights[vector].shape)
+                fits = all(size in self.trace.weights[each].shape for each in result.last)
+                is_bias = bool(matrices) or (effect is Effect.ADD and fits)
+                self.beside.setdefault(vector, Beside(matrices or result.last, is_bias))
         return result._replace(last=matrices, before_last=result.last) if matrices else result
 
     def _collective(self, call: Collective) -> None:

@@ -50,7 +50,7 @@ class StageVerdicts:
         for weight, share in shares.items():
             beside = self._forward.beside.get(weight)
             is_scalar = math.prod(self._weights[weight].shape) == 1
-            matrices = beside.matrices if beside and beside.in_one_op and not is_scalar else ()
+            matrices = beside.matrices if beside and beside.is_bias and not is_scalar else ()
             # Beside shards that differ, only a constant is equal by chance.
             unequal = () if self._weights[weight].is_random else matrices
             for axis in self._undecided(weight, share):
