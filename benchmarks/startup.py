@@ -1,6 +1,7 @@
 """`check` on examples/llama_405b.py, whole, against `python -c "import torch"`.
 
-Last comes the same script with its annotations stripped, so that its types are inferred.
+Then comes the same script with checking paused, which leaves the cost of the replays themselves,
+and with its annotations stripped, so that its types are inferred.
 
     python benchmarks/startup.py [ROUNDS]
 
@@ -34,9 +35,11 @@ def cpu_of_children():
     return usage.ru_utime + usage.ru_stime
 
 
-def timed(arguments):
+def timed(name, arguments):
     wall, cpu = time.perf_counter(), cpu_of_children()
-    subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+    ran = subprocess.run([sys.executable, *arguments], check=False, capture_output=True)
+    # A paused run ends with the error that nothing was checked.
+    assert ran.returncode == ("paused" in name), ran.stdout + ran.stderr
     return time.perf_counter() - wall, cpu_of_children() - cpu
 
 
@@ -45,8 +48,14 @@ def main(rounds=3):
         shutil.copy(PLAIN, folder)
         script = Path(folder, "train.py")
         script.write_text(runpy.run_path(str(PLAIN))["stripped"](EXAMPLE.read_text()))
-        commands = {**COMMANDS, "check, stripped": [*CHECK, script]}
-        runs = [[timed(each) for each in commands.values()] for _ in range(rounds)]
+        paused = Path(folder, "paused.py")
+        paused.write_text(EXAMPLE.read_text().replace("def main", "@spmd.no_typecheck\ndef main"))
+        commands = {
+            **COMMANDS,
+            "check, paused": [*CHECK, "--no-infer", paused],
+            "check, stripped": [*CHECK, script],
+        }
+        runs = [[timed(*each) for each in commands.items()] for _ in range(rounds)]
     medians = [
         [statistics.median(kind) for kind in zip(*each, strict=True)]
         for each in zip(*runs, strict=True)
