@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.model_averaging.utils import average_parameters
 
 import spmd_types as spmd
 from spmd_types import I, P, R, S, V
@@ -187,6 +188,14 @@ def test_in_pytorchs_hook():
     assert for_collectives.in_pytorchs_hook(tried, found, pytorch) is UNKNOWN
     assert for_collectives.in_pytorchs_hook(tried, found, USER) is None
     assert for_collectives.in_pytorchs_hook(collective(), found, ANYONE) is None
+
+
+def test_in_pytorchs_average(tp):
+    weight = parameter(R)
+    average_parameters(iter([weight]), tp)
+    assert on_tp(weight) is R
+    with refused("SPMD111"):
+        dist.all_reduce(weight.detach() / tp.size(), group=tp)
 
 
 def test_of_own_loss(tp):
