@@ -5,12 +5,12 @@ import collections
 from tests.fuzz.inferred import outcome_of
 from tests.fuzz.verified import cases_for, judge
 
-# A gradient that some ranks replace by zeros; a weight whose `.data` was replaced.
-HARD = (1009, 2239)
+# A gradient that some ranks replace by zeros; a replaced `.data`; a seed gradient that varies.
+HARD = (1009, 2239, 5898)
 
 
 # Weights that disagree on their multiple; equal ones that are only written into what is gathered.
-WITH_WRONG_WEIGHTS = (4, 72, 151, 192, 2010, 2019, 2022, 2222, 3898)
+WITH_WRONG_WEIGHTS = (4, 72, 151, 192, 2010, 2019, 2022, 2222, 3898, 5808, 5992)
 
 
 def test_inference_verifies_no_parameter_that_verify_refuses():

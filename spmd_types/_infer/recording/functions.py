@@ -68,6 +68,7 @@ class Functions:
             tensors = [each for each in flowing if each is not None]
             if tensors and not any(local_part(each).is_meta for each in tensors):
                 self._weights.note_reads(tensors)
+                self._mode.note_hidden_writes(list(map(local_part, tensors)))
                 inputs = [None if each is None else writer.span(each) for each in flowing]
                 call, site = next(self._calls), own_code_location()
                 writer.add(trace.FunctionStart(call, name, inputs, is_dtensors, site, recounts))

@@ -109,8 +109,7 @@ class TracingMode(KernelMode):
         is_forward = torch.is_grad_enabled() or (self._functions_running and not in_backward())
         if traits.reads_values and is_forward:
             self._weights.note_reads(tensors)
-            if self._overwritten:
-                self._note_hidden_writes(tensors)
+            self.note_hidden_writes(tensors)
         if not traits.is_aten and spelling_of(func) and (call := parse_call(func, args, kwargs)):
             self._record_collective(call, results)
             return
@@ -223,8 +222,10 @@ class TracingMode(KernelMode):
             if call.kind is not Kind.BARRIER:
                 self._writer.add(self._collective(call))
 
-    def _note_hidden_writes(self, tensors: Sequence[Tensor]) -> None:
+    def note_hidden_writes(self, tensors: Sequence[Tensor]) -> None:
         """As after `all_reduce(x.data)`."""
+        if not self._overwritten:
+            return
         events = self._writer.trace.events
         for each in [x for x in tensors if x.grad_fn is not None and not _is_view_of_leaf(x)]:
             at = self._overwritten.pop(self._writer.notes(each).number, None)

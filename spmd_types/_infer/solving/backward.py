@@ -318,7 +318,7 @@ class Backward(Walker):
             reason = "backward starts from what is received here, which no backward has made"
             self._memory.write(seed.gradient, Flow(flaw=flaws.doubt(reason, site)))
         else:
-            self.losses_vary.add(self.equality.varying(self.position, seed.root))
+            self.losses_vary.add(self.equality.varying(self.position, seed.root, seed.gradient))
             self._memory.write(seed.gradient, Flow())
 
     def _enter(self, start: trace.BackwardStart) -> None:

@@ -53,6 +53,8 @@ class Exit(NamedTuple):
 
     position: int
     call: Collective
+    joins_two: bool
+    """Whether two matrices have acted since the last one, as a column's and a row's do."""
 
 
 class Beside(NamedTuple):
@@ -184,7 +186,7 @@ class Forward(Walker):
         if is_activation and call.kind not in POINT_TO_POINT and not call.reads[0].is_scalar:
             behind = given.last | given.before_last if call.kind in REDUCING else given.last
             for matrix in behind:
-                self.exits[matrix].append(Exit(self.position, call))
+                self.exits[matrix].append(Exit(self.position, call, bool(given.before_last)))
         cut = self._new_source() if call.cut is not None else 0
         may_be_loss = call.kind is Kind.ALL_REDUCE and call.is_sum and call.reads[0].is_scalar
         unless_loss = cut if may_be_loss and call.reads == call.writes else 0

@@ -71,10 +71,11 @@ class StageVerdicts:
 
     def _is_exit(self, weight: int, share: Share, axis: Axis, way_out: Exit) -> bool:
         """Equal shards give equal results, unless each masks its own, as an embedding's do."""
-        position, call = way_out
+        position, call, joins_two = way_out
         if axis not in self._axes.spanned_by(call.group, self.trace.rank):
             return False
-        is_split = call.is_sum and (weight in self._forward.lookups or axis in share.inside)
+        is_pair = joins_two and axis in share.inside
+        is_split = call.is_sum and (weight in self._forward.lookups or is_pair)
         return is_split or axis not in self._equality.varying(position, *call.reads)
 
     def _note(self, weight: int, flaw: Flaw | None) -> None:
@@ -126,7 +127,7 @@ class StageVerdicts:
     def _unequal_batches(self) -> Flaw | None:
         """Each rank's indices differ anyway, as it masks those of the others' rows."""
         for weight, position in self._forward.lookups.items():
-            for _, call in self._forward.exits[weight][:1]:
+            for _, call, _ in self._forward.exits[weight][:1]:
                 axes = self._declared([call.group] * call.is_sum).intersection(
                     self._axes.within_stage
                 )
