@@ -90,7 +90,7 @@ class TraceWriter:
     def origin(self, tensor: Tensor) -> Notes:
         """Its own notes or, if it was copied into a flat buffer, those that it had before."""
         notes = self.notes(tensor)
-        return (notes.parts or {}).get(self.span_in(notes, tensor).start, notes)
+        return notes.parts.get(self.span_in(notes, tensor).start, notes) if notes.parts else notes
 
     def set_apart(self, tensor: Tensor) -> Tensor:
         """A view that counts as a copy. Another branch of backward may hold the same gradient."""
