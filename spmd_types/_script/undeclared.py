@@ -22,15 +22,18 @@ _REASONS: Final = {
 _ANNOTATORS: Final = ("spmd_types._profiles", "spmd_types._integrations.megatron")
 
 
+def is_declared_by_program() -> bool:
+    """During a declaration, whether it comes from neither PyTorch nor an integration."""
+    return not (called_from("spmd_types._integrations") or called_from("torch"))
+
+
 class Declarations(Observer):
     def __init__(self, *, wants_types: bool) -> None:
         self._has_types = wants_types
 
     def on_declare(self, tensor: Any, before: Any) -> None:
         self._has_types = (
-            self._has_types
-            or any(map(called_from, _ANNOTATORS))
-            or not (called_from("spmd_types._integrations") or called_from("torch"))
+            self._has_types or any(map(called_from, _ANNOTATORS)) or is_declared_by_program()
         )
 
     def before_move(self, move: Any, x: Any) -> None:

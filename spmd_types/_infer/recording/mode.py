@@ -287,12 +287,10 @@ def _is_view_of_leaf(tensor: Tensor) -> bool:
 
 def _note_origin(notes: Notes, operands: Sequence[Notes], is_random: bool, site: Site) -> None:
     """For what may yet become a weight."""
-    was_drawn_by_dtensor, made_at = notes.was_drawn_by_dtensor, None
-    for each in reversed(operands):
-        is_random, made_at = is_random or each.is_random, each.made_at
-        was_drawn_by_dtensor = was_drawn_by_dtensor or each.was_drawn_by_dtensor
-    notes.is_random, notes.made_at, notes.is_tied = is_random, site or made_at, False
-    notes.was_drawn_by_dtensor, notes.parts = was_drawn_by_dtensor, None
+    notes.is_random = is_random or any(each.is_random for each in operands)
+    notes.made_at = site or (operands[0].made_at if operands else None)
+    notes.was_drawn_by_dtensor |= any(each.was_drawn_by_dtensor for each in operands)
+    notes.is_tied, notes.parts = False, None
 
 
 def _operands(traits: Traits, named: Mapping[str, Any]) -> tuple[list[Tensor], list[Any]]:

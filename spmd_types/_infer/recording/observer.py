@@ -22,7 +22,8 @@ from ..._core.mesh_axis import axis_name
 from ..._core.rules.moves import Move
 from ..._runtime.mesh.axes import ranks_along
 from ..._runtime.tags import is_dtensor
-from ..._torch.frames import called_from, own_code_location
+from ..._script.undeclared import is_declared_by_program
+from ..._torch.frames import own_code_location
 from ..._torch.patching import Original, Patches
 from ..._verify.recording.weights import largest_model_around
 from .. import trace
@@ -108,9 +109,7 @@ class Tracer(Observer):
 
     def on_declare(self, tensor: Tensor, before: object) -> None:
         own = self._writer.trace
-        if not (
-            own.declares_types or called_from("spmd_types._integrations") or called_from("torch")
-        ):
+        if not own.declares_types and is_declared_by_program():
             own.declares_types = True
             if not self._despite_types:
                 self._writer.give_up("it has types of its own")

@@ -75,9 +75,8 @@ class Weights:
         return (x for each in self.optimizers for g in each.param_groups for x in g["params"])
 
     def _describe(self, leaf: Any) -> Weight:
-        is_flat = hasattr(leaf, "_param_infos")
-        notes = (self._writer.notes if is_flat else self._writer.origin)(local_part(leaf))
         parts = getattr(leaf, "_param_infos", ())  # Those of FSDP1's flat parameter.
+        notes = (self._writer.notes if parts else self._writer.origin)(local_part(leaf))
         inside = [
             (self._tree.path_of(x.module), x.param_name) for x in parts if x.module in self._tree
         ]

@@ -104,8 +104,7 @@ class TraceWriter:
             each.__dict__[TRACE_NOTES] = base.__dict__[TRACE_NOTES]
 
     def span(self, tensor: Tensor, *, is_new: bool = False) -> Span:
-        if type(tensor) is not Tensor:
-            tensor = local_part(tensor)
+        tensor = local_part(tensor)
         return self.span_in(self.notes(tensor, is_new=is_new), tensor)
 
     def span_in(self, notes: Notes, tensor: Tensor) -> Span:
