@@ -64,7 +64,7 @@ class Observer:
     """If not, its block ends for it when checking first leaves, under `steps=` or `every=`."""
 
     def wants(self, event: str) -> bool:
-        """Whether to call the method of this name. The answer must not change."""
+        """Whether to call the method of this name. After a change, call `session.ask_again()`."""
         return getattr(type(self), event) is not getattr(Observer, event)
 
     def on_enter(self) -> None:

@@ -68,7 +68,7 @@ def relied_on(scope: Scope, typ: TensorType | None) -> TensorType:
 
 def is_verified(scope: Scope, typ: TensorType) -> bool:
     typ = relied_on(scope, typ)
-    return typ.is_zero or (bool(typ.axes) and all(axis in typ.axes for axis in scope.mesh_axes))
+    return typ.is_zero or (bool(typ.axes) and all(map(typ.axes.__contains__, scope.mesh_axes)))
 
 
 def stamp_results(result: Any, typ: TensorType) -> None:

@@ -91,6 +91,10 @@ class CheckingSession(Session):
     def drop_observers(self, ended: Sequence[Observer]) -> None:
         self._set_observers([each for each in self.observers if each not in ended])
 
+    def ask_again(self) -> None:
+        """An observer has heard enough of some events. Enclosing blocks may still send them."""
+        self._set_observers(self.observers)
+
     def _set_observers(self, observers: Iterable[Observer]) -> None:
         self._own = Listeners(observers)
         self.watches_ops = bool(self.listeners("on_op") or self.listeners("on_op_call"))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor, dtype
 
-from .._core.distributed_calls import POINT_TO_POINT, Kind
-from .._torch.c10d import ParsedCall, layout_of
+from .._core.distributed_calls import POINT_TO_POINT, DistributedCall, Kind
+from .._torch.c10d import ParsedCall, layout_text
 
 _COPY_MEMORY: Final = POINT_TO_POINT | {Kind.BROADCAST, Kind.SCATTER}
 """In these a flat buffer may meet a shaped one."""
@@ -34,18 +35,24 @@ def signature_of(call: ParsedCall, ranks: Sequence[int]) -> CallSignature:
 
 
 def _other(call: ParsedCall, ranks: Sequence[int]) -> CallSignature:
-    tensors = _alike_on_all_ranks(call)
-    by_shape = call.kind not in _COPY_MEMORY
-    sizes = [[n for n in t.shape if n != 1] if by_shape else t.numel() for t in tensors]
-    shown = _listed([layout_of(tensor) for tensor in tensors])
-    details = []
-    if reduction := call.reduction:
-        details.append(reduction.name.upper())
-    if call.root is not None:
-        details.append(f"root {ranks[call.root]}")
-    name = f"{call.kind}_coalesced" if call.row.coalesced else call.kind
-    kind = "transfer" if call.kind in POINT_TO_POINT else name
-    key = f"{kind} {details} {sizes} {[tensor.dtype for tensor in tensors]}"
+    layouts = [(tensor.shape, tensor.dtype) for tensor in _alike_on_all_ranks(call)]
+    reduction, root = call.reduction, call.root
+    details = [reduction.name.upper()] if reduction else []
+    if root is not None:
+        details.append(f"root {ranks[root]}")
+    return _worded(call.row, tuple(layouts), *details)
+
+
+@functools.lru_cache(maxsize=1024)
+def _worded(
+    row: DistributedCall, layouts: tuple[tuple[Size, dtype], ...], *details: str
+) -> CallSignature:
+    by_shape = row.kind not in _COPY_MEMORY
+    sizes = [[n for n in shape if n != 1] if by_shape else shape.numel() for shape, _ in layouts]
+    shown = _listed([layout_text(*each) for each in layouts])
+    name = f"{row.kind}_coalesced" if row.coalesced else row.kind
+    kind = "transfer" if row.kind in POINT_TO_POINT else name
+    key = f"{kind} {list(details)} {sizes} {[each for _, each in layouts]}"
     return CallSignature(key, f"{name}({', '.join(filter(None, [shown, *details]))})")
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._torch import streams
-from .._torch.c10d import layout_of
+from .._torch.c10d import layout_text
 from .._torch.functorch import is_wrapper
 from .._torch.private import (
     DisableAutocast,
@@ -61,7 +61,8 @@ def fingerprint(tensor: torch.Tensor, exact: bool) -> Fingerprint:
         if flat.is_complex():
             flat = torch.view_as_real(flat).flatten()
         numbers = _hash(flat) if exact or not flat.is_floating_point() else _sketch(flat)
-        return Fingerprint(layout_of(tensor), numbers, streams.stream_of(tensor.device))
+        layout = layout_text(tensor.shape, tensor.dtype)
+        return Fingerprint(layout, numbers, streams.stream_of(tensor.device))
 
 
 def read(fingerprints: Sequence[Fingerprint]) -> list[Reading]:

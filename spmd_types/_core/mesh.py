@@ -53,6 +53,8 @@ def move_to_mesh(
     expected: Mapping[MeshAxis, AxisType] | None = None,
 ) -> TensorType:
     """`typ` on another factoring of the same ranks. Raises a `Conflict` about operand 0."""
+    if expected is None and all(map(axes.__contains__, typ.axes)):
+        return typ
     moved = {axis: kind for axis, kind in typ.axes.items() if axis in axes}
     foreign = outermost_first(axis for axis in typ.axes if axis not in axes)
     spec, literal, mixed = typ.spec, set(typ.literal), set(typ.mixed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -176,7 +177,8 @@ def flatten_axes(axes: Iterable[MeshAxis]) -> MeshAxis:
     return axis_from_factors(factor for axis in axes for factor in axis._factors)
 
 
-def spans_world(axes: Iterable[MeshAxis], world_size: int) -> bool:
+@functools.lru_cache(maxsize=4096)
+def spans_world(axes: frozenset[MeshAxis], world_size: int) -> bool:
     """Whether steps along these axes, which may overlap, lead from any rank to any other."""
     reach = 1
     for stride, size in sorted((stride, size) for axis in axes for size, stride in axis._factors):
@@ -206,6 +208,11 @@ def outermost_first(axes: Iterable[MeshAxis]) -> tuple[MeshAxis, ...]:
 
 def parts_among(axis: MeshAxis, candidates: Iterable[MeshAxis]) -> tuple[MeshAxis, ...]:
     """The fewest `candidates` that flatten to `axis`, outermost first; none if there are none."""
+    return _parts_among(axis, *candidates)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parts_among(axis: MeshAxis, *candidates: MeshAxis) -> tuple[MeshAxis, ...]:
     inside = outermost_first(part for part in candidates if part.size() > 1 and part <= axis)
     if flatten_axes(inside) is axis:
         return inside

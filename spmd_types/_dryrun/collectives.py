@@ -123,7 +123,7 @@ class Network:
         done: torch.futures.Future[Any] = torch.futures.Future()
         done.set_result(call.outputs)
         work = work_from_future(done).boxed()
-        return (args[0], work) if len(func._schema.returns) == 2 else work
+        return (args[0], work) if _returns_tensors(func) else work
 
     def _exchange(self, parsed: ParsedCall) -> None:
         key, outputs, kind = self._key_of(parsed.group), parsed.outputs, parsed.kind
@@ -143,7 +143,7 @@ class Network:
         call = self._record(key, signature.key, signature.text)
         if kind not in REPLICATING and kind not in POINT_TO_POINT:
             return
-        if sum(each.numel() for each in outputs) > _MOST_SHARED_ELEMENTS:
+        if sum(map(Tensor.numel, outputs)) > _MOST_SHARED_ELEMENTS:
             return
         if any(each.layout is not torch.strided or is_dataless(each) for each in outputs):
             return
@@ -221,6 +221,11 @@ class Network:
         return self._receive(call, own)
 
 
+@functools.cache
+def _returns_tensors(op: Any) -> bool:
+    return len(op._schema.returns) == 2
+
+
 def _is_member(group: Any) -> bool:
     return not distributed_c10d._rank_not_in_group(group)
 
@@ -228,7 +233,7 @@ def _is_member(group: Any) -> bool:
 def _imitate(call: ParsedCall) -> None:
     """Write the result of a collective in which every rank gives what this one does."""
     inputs, outputs = [] if call.in_place else call.inputs, call.outputs
-    index, size = call.group.rank(), call.group.size()
+    size = call.group.size()
     if not call.row.coalesced:
         _require_fit(call.kind, inputs, outputs, size)
     if any(map(is_dataless, (*inputs, *outputs))):
@@ -237,7 +242,7 @@ def _imitate(call: ParsedCall) -> None:
         return
     if inputs and outputs:
         source = torch.cat([each.flatten() for each in inputs])
-        wanted = sum(each.numel() for each in outputs)
+        index, wanted = call.group.rank(), sum(map(Tensor.numel, outputs))
         if call.kind in (Kind.SCATTER, Kind.REDUCE_SCATTER):
             source = (
                 source[index * wanted :][:wanted] if source.numel() == size * wanted else source

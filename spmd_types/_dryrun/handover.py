@@ -24,7 +24,7 @@ class Handover:
         self, overlay: Overlay, earlier_folders: Sequence[str], groups: Iterable[object]
     ) -> None:
         """`groups` has the keys of this rank's groups, and grows as the script makes them."""
-        self._overlay = overlay
+        self._overlay, self._own_journal = overlay, journal.open_to_append(overlay.folder)
         self._journals = [collections.deque(journal.read(each)) for each in earlier_folders]
         self._meetings = [
             {change.path for change in changes if change.action is Action.MEET}
@@ -45,7 +45,7 @@ class Handover:
 
     def meet(self, group: object, number: int) -> None:
         call = f"{group} {number}"
-        journal.append(self._overlay.folder, Change(Action.MEET, call, str(group)))
+        journal.write(self._own_journal, Change(Action.MEET, call, str(group)))
         for changes, meetings in zip(self._journals, self._meetings, strict=True):
             while call in meetings and changes:
                 change = changes.popleft()

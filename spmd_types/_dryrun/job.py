@@ -121,8 +121,7 @@ class _Turns:
         if any(request.known.get(call) != self._known[call] for call in calls):
             return True
         unseen = {*self._overlays_before(request.rank)} ^ {*request.earlier_overlays}
-        changes = (change for folder in unseen for change in journal.read(folder))
-        return any(change.action is not journal.Action.MEET for change in changes)
+        return any(journal.read(folder, with_meetings=False) for folder in unseen)
 
 
 def peers(first: Replay, world_size: int) -> list[int]:

@@ -7,7 +7,7 @@ Weights, random floats, large tensors and all that is computed from them are dat
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -61,6 +61,8 @@ class _KernelPlan(NamedTuple):
     resized: tuple[tuple[int, _TensorLayout], ...]
     is_cheap: bool
     """Whether to compute it, if the operands have values."""
+    is_plain: bool
+    """Whether the op only makes one new tensor, which cannot be read as a truth value."""
 
 
 class NoDevices(Kernels):
@@ -128,14 +130,18 @@ class _PlannedOp:
         if self._is_index and is_dataless(args[0]):
             args = (args[0], [each for index in args[1] for each in _without_mask(index)])
         tensors: list[Tensor] = []
-        key = self._key((*args, *kwargs.values()), tensors), *kwargs
+        key = self._key(args, tensors)
+        if kwargs:
+            key += self._key(kwargs.values(), tensors), *kwargs
         has_values = not (self._needs_gpu or (self._reads and any(map(is_dataless, tensors))))
+        plan = self._plans.get(key)
+        if plan and plan.is_plain and not has_values:
+            return dataless_tensor(*plan.results)
         if has_values and (self._written or self._gives_number or self._is_dynamic):
             return func(*args, **kwargs)
         if self._gives_number:
             note_placeholder()
             return func(*tree_map_only(Tensor, placeholder, args), **kwargs)
-        plan = self._plans.get(key)
         if plan is None:
             device = kwargs.get("device")
             if device == _META or (device is None and any(t.is_meta for t in tensors[:1])):
@@ -186,11 +192,13 @@ class _PlannedOp:
 
         return bool(func(*tree_map_only(Tensor, sample, args)))
 
-    def _key(self, values: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
+    def _key(self, values: Iterable[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
         key: list[Any] = []
         for value in values:
             kind = type(value)
-            if isinstance(value, Tensor):
+            if kind is int:
+                key.append(value)
+            elif kind is Tensor or isinstance(value, Tensor):
                 tensors.append(value)
                 strides = value.stride() if value.layout is torch.strided else None
                 key += value.shape, strides, value.dtype, value.is_meta
@@ -235,7 +243,9 @@ class _PlannedOp:
         )
         results = tree_map_only(Tensor, lambda out: own.get(id(out)) or _layout(out), result)
         resized = [(at, _layout(m)) for at, m in enumerate(metas) if m.shape != tensors[at].shape]
-        return _KernelPlan(results, tuple(resized), all(map(self._is_cheap, outputs)))
+        is_number = type(results) is _TensorLayout and results.dtype is not torch.bool
+        is_plain = is_number and not (self._written or self._is_extreme or self._is_logic)
+        return _KernelPlan(results, tuple(resized), all(map(self._is_cheap, outputs)), is_plain)
 
     def _is_cheap(self, output: Tensor) -> bool:
         if output.is_floating_point() or output.is_complex():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import os
 import random
 import sys
@@ -47,7 +46,7 @@ def replay(request: ReplayRequest, line: LineToParent) -> Replay:
     spec = request.spec
     reads_rank = threading.Event()
     network = Network(request.rank, request.known)
-    process_groups.install(request.rank, spec.world_size, reads_rank.set)
+    process_groups.install(request.rank, spec.world_size, reads_rank)
     network.install()
     if request.overlay is not None:
         for folder in spec.own_folders:
@@ -58,7 +57,6 @@ def replay(request: ReplayRequest, line: LineToParent) -> Replay:
     dataless.install()
     if not spec.real:
         loops.install()
-    gc.freeze()  # Collections would otherwise walk, and so copy, all that the server imported.
     gpus = process_groups.ranks_per_node(spec.world_size)
     devices.install(NoDevices(network.communicate, spec.real), CARDS[spec.gpu], gpus)
     _seed(request.rank)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -12,7 +13,7 @@ import torch
 from .._core.rules.axis import LinearGroups
 from .._core.rules.sharding import DimMap
 from .._runtime.scalar import Scalar, plain
-from .._torch.arguments import leaves
+from .._torch.arguments import leaves, tensors_in
 
 Groups: TypeAlias = str | Callable[["BoundCall"], str]
 Names: TypeAlias = str | Callable[["BoundCall"], str]
@@ -120,8 +121,14 @@ class BoundCall:
             self.arguments[name] = value
         self.outputs: Sequence[torch.Tensor] = ()
         """The tensors in the result. The checker sets them before it asks for `dims`."""
-        self._groups = [group.split() for group in self._ask(op.linear).split("|") if group]
-        self.operands = list(self._operands())
+
+    @functools.cached_property
+    def operands(self) -> list[Argument]:
+        return list(self._operands())
+
+    @functools.cached_property
+    def _groups(self) -> list[list[str]]:
+        return [group.split() for group in self._ask(self.op.linear).split("|") if group]
 
     def __getitem__(self, name: str) -> Any:
         """The argument, with a `Scalar` as its value, or None if it was not given."""
@@ -147,8 +154,7 @@ class BoundCall:
         return [frozenset(members) for members in groups]
 
     def tensors(self, params: Iterable[str]) -> list[torch.Tensor]:
-        found = (leaf for name in params for leaf in leaves(self.arguments.get(name)))
-        return [leaf for leaf in found if isinstance(leaf, torch.Tensor)]
+        return tensors_in([self.arguments.get(name) for name in params])
 
     def written(self) -> list[torch.Tensor]:
         return self.tensors(self._ask(self.op.writes).split())

@@ -151,7 +151,7 @@ def clear_tags(tensor: torch.Tensor) -> None:
 
 
 def is_dtensor(value: object) -> bool:
-    if type(value) is torch.Tensor:
+    if type(value) is torch.Tensor or type(value) is torch.nn.Parameter:
         return False
     module = sys.modules.get("torch.distributed.tensor._api")
     return isinstance(value, getattr(module, "DTensor", ()))

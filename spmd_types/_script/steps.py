@@ -65,11 +65,16 @@ class Steps(Observer):
     def _at(self, phase: str) -> None:
         self._show(f"step {min(self.done + 1, self._limit)} of {self._limit}: {phase}")
 
+    def wants(self, event: str) -> bool:
+        is_known = self.saw_types and event in ("on_declare", "before_move")
+        return not is_known and super().wants(event)
+
     def on_declare(self, tensor: torch.Tensor, before: Any) -> None:
         self.saw_types = True
+        session_of(current_scope()).ask_again()
 
     def before_move(self, move: Any, x: torch.Tensor) -> None:
-        self.saw_types = True
+        self.on_declare(x, None)
 
     def on_finding(self, diagnostic: Diagnostic) -> None:
         # A block that collects or raises hands its findings to the script. Nobody gets a warning.

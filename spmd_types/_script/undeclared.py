@@ -6,9 +6,11 @@ import dataclasses
 from typing import Any, Final
 
 from .._checker.events import Observer
+from .._checker.session import session_of
 from .._checker.verdict import doubts
 from .._core.diagnostics.codes import Code
 from .._core.diagnostics.verdict import Doubt, ParameterVerdict, Standing
+from .._runtime.scope import current_scope
 from .._torch.frames import called_from
 from .records import RankResult
 
@@ -31,10 +33,13 @@ class Declarations(Observer):
     def __init__(self, *, wants_types: bool) -> None:
         self._has_types = wants_types
 
+    def wants(self, event: str) -> bool:
+        return not self._has_types and super().wants(event)
+
     def on_declare(self, tensor: Any, before: Any) -> None:
-        self._has_types = (
-            self._has_types or any(map(called_from, _ANNOTATORS)) or is_declared_by_program()
-        )
+        if any(map(called_from, _ANNOTATORS)) or is_declared_by_program():
+            self._has_types = True
+            session_of(current_scope()).ask_again()
 
     def before_move(self, move: Any, x: Any) -> None:
         self.on_declare(x, None)

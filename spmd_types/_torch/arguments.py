@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
 
 from torch import Tensor
+
+_CONTAINERS: Final = (list, tuple, dict, slice)
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -24,10 +26,12 @@ def leaves(value: Any) -> Iterator[Any]:
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
+    if not isinstance(value, _CONTAINERS):
+        return []
     found = []
     for item in value if isinstance(value, (list, tuple)) else leaves(value):
         if isinstance(item, Tensor):
             found.append(item)
-        elif isinstance(item, (list, tuple, dict, slice)):
+        elif isinstance(item, _CONTAINERS):
             found += tensors_in(item)
     return found

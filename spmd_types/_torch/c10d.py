@@ -35,6 +35,9 @@ FUNCTIONS: Final[dict[Any, Spelling]] = {
 """What is not an operator. Whoever stands in for a builtin adds the stand-in."""
 
 _REDUCE_OPS: Final = (dist.ReduceOp, dist.ReduceOp.RedOpType)
+_REDUCTION_NAMES: Final = {
+    kind.value: name.lower() for name, kind in dist.ReduceOp.RedOpType.__members__.items()
+}
 _BUILTIN_KEYWORDS: Final = {
     **dict.fromkeys(("root", "src", "srcRank", "dstRank"), "rank"),
     "process_group": "group",
@@ -54,20 +57,14 @@ class ParsedCall(NamedTuple):
     """One call, whatever its spelling. Ranks are counted within the group."""
 
     spelling: Spelling
+    row: DistributedCall
+    kind: Kind
     group: dist.ProcessGroup
     inputs: list[Tensor]
     outputs: list[Tensor]
     """The tensors that it writes to. There are none if it `returns_output`."""
     arguments: dict[str, Any]
     """By role."""
-
-    @property
-    def row(self) -> DistributedCall:
-        return self.spelling.row
-
-    @property
-    def kind(self) -> Kind:
-        return self.spelling.row.kind
 
     @property
     def name(self) -> str:
@@ -147,7 +144,8 @@ class ParsedCall(NamedTuple):
         ):
             spelling = SPELLINGS[self.spelling.api.value + name]
             tensors = ([x], []) if spelling.row.kind is Kind.SEND else ([], [x])
-            calls.append(ParsedCall(spelling, self.group, *tensors, {"rank": rank, "tag": tag}))
+            roles, row = {"rank": rank, "tag": tag}, spelling.row
+            calls.append(ParsedCall(spelling, row, row.kind, self.group, *tensors, roles))
         return calls
 
     @property
@@ -182,7 +180,7 @@ def device_type_of(tensor: Tensor) -> str:
 def spelling_of(func: Any) -> Spelling | None:
     """For a function of `torch.distributed`, or one of `torch.ops`. None if it has no row."""
     if isinstance(func, (OpOverload, OpOverloadPacket)):
-        packet: Any = getattr(func, "overloadpacket", func)
+        packet: Any = func.overloadpacket if isinstance(func, OpOverload) else func
         return SPELLINGS.get(packet._qualified_op_name)
     return FUNCTIONS.get(func)
 
@@ -209,7 +207,7 @@ def parse_call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Par
         outputs = [
             x for x, way in zip(outputs, arguments["directions"], strict=False) if way == "irecv"
         ]
-    return ParsedCall(spelling, group, inputs, outputs, arguments)
+    return ParsedCall(spelling, spelling.row, spelling.row.kind, group, inputs, outputs, arguments)
 
 
 @functools.cache
@@ -259,8 +257,10 @@ def call_unboxed(method: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
 
     They are given a boxed copy, from which PyTorch has no way to read a factor.
     """
-    ops = (getattr(value, "reduceOp", value) for value in (*args, *kwargs.values()))
-    outer, _unboxed.op = _unboxed.op, next((op for op in ops if isinstance(op, _REDUCE_OPS)), None)
+    outer, _unboxed.op = _unboxed.op, None
+    for value in (*args, *kwargs.values()):
+        if isinstance(op := getattr(value, "reduceOp", value), _REDUCE_OPS):
+            _unboxed.op = op
     try:
         return method(*args, **kwargs)
     finally:
@@ -271,13 +271,14 @@ def reduction_of(arguments: Mapping[str, Any]) -> Reduction:
     """From the arguments of a call that reduces, by role."""
     op: Any = arguments.get("op")
     if isinstance(op, torch.ScriptObject):
-        kind, op = dist.ReduceOp.RedOpType(op.op()), _unboxed.op  # type: ignore[attr-defined]
+        name, op = _REDUCTION_NAMES[op.op()], _unboxed.op  # type: ignore[attr-defined]
+    elif isinstance(kind := getattr(op, "op", op), dist.ReduceOp.RedOpType):
+        name = _REDUCTION_NAMES[kind.value]
     else:
-        kind = getattr(op, "op", op)
-    name = "sum" if kind is None else str(getattr(kind, "name", kind)).lower()
+        name = "sum" if kind is None else str(kind).lower()
     has_factor = name == "premul_sum" and isinstance(op, dist.ReduceOp)
     return Reduction(name, op.__getstate__()[1] if has_factor else None)
 
 
-def layout_of(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+def layout_text(shape: Sequence[int], dtype: torch.dtype) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"

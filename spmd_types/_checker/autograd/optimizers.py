@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -183,6 +184,16 @@ def check_update(
 
 
 def _first_objection(typ: TensorType, gradient: TensorType) -> Conflict | None:
+    """A new one each time, since reporting it fills it in."""
+    return None if _has_no_objection(typ, gradient) else _find_objection(typ, gradient)
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_no_objection(typ: TensorType, gradient: TensorType) -> bool:
+    return _find_objection(typ, gradient) is None
+
+
+def _find_objection(typ: TensorType, gradient: TensorType) -> Conflict | None:
     # A sum that stopped half way leaves the gradient on parts of an axis.
     kinds = {a: k for axis, k in typ.axes.items() for a in parts_among(axis, gradient.axes)}
     conflicts = (_objection(axis, kind, gradient) for axis, kind in kinds.items())

@@ -25,6 +25,7 @@ from ..._runtime.trace_log import Tracing, log_types
 from ..._torch.arguments import tensors_in
 from ..._torch.c10d import ParsedCall, parse_call
 from ..._torch.frames import CALLER
+from ..._torch.private import DisableTorchFunction
 from ..errors import refuse
 from ..events import Collective
 from ..memory.owners import note_overwritten
@@ -89,11 +90,13 @@ def _checked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     axis = axis_of_group(call.group)
     batches = [([x], call.outputs[at : at + 1]) for at, x in enumerate(call.inputs)]
     batches = batches if call.itemwise else [(call.inputs, call.outputs)]
-    checks = [_CollectiveCheck(scope, call, axis, sources, targets) for sources, targets in batches]
+    with DisableTorchFunction():  # Each attribute would go through the modes beneath ours.
+        checks = [_CollectiveCheck(scope, call, axis, *batch) for batch in batches]
     result = _issue(scope, call, func, args, kwargs, checked=True)
     returned = tensors_in(result) if call.returns_output else []
-    for at, check in enumerate(checks):
-        check.finish(returned[at : at + 1])
+    with DisableTorchFunction():
+        for at, check in enumerate(checks):
+            check.finish(returned[at : at + 1])
     is_running = isinstance(result, dist.Work) and not call.is_queued
     if (
         is_running

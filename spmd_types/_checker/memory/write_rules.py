@@ -158,7 +158,8 @@ def _changed_type(
                 [0],
                 help="use the out-of-place form",
             )
-    value = value.replace(axes={**value.axes, **kept}, loose=guessed)
+    if kept or guessed != value.loose:
+        value = value.replace(axes={**value.axes, **kept}, loose=guessed)
     # The local rules know nothing of specs, and a write moves no dims.
     return value.replace(spec=old.spec) if value.spec is None and not replaces else value
 

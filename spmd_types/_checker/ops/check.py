@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,10 +26,7 @@ from .call import OpCall
 from .gaps import mark_gaps
 from .plan import Plan
 from .results import stamp_new, stamp_views
-from .writes import Writes
-
-_REWRITE: Final = object()
-"""In the memo, it stands for an in-place op that leaves its receiver's type as it is."""
+from .writes import Rewrite, Writes
 
 
 def operate(
@@ -116,7 +113,7 @@ class Operation(OpCall):
     """Call `check_writes`, make the call, and give its result to `finish`."""
 
     known: Any
-    """What the memo has for this very call: a type, `_REWRITE`, or a plan that is not verified."""
+    """What the memo has for this very call: a type, a `Rewrite`, or a plan that is not verified."""
     writes: Writes
 
     def check_writes(self) -> None:
@@ -134,8 +131,9 @@ class Operation(OpCall):
         known = self.scope.memo.get(self.key)
         if Tracing.enabled or (memory.tracked and any(map(memory.is_tracked, self.values))):
             return None
-        if known is _REWRITE and type(self.args[0]) is not Parameter:
-            found = memory.memory_of(self.args[0])
+        for at in known.targets if type(known) is Rewrite else ():
+            target = self.values[at]
+            found = None if type(target) is Parameter else memory.memory_of(target)
             # Another tensor over the same memory may have a type that the write would break.
             if found is not None and (found.retyped or found.parameters):
                 return None
@@ -149,14 +147,10 @@ class Operation(OpCall):
             return
         if self.known is not None:
             session.findings._ops_checked += 1
-            if self.known is not _REWRITE:
+            if type(self.known) is Rewrite:
+                self._finish_rewrite(self.known)
+            else:
                 stamp_results(result, self.known)
-                return
-            target = self.args[0]
-            if target.requires_grad:
-                note_write(self.scope, target, own_type(target), own_type(target))
-            if type(target) is not Parameter and memory.memory_of(target):
-                memory.note_version(target)
             return
         outputs, name, writes = tensors_in(result), self.invocation.name, self.writes
         reads_tracked = bool(memory.tracked) and not self.only_views(outputs)
@@ -175,8 +169,8 @@ class Operation(OpCall):
                     output.__dict__.setdefault(TYPE, plan.result(at))
         if reads_tracked or (memory.tracked and any(o.requires_grad for o in outputs)):
             notify_watches(self.values, outputs)
-        if writes.is_plain_rewrite():
-            remember(self.scope, self.key, _REWRITE)
+        if rewrite := writes.plain_rewrite():
+            remember(self.scope, self.key, rewrite)
         session.count(self.scope, plan)
         if plan is not None and plan.results and torch.is_grad_enabled():
             mark_gaps(self, plan, outputs, [write.target for write in writes.items])
@@ -188,6 +182,13 @@ class Operation(OpCall):
                 call = BoundCall(self.invocation.op, self.args, self.kwargs)
                 call.outputs = outputs
                 session.notify(self.scope, "on_op_call", call)
+
+    def _finish_rewrite(self, rewrite: Rewrite) -> None:
+        for target in map(self.values.__getitem__, rewrite.targets):
+            if target.requires_grad:
+                note_write(self.scope, target, own_type(target), own_type(target))
+            if type(target) is not Parameter:
+                memory.note_version(target, create=False)
 
     def _finish_unverified(self, plan: Plan, outputs: Sequence[Tensor]) -> None:
         given = list(map(id, self.values))

@@ -15,6 +15,7 @@ from ..._runtime import memory
 from ..._runtime.scope import Phase
 from ..._runtime.tags import ORIGIN, TYPE, Origin, is_dtensor, origin_of, own_type
 from ..._torch.arguments import tensors_in
+from ..._torch.private import DisableTorchFunction
 from ..memo import remember
 from ..memory.segments import cut_into_pieces, record_pieces
 from ..memory.untracked import unrecorded_change
@@ -124,5 +125,6 @@ def _origin(call: OpCall, plan: Plan) -> Origin | None:
 
 def _vouch_for(zeros: Tensor) -> None:
     # Some factories fill their result with a write of their own.
-    if not zeros.is_inference() and zeros._version:
-        memory.note_version(zeros)
+    with DisableTorchFunction():
+        if not zeros.is_inference() and zeros._version:
+            memory.note_version(zeros)

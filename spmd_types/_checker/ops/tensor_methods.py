@@ -15,6 +15,7 @@ from ..._runtime import memory
 from ..._runtime.scope import Phase, Scope
 from ..._runtime.tags import EPOCH, ORIGIN, TYPE, OriginKind, is_dtensor, origin_of, own_type
 from ..._torch.frames import called_from
+from ..._torch.private import DisableTorchFunction
 from ..autograd import gradients
 from ..autograd.hooks import ActivationHook
 from ..errors import refuse
@@ -41,14 +42,19 @@ never_check(Tensor.register_post_accumulate_grad_hook, Tensor.__reduce_ex__, Ten
 
 @handles(_Tensor.grad.__get__, _Tensor._grad.__get__)
 def _get_grad(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
-    tensor = args[0]
-    typ, grad = None, func(tensor)
-    if grad is None or is_dtensor(grad):
-        return grad
+    grad = func(args[0])
+    if grad is not None and not is_dtensor(grad):
+        with DisableTorchFunction():
+            _type_gradient(scope, args[0], grad)
+    return grad
+
+
+def _type_gradient(scope: Scope, tensor: Tensor, grad: Tensor) -> None:
+    typ = None
     if tensor.is_leaf:
         typ = gradients.current_gradient(tensor)
     elif own_type(grad) is not None and not memory.written_unseen(grad):
-        return grad
+        return
     elif session_of(scope).check_backward:  # It was retained.
         typ = gradients.gradient_type(scope, read(tensor))
         gradients.stamp_gradient(grad, typ)
@@ -58,7 +64,6 @@ def _get_grad(scope: Scope, func: Any, args: Any, kwargs: Any) -> Any:
             session_of(scope).unverified(
                 "a gradient comes from an untyped tensor, or from out of sight"
             )
-    return grad
 
 
 @handles(_Tensor.grad.__get__, _Tensor._grad.__get__, paused=True)

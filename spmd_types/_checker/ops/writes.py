@@ -16,6 +16,7 @@ from ..._ops import BoundCall
 from ..._runtime import memory
 from ..._torch.arguments import tensors_in
 from ..._torch.functorch import requires_grad
+from ..._torch.private import DisableTorchFunction
 from ..errors import refuse
 from ..memory.owners import note_overwritten
 from ..memory.segments import Segment, cut_into_pieces, record_pieces
@@ -33,6 +34,13 @@ class PlannedWrite(NamedTuple):
     pieces: Sequence[tuple[Segment, TensorType | None]] = ()
 
 
+class Rewrite(NamedTuple):
+    """In the memo, an in-place op that changes no type, as a fused optimizer's does."""
+
+    targets: tuple[int, ...]
+    """Their places among the call's tensors."""
+
+
 class Writes:
     def __init__(self, call: OpCall) -> None:
         # The call owns this. A cycle would keep its tensors until the next garbage collection.
@@ -47,12 +55,13 @@ class Writes:
     def record(self) -> None:
         for target, typ, pieces in self.items:
             self._note_update(target)
-            if pieces:
-                record_pieces(target, pieces)
-            else:
-                commit(target, typ, f"written by `{self.call.invocation.name}`")
-                if typ is not None and P in typ.axes.values():
-                    note_accumulation(target, self.call.values)
+            with DisableTorchFunction():  # Each attribute would go through the modes beneath ours.
+                if pieces:
+                    record_pieces(target, pieces)
+                else:
+                    commit(target, typ, f"written by `{self.call.invocation.name}`")
+                    if typ is not None and P in typ.axes.values():
+                        note_accumulation(target, self.call.values)
 
     def _note_update(self, target: Tensor) -> None:
         plan = self._values
@@ -138,14 +147,16 @@ class Writes:
         piece: Segment | None = None,
     ) -> TensorType | None:
         takes_gradient = torch.is_grad_enabled() and any(map(requires_grad, self.call.values))
+        with DisableTorchFunction():
+            base = target._base
         try:
-            if target._base is not None and target.numel() < target._base.numel():
+            if base is not None and target.numel() < base.numel():
                 others = [v for v in self.call.values if not (replaces and v is target)]
                 if takes_gradient:
                     brings_gradient = any(map(requires_grad, others))
-                    value = beside_the_rest(self.call.scope, target._base, value, brings_gradient)
+                    value = beside_the_rest(self.call.scope, base, value, brings_gradient)
                 if replaces and before is not None and not self.call.scope.local:
-                    value = as_part_of_shard(target._base, before, value, others)
+                    value = as_part_of_shard(base, before, value, others)
             if takes_gradient and memory.tracked:
                 memory.begin_history(target)
             if replaces and memory.tracked:
@@ -176,15 +187,21 @@ class Writes:
             )
             return None if memory.is_parameter(target) else UNKNOWN
 
-    def is_plain_rewrite(self) -> bool:
-        """Whether the call wrote its receiver alone, with the type that it had."""
-        plan, writes = self.plan, self.items
-        return (
+    def plain_rewrite(self) -> Rewrite | None:
+        """None unless the call wrote its receiver, and left each target the type that it had."""
+        plan, call, writes = self.plan, self.call, self.items
+        is_plain = (
             plan is not None
-            and len(writes) == 1
-            and bool(plan.results and self.call.args)
-            and writes[0].target is self.call.args[0]
-            and writes[0].type is plan.results[0] is (self.call.types and self.call.types[0])
-            and not (torch.is_grad_enabled() and any(map(requires_grad, self.call.values)))
-            and self.call.is_plain(plan)
+            and bool(writes and plan.results and call.args and call.types)
+            and writes[0].target is call.args[0]
+            and writes[0].type is plan.results[0] is call.types[0]
+            and all(each.type is call.type_in(call.types, each.target) for each in writes[1:])
+            and not (torch.is_grad_enabled() and any(map(requires_grad, call.values)))
+            and call.is_plain(plan)
         )
+        if not is_plain:
+            return None
+        places = list(map(id, call.values))
+        if len(writes) > 1 and len(set(places)) < len(places):  # The next call's may be distinct.
+            return None
+        return Rewrite(tuple(places.index(id(each.target)) for each in writes))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Final, cast
+from typing import TYPE_CHECKING, Any, Final
 
 import torch
 import torch.distributed as dist
@@ -35,9 +36,10 @@ _NOT_AGAIN: Final = "a later update is not followed in full, for tensors from un
 
 def _session(scope: Scope) -> CheckingSession:
     """`session_of`, whose module imports this one by way of the mode."""
-    return cast("CheckingSession", scope.session)
+    return scope.session  # type: ignore[return-value]
 
 
+@functools.lru_cache(maxsize=4096)
 def certain_axes(typ: TensorType | None, *, relying: bool = False) -> Axes:
     """Strict mode is `relying` on guesses, which it then holds the program to."""
     if typ is None or typ.content is Content.OPAQUE:
@@ -139,7 +141,7 @@ def _stand_in(tensor: Tensor, where: Location | None) -> str:
 def _missing(scope: Scope, known: Iterable[MeshAxis]) -> list[str] | None:
     """The names of the job's axes that `known` leaves out, if it has names. None if it has all."""
     session = _session(scope)
-    axes = {*known, *session.ledger.stage_axes}
+    axes = NO_AXES.union(known, session.ledger.stage_axes)
     if spans_world(axes, _world_size(scope, axes)):
         return None
     lacking = (axis for axis in scope.mesh_axes if not any(axis <= other for other in axes))

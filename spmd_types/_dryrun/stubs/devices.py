@@ -8,7 +8,6 @@ from typing import Any, Final, cast
 import torch
 from torch import Tensor
 from torch.nn.functional import batch_norm, scaled_dot_product_attention
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import DataLoader
 
 from ..._core.diagnostics.findings import UnverifiedKind
@@ -20,7 +19,7 @@ from ..._script.stubs.devices import STAND_IN_DEVICES, gpu_index, on_cpu
 from ..._script.stubs.kernels import cuda_attention, extensions, flash_attn_package, graphs, triton
 from ..._script.stubs.marks import MARK, gpu_of
 from ..._torch.patching import for_good
-from ..._torch.private import DisableTorchFunction
+from ..._torch.private import DisableDispatch, DisableTorchFunction
 from .. import untold
 from ..dataless import forget_values, is_dataless, placeholder
 from ..kernels import NoDevices
@@ -45,14 +44,15 @@ def _stay(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """These read memory without the dispatcher."""
-    with DisableTorchFunction(), _disable_current_modes():
+    with DisableTorchFunction():
         if type(tensor) in (Tensor, torch.nn.Parameter) and is_dataless(tensor):
             note_placeholder()
-            filled = placeholder(tensor).expand(tensor.shape)
-            if func.__name__ == "__repr__":
-                return func(filled, *args, **kwargs)
-            return func(filled.clone().requires_grad_(tensor.requires_grad), *args, **kwargs)
-    with _disable_current_modes() if type(tensor) is Tensor else contextlib.nullcontext():
+            with DisableDispatch():
+                filled = placeholder(tensor).expand(tensor.shape)
+                if func.__name__ == "__repr__":
+                    return func(filled, *args, **kwargs)
+                return func(filled.clone().requires_grad_(tensor.requires_grad), *args, **kwargs)
+    with DisableDispatch() if type(tensor) is Tensor else contextlib.nullcontext():
         return func(tensor, *args, **kwargs)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+import threading
 from typing import Any, Final
 
 import torch.distributed as dist
@@ -26,13 +26,13 @@ def ranks_per_node(world_size: int) -> int:
     return max(n for n in range(1, _MOST_RANKS_PER_NODE + 1) if world_size % n == 0)
 
 
-def install(rank: int, world_size: int, on_rank_read: Callable[[], None]) -> None:
+def install(rank: int, world_size: int, reads_rank: threading.Event) -> None:
     os.environ.update(rank_variables(rank, world_size, ranks_per_node(world_size), None))
     _fake_groups(rank, world_size)
-    _watch_rank(on_rank_read)
+    _watch_rank(reads_rank)
 
     def choose(nprocs: int) -> int:
-        on_rank_read()
+        reads_rank.set()
         return rank % nprocs
 
     be_the_spawned_rank(choose)
@@ -85,10 +85,10 @@ def _fake_groups(own_rank: int, size: int) -> None:
     tell_program(dist, "TCPStore", lambda *args, **kwargs: HashStore())
 
 
-def _watch_rank(on_rank_read: Callable[[], None]) -> None:
+def _watch_rank(reads_rank: threading.Event) -> None:
     def read(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if called_by_program():
-            on_rank_read()
+        if not reads_rank.is_set() and called_by_program():
+            reads_rank.set()
         return original(*args, **kwargs)
 
     for name in ("get_rank", "get_node_local_rank", "get_process_group_ranks", "get_global_rank"):
@@ -100,5 +100,5 @@ def _watch_rank(on_rank_read: Callable[[], None]) -> None:
     @for_good.wrap(type(os.environ), "__getitem__")
     def read_variable(original: Any, environment: Any, name: str) -> Any:
         if name in _RANK_VARIABLES and called_by_program():
-            on_rank_read()
+            reads_rank.set()
         return original(environment, name)

@@ -17,10 +17,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..._checker.events import ModuleCall, Observer
 from ..._checker.modules import ModuleTree, paths_in
+from ..._checker.session import session_of
 from ..._core.axis_types import I, P, R
 from ..._core.mesh_axis import axis_name
 from ..._core.rules.moves import Move
 from ..._runtime.mesh.axes import ranks_along
+from ..._runtime.scope import current_scope
 from ..._runtime.tags import is_dtensor
 from ..._script.undeclared import is_declared_by_program
 from ..._torch.frames import own_code_location
@@ -62,6 +64,10 @@ class Tracer(Observer):
                 )
                 return number
         return None
+
+    def wants(self, event: str) -> bool:
+        has_stopped = self._writer.trace.declares_types and not self._despite_types
+        return not has_stopped and super().wants(event)
 
     def on_enter(self) -> None:
         patches = Patches()
@@ -114,6 +120,7 @@ class Tracer(Observer):
             if not self._despite_types:
                 self._writer.give_up("it has types of its own")
                 self._traced.close()
+                session_of(current_scope()).ask_again()
 
     def before_move(self, move: Move, x: Tensor) -> None:
         self.on_declare(x, None)
