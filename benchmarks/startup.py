@@ -8,6 +8,7 @@ and with its annotations stripped, so that its types are inferred.
 The commands take turns. Ranks overlap, so wall time depends on how many cores are idle.
 """
 
+import compileall
 import os
 import resource
 import runpy
@@ -44,6 +45,8 @@ def timed(name, arguments):
 
 
 def main(rounds=3):
+    # As pip leaves it, and torch, even where Python is told to write no bytecode.
+    compileall.compile_dir(EXAMPLE.parents[1] / "spmd_types", quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(PLAIN, folder)
         script = Path(folder, "train.py")

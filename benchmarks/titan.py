@@ -6,6 +6,7 @@
 Times are CPU time, and the runs that are compared take turns, a step at a time.
 """
 
+import compileall
 import contextlib
 import multiprocessing
 import statistics
@@ -100,6 +101,7 @@ def take_turns(is_checked, steps, line):
 
 def loop(steps=1000):
     """Each loop has its own process, so that nothing of the checker's is in the other."""
+    compileall.compile_dir(Path(spmd.__file__).parent, quiet=1)  # As pip leaves it.
     lines = []
     for is_checked in (False, True):
         line, theirs = multiprocessing.Pipe()

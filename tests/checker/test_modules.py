@@ -16,6 +16,7 @@ from spmd_types._checker.context import Checking
 from spmd_types._checker.events import Observer
 from spmd_types._checker.modules import ModuleTree, model_around, running_module
 from spmd_types._checker.session import CheckingSession
+from spmd_types._runtime.scope import current_scope
 from tests.checker.helpers import on_tp, typed
 
 
@@ -175,6 +176,21 @@ def test_only_those_who_listen_to_collectives_turn_off_their_shortcut(tp, monkey
     monkeypatch.setattr(CheckingSession, "_check_move", lambda *a: slow.append(a) or check(*a))
     counter = Counter()
     assert (slow_calls(Listener()), slow_calls(counter), counter.calls) == (0, 1, 2)
+
+    class HearsOnce(Counter):
+        def wants(self, event):
+            return not self.calls and super().wants(event)
+
+        def before_collective(self, collective):
+            self.calls += 1
+            current_scope().session.ask_again()
+
+    once = HearsOnce()
+    with heard_by(once):
+        for _ in range(3):
+            slow.clear()
+            spmd.all_reduce(typed(spmd.P), "tp", dst=spmd.R)
+    assert (len(slow), once.calls) == (0, 1)
 
 
 def test_a_body_that_dynamo_traces_may_call_a_module(tp):

@@ -496,3 +496,22 @@ def test_ranks_merge_by_stage_and_the_gravest_holds():
     merged = merge_verdicts([rank(0, w=good, a=good), rank(1, w=good), rank(0, w=bad)], 3)
     found = {each.name: each.standing for each in merged.parameters}
     assert found == {"w (stage 0)": bad, "a": good, "w (stage 1)": good}
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_master_weights_stay_verified_once_their_update_is_remembered(dp, fused):
+    class Own(torch.optim.AdamW):
+        pass
+
+    with spmd.typecheck(on_error="collect") as found:
+        model = declared(Net())
+        masters = [each.detach().clone() for each in model.parameters()]
+        optimizer = Own(masters, fused=fused)
+        for _ in range(4):
+            backward(model)
+            reduce(model, dp)
+            for master, parameter in zip(masters, model.parameters(), strict=True):
+                master.grad, parameter.grad = parameter.grad, None
+            optimizer.step()
+    parameters = found.summary.parameters
+    assert (parameters.verified, parameters.unknown, parameters.wrong) == (4, 0, 0)

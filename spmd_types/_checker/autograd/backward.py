@@ -90,16 +90,16 @@ leaves: Final[dict[int, LeafGradient]] = {}
 
 class BackwardPass:
     def __init__(self, roots: Sequence[Any]) -> None:
-        starts = (_node_of(root) for root in roots)
-        self.nodes = list(dict.fromkeys(node for node in starts if node is not None))
-        self.edges: dict[Any, list[Any]] = {node: [] for node in self.nodes}
+        self.edges: dict[Any, list[Any]] = {x: [] for x in map(_node_of, roots) if x is not None}
         """For each node, those to which it sends gradients."""
-        for node in self.nodes:
-            self.edges[node] = [each for each, _ in node.next_functions if each is not None]
-            for following in self.edges[node]:
-                if following not in self.edges:
-                    self.edges[following] = []
-                    self.nodes.append(following)
+        found = list(self.edges.items())
+        for node, edges in found:
+            for following, _ in node.next_functions:
+                if following is not None:
+                    edges.append(following)
+                    if following not in self.edges:
+                        found.append((following, self.edges.setdefault(following, [])))
+        self.accumulators: list[Any] = [x for x in self.edges if type(x) is AccumulateGrad]
         self._consumers: dict[Any, list[Any]] = {}
 
     def consumers_of(self, node: Any) -> list[Any]:
@@ -176,7 +176,7 @@ def _began_while_away(scope: Scope, roots: Sequence[Any]) -> bool:
     if schedule is None or not schedule.made_while_away:
         return False
     with DisableTorchFunction():
-        return any(node_number(x) in schedule.made_while_away for x in BackwardPass(roots).nodes)
+        return any(node_number(x) in schedule.made_while_away for x in BackwardPass(roots).edges)
 
 
 def _run_checked(scope: Scope, given: dict[str, Any], run: Callable[[], Any]) -> Any:
@@ -208,7 +208,7 @@ def _run_checked(scope: Scope, given: dict[str, Any], run: Callable[[], Any]) ->
 def _follow_trails(
     scope: Scope, backward: BackwardPass, at_start: Gaps, stack: contextlib.ExitStack
 ) -> None:
-    note_versions(scope, (node.variable for node in backward.nodes if type(node) is AccumulateGrad))
+    note_versions(scope, (node.variable for node in backward.accumulators))
     stack.enter_context(session_of(scope).ledger.following(backward.edges, at_start))
 
 
@@ -230,9 +230,7 @@ def _following_leaves(scope: Scope, backward: BackwardPass) -> Iterator[None]:
     origin = Origin("left by backward")
     mine: list[tuple[Tensor, Any, dict[Any, Any], dict[Any, tuple[Any, Any]]]] = []
     try:
-        for node in backward.nodes:
-            if type(node) is not AccumulateGrad:
-                continue
+        for node in backward.accumulators:
             tensor = node.variable
             if id(tensor) in leaves or own_type(tensor) is None:
                 continue
@@ -257,7 +255,7 @@ def _following_leaves(scope: Scope, backward: BackwardPass) -> Iterator[None]:
 
 def _is_reduced_for_the_log(scope: Scope, backward: BackwardPass, roots: Sequence[Any]) -> bool:
     """As in `all_reduce(loss); loss /= world`, where no type says which loss is meant."""
-    writes = set(filter(None, map(hidden_write_behind, backward.nodes)))
+    writes = set(filter(None, map(hidden_write_behind, backward.edges)))
     if scope.strict or not session_of(scope).ambient or len(writes) != 1 or len(roots) != 1:
         return False
     write = writes.pop()
@@ -268,7 +266,7 @@ def _refuse_hidden_writes(
     scope: Scope, backward: BackwardPass, partial: bool, stack: contextlib.ExitStack
 ) -> bool:
     """Whether one was refused now. A `partial` pass refuses those that it reaches, later."""
-    writes = {node: write for node in backward.nodes if (write := hidden_write_behind(node))}
+    writes = {node: write for node in backward.edges if (write := hidden_write_behind(node))}
     if partial:
         for node, write in writes.items():
             stack.callback(node.register_prehook(lambda _, w=write: w.refuse(scope)).remove)
@@ -345,8 +343,7 @@ def note_wrapped(parameter: Tensor, axis: MeshAxis) -> None:
 def _is_reduced_by_wrapper(scope: Scope, loss: Tensor, axis: MeshAxis) -> bool:
     if any(axis <= reduced for reduced in session_of(scope).reduced_axes):
         return True
-    variables = (getattr(node, "variable", None) for node in BackwardPass([loss]).nodes)
-    notes = (getattr(variable, _WRAPPED, None) for variable in variables)
+    notes = (getattr(node.variable, _WRAPPED, None) for node in BackwardPass([loss]).accumulators)
     return any(isinstance(note, _Wrapped) and axis <= note.axis for note in notes)
 
 

@@ -21,6 +21,7 @@ from ..memo import remember
 from ..memory.untracked import note_reads
 from ..operands import notify_watches, stamp_results, undispatched
 from ..routes import route_for, routes
+from ..verdict.trails import known_trail
 from ..verdict.updates import note_write
 from .call import OpCall
 from .gaps import mark_gaps
@@ -185,7 +186,7 @@ class Operation(OpCall):
 
     def _finish_rewrite(self, rewrite: Rewrite) -> None:
         for target in map(self.values.__getitem__, rewrite.targets):
-            if target.requires_grad:
+            if target.requires_grad or known_trail(target):
                 note_write(self.scope, target, own_type(target), own_type(target))
             if type(target) is not Parameter:
                 memory.note_version(target, create=False)

@@ -190,11 +190,13 @@ class Writes:
     def plain_rewrite(self) -> Rewrite | None:
         """None unless the call wrote its receiver, and left each target the type that it had."""
         plan, call, writes = self.plan, self.call, self.items
+        if not (plan and plan.results and writes and call.args and call.types and call.types[0]):
+            return None
+        own, value = call.types[0], plan.results[0]
         is_plain = (
-            plan is not None
-            and bool(writes and plan.results and call.args and call.types)
-            and writes[0].target is call.args[0]
-            and writes[0].type is plan.results[0] is call.types[0]
+            writes[0].target is call.args[0]
+            and writes[0].type is own
+            and (value if value.spec else value.replace(spec=own.spec)) is own  # As in local mode.
             and all(each.type is call.type_in(call.types, each.target) for each in writes[1:])
             and not (torch.is_grad_enabled() and any(map(requires_grad, call.values)))
             and call.is_plain(plan)

@@ -146,7 +146,7 @@ class Spread:
         """The program may vouch for a kernel by declaring its result, but not for more."""
         if not unseen.stretches:
             return
-        oldest = min((node_number(node) for node in self._edges), default=0)
+        oldest = min(map(node_number, self._edges), default=0)
         recent = itertools.takewhile(lambda x: x.numbers.stop > oldest, reversed(unseen.stretches))
         stretches = list(recent)[::-1]
         stops = [each.numbers.stop for each in stretches]

@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler, swa_utils
 
 import spmd_types as spmd
 from spmd_types import I, P, R, S, V
+from spmd_types._checker.ops import check
 from tests.helpers import refused
 
 
@@ -92,6 +93,30 @@ def test_every_optimizer(mesh, checked, cls, options):
     loss_of(model).backward()
     with refused("SPMD201", "`mix.weight`.* over `dp`"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("fault", [None, "varies", "is a parameter's"])
+def test_a_fused_step_that_repeats_itself(mesh, checked, fault, monkeypatch):
+    def step():
+        loss_of(model).backward()
+        reduce(mesh, model)
+        planned.clear()
+        optimizer.step()
+        model.zero_grad()
+
+    model, planned, plan = Model(), [], check.Writes
+    optimizer = optim.AdamW(model.up.parameters(), fused=True)
+    monkeypatch.setattr(check, "Writes", lambda call: planned.append(call.func) or plan(call))
+    for _ in range(3):
+        step()
+    assert not planned
+    average = optimizer.state[model.up.weight]["exp_avg"]
+    if fault == "varies":
+        spmd.mutate_type(average, "dp", src=R, dst=V)
+    elif fault:
+        spmd.mutate_type(nn.Parameter(average), "tp", src=V, dst=R)
+    with refused(fault and "SPMD107"):
+        step()
 
 
 @pytest.mark.parametrize("foreach", [False, True])
