@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import os
 import random
 import sys
@@ -36,6 +37,7 @@ load_integrations()  # Once, in the server that forks the ranks.
 
 def serve(channel: SocketChannel) -> None:
     """Sends what `Watch` expects, with a `Replay` as the result."""
+    gc.freeze()  # Collections would otherwise walk, and so copy, all that the server imported.
     os.dup2(2, 1)
     line = LineToParent(channel)
     line.send(replay(channel.recv(), line))

@@ -91,12 +91,11 @@ def redirect_output(stdout: int, stderr: int) -> None:
 
 
 def _import_for_good(name: str) -> None:
-    """Imports make little garbage. A rank's collections would walk, and so copy, all they made."""
+    """Imports make little garbage, and each collection would walk all that they have made."""
     gc.disable()
     try:
         importlib.import_module(name)
     finally:
-        gc.freeze()
         gc.enable()
 
 
