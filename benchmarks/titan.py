@@ -87,41 +87,50 @@ def step(rounds=60):
         print(f"{name}: {ms:.1f} ms, {ms / base:.2f}x; quartiles of rounds {low:.2f} to {high:.2f}")
 
 
-def take_turns(is_checked, steps, line):
-    train = stepper("global" if is_checked else "off", steps)
-    checking = spmd.typecheck("permissive", on_error="raise", steps=3, every=1000)
+def take_turns(order, steps, line):
+    train = stepper("global", 2 * steps)
     line.send(None)
-    start = time.process_time()
-    with checking if is_checked else contextlib.nullcontext() as findings:
-        for _ in range(steps):
-            line.recv()
-            line.send(timed(train))
-    line.send((time.process_time() - start, findings and findings.summary.checked_steps))
+    for is_checked in order:
+        if is_checked:
+            block = spmd.typecheck("permissive", on_error="raise", steps=3, every=1000)
+        else:
+            block = in_place_of_checker(contextlib.nullcontext)
+        start = time.process_time()
+        with block as findings:
+            for _ in range(steps):
+                line.recv()
+                line.send(timed(train))
+        line.send((time.process_time() - start, findings and findings.summary.checked_steps))
 
 
 def loop(steps=1000):
-    """Each loop has its own process, so that nothing of the checker's is in the other."""
+    """Two processes can differ by 2% on the same work, so each runs both loops, in turn."""
     compileall.compile_dir(Path(spmd.__file__).parent, quiet=1)  # As pip leaves it.
     lines = []
-    for is_checked in (False, True):
+    for order in ((False, True), (True, False)):
         line, theirs = multiprocessing.Pipe()
-        arguments = is_checked, steps, theirs
-        multiprocessing.Process(target=take_turns, args=arguments, daemon=True).start()
+        multiprocessing.Process(target=take_turns, args=(order, steps, theirs), daemon=True).start()
         theirs.close()
         line.recv()
         lines.append(line)
+    halves = [one_half(each, steps) for each in (lines, lines[::-1])]
+    unchecked, checked, between = map(statistics.mean, zip(*halves, strict=True))
+    print(f"{steps} steps: unchecked {unchecked:.2f} s, checked {checked:.2f} s,")
+    print(f"{checked / unchecked:.4f}x; {between * 1e3:.2f} ms for each step that is not checked")
+
+
+def one_half(lines, steps):
+    """The first of `lines` leads to the unchecked loop."""
     seconds = [[], []]
     for number in range(steps):
         for at in (number % 2, 1 - number % 2):
             lines[at].send(None)
             seconds[at].append(lines[at].recv())
     (unchecked, _), (checked, numbers) = (line.recv() for line in lines)
-    print(f"{steps} steps: unchecked {unchecked:.2f} s, checked in {numbers} {checked:.2f} s")
+    print(f"one half: {checked / unchecked:.4f}x, checked in {numbers}")
     extra = [b - a for a, b in zip(*seconds, strict=True)]
     between = [x for n, x in enumerate(extra, 1) if n not in numbers and n + 1 not in numbers]
-    mean, error = statistics.mean(between), statistics.stdev(between) / len(between) ** 0.5
-    print(f"{checked / unchecked:.4f}x; {sum(extra) - sum(between):.2f} s for the checked steps,")
-    print(f"and {mean * 1e3:.2f} ms (standard error {error * 1e3:.2f}) for each of the others")
+    return unchecked, checked, statistics.mean(between)
 
 
 if __name__ == "__main__":
