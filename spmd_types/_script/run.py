@@ -78,12 +78,14 @@ def _run_checked(spec: ScriptSpec, observers: Sequence[Observer]) -> RankResult:
     raised: tuple[Diagnostic, ...] = ()
     findings = failure = None
     was_interrupted = was_stopped = False
+    stops: list[StopScript] = []
     try:
         with checking as findings, _following_meshes(current_scope()):
             try:
                 _run_as_main(spec)
-            except StopScript:
+            except StopScript as stop:
                 was_stopped = True
+                stops.append(stop)  # Its frames keep the script's tensors, for the report to show.
     except SpmdTypeError as error:
         raised = (error.diagnostic,)
     except SystemExit as ending:
@@ -93,6 +95,7 @@ def _run_checked(spec: ScriptSpec, observers: Sequence[Observer]) -> RankResult:
         if findings is None:
             raise
         failure, was_interrupted = _own_traceback(error), isinstance(error, KeyboardInterrupt)
+    stops.clear()
     assert findings is not None
     found = tuple(findings.diagnostics)
     known = {(each.code, each.location) for each in found}

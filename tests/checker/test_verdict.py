@@ -197,6 +197,12 @@ def hides_a_collective(x):
     return spmd.assert_type(x, {"dp": V})
 
 
+def summed_in_a_pause(x):
+    with spmd.no_typecheck():
+        dist.all_reduce(x)
+    return spmd.assert_type(x, {"dp": V})
+
+
 def loses_its_gradient(x):
     x.register_hook(lambda grad: paused(torch.clone)(grad))
     return x
@@ -221,6 +227,7 @@ def recomputed(x):
         (declared_after_opaque, doubts.undeclared_function("Opaque")),
         (recomputed, doubts.undeclared_function("Opaque")),
         (hides_a_collective, doubts.UNSEEN_FORWARD),
+        (summed_in_a_pause, doubts.UNSEEN_FORWARD),
         (loses_its_gradient, doubts.unknown_backward("<lambda>")),
         (gathered_without_gradient, doubts.cut("all_gather")),
     ],
@@ -515,3 +522,15 @@ def test_master_weights_stay_verified_once_their_update_is_remembered(dp, fused)
             optimizer.step()
     parameters = found.summary.parameters
     assert (parameters.verified, parameters.unknown, parameters.wrong) == (4, 0, 0)
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_sum_that_is_not_waited_for_verifies_nothing(dp, waits):
+    with collecting() as findings:
+        backward(model := declared(Net()))
+        works = [dist.all_reduce(x.grad, group=dp, async_op=True) for x in model.parameters()]
+        for work in works if waits else works[1:]:
+            work.wait()
+        sgd(model)
+    assert [each.code for each in findings.diagnostics] == ["SPMD210"] * (not waits)
+    assert having(findings, Standing.VERIFIED if waits else Standing.UNKNOWN) == ALL

@@ -57,6 +57,11 @@ def test_the_three_files_agree_on_the_peak(faulty):
     assert levels[-1] == sum(each["total_size"] for each in faulty.snapshot["segments"])
 
 
+def test_the_snapshot_of_a_stopped_script_still_has_its_model(llama):
+    sizes = [each["total_size"] for each in llama.snapshot["segments"]]
+    assert sizes.count(4 * 16384 * 53248 // 8) >= 8 * 3
+
+
 def test_pytorchs_visualiser_reads_the_snapshot(faulty, python, tmp_path):
     plot = tmp_path / "plot.html"
     python("-m", _memory_viz.__name__, "trace_plot", faulty.folder / "memory.pickle", "-o", plot)

@@ -20,6 +20,7 @@ from ..._runtime.scope import Phase, Scope, current_scope
 from ..._runtime.tags import Origin, own_type
 from ..operands import on_mesh, settled
 from ..ops.plan import infer
+from ..verdict.trails import leaves_around
 from .owners import is_own_share, note_share_written
 from .untracked import changes_gradient
 
@@ -43,6 +44,8 @@ def written_type(
     if memory.is_parameter(target):
         if before is None:
             return value.firm()
+        for whole in () if rebinds else leaves_around(target):  # As a ZeRO optimizer's shard is.
+            _less_own_share(scope, target, memory.parameter_types(target, whole), value, region)
         value = _less_own_share(scope, target, [] if rebinds else [before], value, region)
         return _parameter_type(scope, before, value)
     if parameters := memory.parameter_types(target, region):

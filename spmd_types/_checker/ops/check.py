@@ -21,7 +21,7 @@ from ..memo import remember
 from ..memory.untracked import note_reads
 from ..operands import notify_watches, stamp_results, undispatched
 from ..routes import route_for, routes
-from ..verdict.trails import known_trail
+from ..verdict.trails import known_trail, leaves_around
 from ..verdict.updates import note_write
 from .call import OpCall
 from .gaps import mark_gaps
@@ -134,9 +134,11 @@ class Operation(OpCall):
             return None
         for at in known.targets if type(known) is Rewrite else ():
             target = self.values[at]
-            found = None if type(target) is Parameter else memory.memory_of(target)
             # Another tensor over the same memory may have a type that the write would break.
-            if found is not None and (found.retyped or found.parameters):
+            if type(target) is Parameter:
+                if leaves_around(target):
+                    return None
+            elif (found := memory.memory_of(target)) and (found.retyped or found.parameters):
                 return None
         return known
 

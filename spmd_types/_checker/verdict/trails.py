@@ -115,6 +115,17 @@ def trails_under(target: Tensor) -> list[Trail]:
     return [trail for trail, own in residents.items() if own.overlaps(region)]
 
 
+def leaves_around(parameter: Tensor) -> list[Region]:
+    """If backward never reaches `parameter`, the larger leaves of which it is a part."""
+    if (trail := known_trail(parameter)) and trail.is_reached:
+        return []
+    with DisableTorchFunction():
+        if is_dtensor(parameter) or not (residents := _residents(parameter)):
+            return []
+    own = region_of(parameter)
+    return [each for each in residents.values() if each.contains(own) and each != own]
+
+
 class Spread:
     """Carries the gaps of one pass down its graph, to the trails of its leaves."""
 

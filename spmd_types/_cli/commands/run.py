@@ -98,7 +98,7 @@ def _judge(
         found += parting.findings_for(news, tolerance)
         if not (verdict.trained or errors):
             found.append(_no_update(spec))
-    return verdict.despite(errors), found
+    return verdict.despite((*diagnostics, *recorded)), found
 
 
 def _no_update(spec: ScriptSpec) -> Diagnostic:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Final, NamedTuple
 
+from ..._core.diagnostics.codes import Code
 from ..._core.diagnostics.diagnostic import Diagnostic
 from ..._output.formats import counted
 from ..._script.merge import all_finished, failures, was_called_off, without_those_left_waiting
@@ -133,9 +134,11 @@ def main(options: argparse.Namespace) -> int:
         wants_types = options.strict or options.global_
         return wants_types or examination.is_news(each, run.examined, conclusion)
 
-    verdict = conclusion.verdict
-    if not is_whole:  # The steps before the ranks fell out say little of the rest.
-        verdict = verdict.despite(x for each in run.results.values() for x in each.diagnostics)
+    of_ranks = [x for each in run.results.values() for x in each.diagnostics]
+    # The steps before the ranks fell out say little of the rest, and one race little of the next.
+    verdict = conclusion.verdict.despite(
+        x for x in of_ranks if not is_whole or x.code == Code.READ_BEFORE_WAIT.id
+    )
     status = real_ranks.finish_ranks(
         run.spec,
         run.results,

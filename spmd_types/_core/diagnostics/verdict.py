@@ -139,13 +139,16 @@ class Verdict:
         that varies shows in the update of a copy, but not in that of a shard.
         """
         pinned = {each.code for each in self.parameters if each.standing is Standing.WRONG}
-        errors = (each.code for each in diagnostics if each.severity == "error")
+        found = list(diagnostics)
+        errors = (each.code for each in found if each.severity == "error")
         codes = [
             code
             for code in errors
             if code == Code.PARAMETER_OVERWRITTEN.id
             or (CODES[code].layer is Layer.RANKS and code not in pinned)
         ]
+        # Types give a collective its result at once, so they cannot tell what was read.
+        codes += [each.code for each in found if each.code == Code.READ_BEFORE_WAIT.id]
         return self.explained_by(codes[0], standing=Standing.VERIFIED) if codes else self
 
 

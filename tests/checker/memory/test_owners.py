@@ -53,7 +53,15 @@ def by_an_optimizer(weight, shares):
         dist.broadcast(weight, src=0)
 
 
-UPDATES = [in_place, into_views, copied_back, typed_calls, by_an_optimizer]
+def through_a_parameter(weight, shares):
+    mine = spmd.assert_type(nn.Parameter(weight.data.chunk(2)[dist.get_rank()]), {"tp": S(0)})
+    mine.grad = spmd.reduce_scatter(weight.grad, "tp", src=P, dst=S(0))
+    torch.optim.SGD([mine], lr=0.1).step()
+    if shares:
+        dist.all_gather_into_tensor(weight.data, mine.detach().clone())
+
+
+UPDATES = [in_place, into_views, copied_back, typed_calls, by_an_optimizer, through_a_parameter]
 
 
 def train(update, shares, steps):
@@ -80,8 +88,8 @@ def test_it_is_refused_exactly_when_real_copies_part():
         return found
 
     first, second = run(each_form, mesh={"tp": 2})
-    assert [a[0] == b[0] for a, b in zip(first, second, strict=True)] == [True, False] * 5
-    assert [codes for _, codes in first] == [set(), {"SPMD107"}] * 5
+    assert [a[0] == b[0] for a, b in zip(first, second, strict=True)] == [True, False] * 6
+    assert [codes for _, codes in first] == [set(), {"SPMD107"}] * 6
 
 
 @pytest.mark.parametrize(("steps", "when"), [(1, "checking ends"), (2, "it is used at")])
@@ -89,6 +97,16 @@ def test_the_error_is_at_the_write_and_says_when_it_was_due(tp, steps, when):
     with refused("SPMD107", when) as caught, spmd.typecheck("permissive"):
         train(in_place, False, steps)
     assert caught.value.diagnostic.location.line == own_rows.__code__.co_firstlineno + 3
+
+
+def test_a_shard_that_is_cut_from_a_trained_weight_and_trains_alone_owes_nothing(tp):
+    with spmd.typecheck("permissive", on_error="collect") as findings:
+        whole = train(in_place, True, 1)
+        shard = spmd.assert_type(nn.Parameter(whole.data.chunk(2)[0]), {"tp": S(0)})
+        for _ in range(2):
+            spmd.reinterpret(shard.square().sum(), "tp", src=V, dst=P).backward()
+            torch.optim.SGD([shard]).step()
+    assert (findings.diagnostics, findings.summary.parameters.verified) == ([], 2)
 
 
 def averaged_into_a_copy(weight):
