@@ -120,8 +120,8 @@ class CopyWatcher(Observer):
             # Two losses may each have their backward before either has its step.
             self._leaves = {k: x for k, x in self._leaves.items() if _awaits_update(x)}
             self._first = {k: x for k, x in self._first.items() if k in self._leaves}
-        for node in BackwardPass(roots).edges if dist.is_initialized() else ():
-            if type(node) is AccumulateGrad and not _is_flat_shard(leaf := node.variable):
+        for node in BackwardPass(roots).accumulators if dist.is_initialized() else ():
+            if not _is_flat_shard(leaf := node.variable):
                 key = trail_of(leaf).serial
                 self._leaves[key] = leaf
                 if key not in self._followed and key not in self._first:

@@ -208,11 +208,6 @@ def outermost_first(axes: Iterable[MeshAxis]) -> tuple[MeshAxis, ...]:
 
 def parts_among(axis: MeshAxis, candidates: Iterable[MeshAxis]) -> tuple[MeshAxis, ...]:
     """The fewest `candidates` that flatten to `axis`, outermost first; none if there are none."""
-    return _parts_among(axis, *candidates)
-
-
-@functools.lru_cache(maxsize=4096)
-def _parts_among(axis: MeshAxis, *candidates: MeshAxis) -> tuple[MeshAxis, ...]:
     inside = outermost_first(part for part in candidates if part.size() > 1 and part <= axis)
     if flatten_axes(inside) is axis:
         return inside

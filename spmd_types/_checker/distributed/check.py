@@ -68,8 +68,9 @@ def _unchecked(scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> An
     result = _issue(scope, call, func, args, kwargs, checked=False)
     unseen.communicates = True
     # It makes no node, so nothing else would show that it lies on the way of a gradient.
-    if unseen.since is not None and torch.is_grad_enabled() and call.kind is not Kind.SEND:
-        mark([] if call.returns_output else call.inputs, Gap(doubts.UNSEEN_FORWARD))
+    is_hidden = unseen.since is not None and not (call.returns_output or call.kind is Kind.SEND)
+    if is_hidden and torch.is_grad_enabled():
+        mark(call.inputs, Gap(doubts.UNSEEN_FORWARD))
     for target in call.outputs:
         note_overwritten(target, UNKNOWN, ())
         # It goes on reporting its type, but that is no longer relied on.

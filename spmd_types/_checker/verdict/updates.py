@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, cast
 
 import torch
 import torch.distributed as dist
@@ -36,7 +36,7 @@ _NOT_AGAIN: Final = "a later update is not followed in full, for tensors from un
 
 def _session(scope: Scope) -> CheckingSession:
     """`session_of`, whose module imports this one by way of the mode."""
-    return scope.session  # type: ignore[return-value]
+    return cast("CheckingSession", scope.session)
 
 
 @functools.lru_cache(maxsize=4096)

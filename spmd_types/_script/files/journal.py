@@ -42,8 +42,7 @@ def append(folder: str, change: Change) -> None:
 
 
 def open_to_append(folder: str) -> int:
-    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_CLOEXEC
-    return posix.open(f"{folder}/journal", flags, 0o600)
+    return posix.open(f"{folder}/journal", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
 
 def write(descriptor: int, change: Change) -> None:
